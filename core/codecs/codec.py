@@ -1,0 +1,193 @@
+"""The seam between the engine and a vocabulary of chunks.
+
+Every codec folds its chunks into the same message shape, the AI SDK's UI message, so transcripts, model requests and
+hooks are written once. A reply's log holds content only: the chunks that begin and end a run are written per viewer.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from enum import Enum, auto
+from typing import Any, Literal, TypeAlias
+
+from attrs import frozen
+
+from perdure.core.codecs.draft import Draft, Partial
+from perdure.core.text import Json
+
+Chunk: TypeAlias = Json
+Lane: TypeAlias = tuple[str, str]
+"""Something that opens, streams and closes: its kind (`text`, `reasoning`, `tool`, or the codec's own) and its id.
+
+A tool lane's id is the call's id.
+"""
+
+Outcome: TypeAlias = Literal["completed", "stopped", "failed", "skipped", "waiting"]
+
+
+class Role(Enum):
+    """What a chunk does to the shape of a reply."""
+
+    DELTA = auto()
+    """Adds text to a lane and nothing else that matters, so `Codec.delta` can write it again, merged or split."""
+    RICH_DELTA = auto()
+    """Adds text to a lane, with data that merging would lose."""
+    OPEN = auto()
+    CLOSE = auto()
+    """Closes a lane. For a tool: its input is whole. That may come with no `OPEN` before it."""
+    TOOL = auto()
+    """Other news of the lane's call: an approval request or decision, or a preliminary output."""
+    RESULT = auto()
+    """Settles the lane's call with a final output, an error or a denial."""
+    STEP_START = auto()
+    STEP_END = auto()
+    ERROR = auto()
+    """The producer reports that it failed. The text is its message."""
+    OTHER = auto()
+
+
+Sense: TypeAlias = tuple[Role, Lane, str]
+"""A chunk's role, its lane (`NO_LANE` if it has none) and its text."""
+
+NO_LANE: Lane = ("", "")
+
+
+@frozen
+class Run:
+    """One request's share of a reply. A reply that waits for a person goes on in a new run."""
+
+    conversation: str
+    request: str
+    message: str
+
+
+@frozen
+class Ending:
+    outcome: Outcome
+    reason: str = ""
+    """The error of a failed run, or the model's finish reason."""
+    approvals: Sequence[Json] = ()
+    """For `waiting`: the tool parts that await a decision. An approval's id is in `part["approval"]["id"]`."""
+    client_calls: Sequence[Json] = ()
+    """For `waiting`: the tool parts that await the client's output."""
+
+
+class Codec(ABC):
+    name: str
+    watchers_retract: bool
+    """Whether a socket that only watches a stream obeys `retract`. If not, it is made to attach again."""
+
+    # Reading
+
+    def encode(self, chunk: Chunk) -> bytes:
+        """A producer's chunk as one line of JSON, without what it repeats. A split surrogate pair raises
+        `UnicodeEncodeError`."""
+        raise NotImplementedError
+
+    def read(self, lines: bytes) -> list[Chunk]:
+        """Parse chunks, one a line, up to the first that is torn. Adjacent deltas may come back merged."""
+        raise NotImplementedError
+
+    def replay(self, bodies: Iterable[bytes] | bytes) -> Partial:
+        """Rebuild a reply from stored chunks, given one by one or as lines."""
+        raise NotImplementedError
+
+    def is_milestone(self, chunk: Chunk) -> bool:
+        """Whether the chunk opens text or reasoning, completes a call or settles one."""
+        raise NotImplementedError
+
+    def is_content(self, chunk: Chunk) -> bool:
+        """Whether the chunk is streaming text, reasoning or tool input."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def sense(self, chunk: Chunk) -> Sense:
+        """Classify a chunk that was adopted or written here. Unknown types are `OTHER`. This is on the hot path."""
+
+    @abstractmethod
+    def fold(self, draft: Draft, chunks: Iterable[Chunk]) -> None:
+        """Apply chunks to a draft as the vocabulary's client would. Malformed ones are passed over."""
+
+    @abstractmethod
+    def adopter(self) -> Callable[[Chunk], Sequence[Chunk]]:
+        """A filter for one attempt of a producer, from each chunk it yields to those that are logged.
+
+        It drops the run's own start and finish (keeping their metadata), what restates the history, and null optional
+        fields, and expands shorthand. It raises `ValueError`, naming the fault, for a chunk that a client would refuse
+        or that belongs to another vocabulary. Chunks of unknown type pass untouched.
+        """
+
+    # Writing content. Each result folds to the matching part.
+
+    @abstractmethod
+    def lane(self, kind: str, stem: str, index: int) -> Lane:
+        """Name the `index`th text or reasoning part of a step. `stem` is unique to the attempt."""
+
+    @abstractmethod
+    def step_start(self) -> list[Chunk]: ...
+
+    @abstractmethod
+    def step_end(self) -> list[Chunk]: ...
+
+    @abstractmethod
+    def open(self, lane: Lane) -> list[Chunk]:
+        """Open a text or reasoning lane."""
+
+    @abstractmethod
+    def delta(self, lane: Lane, text: str) -> Chunk:
+        """More of a text, reasoning or tool lane."""
+
+    @abstractmethod
+    def close(self, lane: Lane, data: Json | None = None) -> list[Chunk]:
+        """Close any lane but a tool's. `data` becomes the part's `providerMetadata`."""
+
+    @abstractmethod
+    def call_start(self, id: str, name: str, parent: str) -> list[Chunk]:
+        """Open a tool lane. `parent` is the id of the step's text lane, or else the attempt's stem."""
+
+    @abstractmethod
+    def call_end(
+        self, id: str, name: str, input: Any, data: Json | None = None, *, provider_executed: bool = False
+    ) -> list[Chunk]:
+        """Close an open tool lane whose deltas gave all of the arguments. `input` is their value, or their raw text
+        if they do not parse. `data` becomes the part's `callProviderMetadata`."""
+
+    @abstractmethod
+    def approval_request(self, id: str, approval: str) -> list[Chunk]: ...
+
+    @abstractmethod
+    def approval_response(self, id: str, approval: str, approved: bool, reason: str | None) -> list[Chunk]: ...
+
+    @abstractmethod
+    def output(self, id: str, name: str, output: Any, *, preliminary: bool = False) -> list[Chunk]: ...
+
+    @abstractmethod
+    def output_error(self, id: str, name: str, error: str) -> list[Chunk]: ...
+
+    @abstractmethod
+    def output_denied(self, id: str, name: str) -> list[Chunk]: ...
+
+    @abstractmethod
+    def metadata(self, metadata: Json) -> list[Chunk]:
+        """Add to the message's metadata."""
+
+    # Writing for one viewer. None of this is logged.
+
+    @abstractmethod
+    def begin(self, run: Run) -> list[Chunk]: ...
+
+    @abstractmethod
+    def end(self, run: Run, ending: Ending) -> list[Chunk]: ...
+
+    @abstractmethod
+    def snapshot(self, messages: Sequence[Json]) -> list[Chunk] | None:
+        """Chunks that set a client's whole history, or None if the vocabulary has none."""
+
+    @abstractmethod
+    def retract(
+        self,
+        kept: Sequence[Chunk],
+        withdrawn: Sequence[Chunk],
+        messages: Callable[[], Sequence[Json]],
+    ) -> list[Chunk] | None:
+        """Chunks that take a client that has applied `kept + withdrawn` to where `kept` alone would have, lanes
+        included, or None if the vocabulary cannot. `messages()` is the history, with what is kept of the reply."""

@@ -1,0 +1,51 @@
+"""JSON in and out, for text that may hold half of a surrogate pair.
+
+JavaScript strings and provider deltas can split an emoji in two. UTF-8 cannot encode a half, so whole pairs are
+rejoined and a lone half becomes U+FFFD.
+"""
+
+import re
+from typing import Any, TypeAlias
+
+import msgspec
+
+Json: TypeAlias = dict[str, Any]
+
+_encode = msgspec.json.Encoder().encode
+_ESCAPE = re.compile(rb"\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)|\\.", re.IGNORECASE)
+
+
+def mend(text: str) -> str:
+    """Rejoin split surrogate pairs and replace lone halves."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def dumps(value: object) -> bytes:
+    try:
+        return _encode(value)
+    except UnicodeEncodeError:
+        return _encode(_mended(msgspec.to_builtins(value, builtin_types=[msgspec.Raw])))
+
+
+def loads(data: bytes | str | msgspec.Raw, shape: Any = Any) -> Any:
+    """Parse JSON into `shape`. Raises `msgspec.DecodeError`, also for bytes that are not UTF-8 or nest too deep."""
+    try:
+        try:
+            return msgspec.json.decode(data, type=shape)
+        except (msgspec.DecodeError, UnicodeEncodeError):
+            raw = mend(data).encode() if isinstance(data, str) else bytes(data)
+            return msgspec.json.decode(_ESCAPE.sub(lambda m: rb"\ufffd" if m[1] else m[0], raw), type=shape)
+    except RecursionError:
+        raise msgspec.DecodeError("JSON is nested too deeply") from None
+    except UnicodeDecodeError:
+        raise msgspec.DecodeError("JSON is not valid UTF-8") from None
+
+
+def _mended(value: Any) -> Any:
+    if isinstance(value, str):
+        return mend(value)
+    if isinstance(value, dict):
+        return {_mended(key): _mended(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_mended(item) for item in value]
+    return value

@@ -1,0 +1,102 @@
+"""The store contract. `tests/storage/test_contract.py` holds every implementation to it."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple, Protocol, TypeAlias
+
+from attrs import Factory, define, frozen
+
+from perdure.core.log import Append, Row, Status
+
+Key: TypeAlias = tuple[str, str]
+"""An agent's name and a conversation's name. Neither holds a control character."""
+
+
+class StoreError(Exception):
+    """The store cannot be opened or used, and trying again will not help. The message says what to do."""
+
+
+class StoreUnavailable(Exception):
+    """The store is down, full or out of reach. The call may have taken effect; repeating it unchanged is safe."""
+
+
+class Write(NamedTuple):
+    key: Key
+    epoch: int
+    append: Append
+
+
+@frozen
+class Claim:
+    epoch: int
+    rows: list[Row]
+    """As `read` gives them, and complete: no earlier owner can add another."""
+    inbox: list[bytes]
+
+
+@define
+class News:
+    changed: set[Key] = Factory(set)
+    """Another node wrote to these. Only a hint: readers re-check on a timer."""
+    mail: set[Key] = Factory(set)
+    """This node owns these, and their inbox is not empty."""
+    orphans: set[Key] = Factory(set)
+    """These are running or have mail, and have no live owner."""
+
+
+@frozen
+class Summary:
+    agent: str
+    name: str
+    status: Status
+    updated_at: float
+    """When the status last changed or a turn last began, in Unix time."""
+
+
+class Store(Protocol):
+    """One node's handle on the logs. Any method may raise `StoreUnavailable`, and calls may overlap."""
+
+    @property
+    def shared(self) -> bool:
+        """Whether other nodes can use the same store."""
+
+    async def read(self, after: Mapping[Key, int]) -> dict[Key, list[Row]]:
+        """Each conversation's rows past a `seq`, in order, from one snapshot. Those with none are left out.
+
+        From 0, unkept rows below the conversation's floor are skipped. Reading creates nothing.
+        """
+
+    async def claim(self, after: Mapping[Key, int]) -> dict[Key, Claim]:
+        """Become the writer of each conversation that has no other live owner, under a higher epoch than any before.
+
+        Those that another live node owns are left out.
+        """
+
+    async def commit(self, writes: Sequence[Write]) -> set[Key]:
+        """Durably apply at most one write per conversation, in one transaction.
+
+        Returns the conversations whose epoch is stale; nothing was written to those. A repeated write is applied once.
+        """
+
+    async def release(self, epochs: Mapping[Key, int]) -> None:
+        """Give conversations up, so that any node can claim them at once. A stale epoch is ignored."""
+
+    async def post(self, key: Key, id: str, body: bytes) -> None:
+        """Durably leave an input for the conversation's owner, present or next. An `id` still waiting is ignored."""
+
+    async def inbox(self, keys: Collection[Key]) -> dict[Key, list[bytes]]:
+        """The posted inputs that no write has consumed, oldest first. Empty inboxes are left out."""
+
+    async def news(self, agents: Collection[str]) -> News:
+        """Wait until there is news of these agents' conversations. One task calls this, in a loop.
+
+        Mail and orphans are reported again, after a pause, for as long as they last.
+        """
+
+    async def expire(self, age: float) -> int:
+        """Delete unkept rows that ended turns wrote, once the conversation has been idle for `age` seconds.
+
+        Rows below the floor may also go while it is in use, `age` seconds after the floor last moved. Returns the count.
+        """
+
+    async def conversations(self, agent: str | None, *, after: Key | None = None, limit: int = 100) -> list[Summary]:
+        """A page of the conversations that are not empty, ordered by key."""
