@@ -6,6 +6,7 @@ from typing import Protocol
 from attrs import frozen
 
 from perdure.core.model import ModelEvent, Strategy
+from perdure.core.prompt import text_of
 from perdure.core.text import Json
 
 
@@ -35,6 +36,24 @@ class ModelRequest:
     cursor: Json | None = None
     """Under `reattach`, the last stored checkpoint."""
 
+    @property
+    def user_text(self) -> str:
+        """The text of the last message that the user wrote, which an anchor note is not."""
+        asked, _ = self._exchange()
+        return text_of(asked) if asked else ""
+
+    @property
+    def reply(self) -> Sequence[Json]:
+        """The messages that answer it so far."""
+        return self._exchange()[1]
+
+    def _exchange(self) -> tuple[Json | None, Sequence[Json]]:
+        end = len(self.messages) - (self.continuation == "anchor")
+        for at in reversed(range(end)):
+            if self.messages[at]["role"] == "user":
+                return self.messages[at], self.messages[at + 1 : end]
+        return None, self.messages[:end]
+
 
 class Model(Protocol):
     @property
@@ -56,3 +75,10 @@ class ModelError(Exception):
 
 class ContinuationRefused(ModelError):
     """The provider will not continue this way. The step is generated again, at no cost to the budget."""
+
+
+def checked_strategy(continuation: Strategy, *offered: Strategy, hint: str = "") -> Strategy:
+    """`continuation`, if it is one that the model offers."""
+    if continuation not in offered:
+        raise ValueError(f"continuation must be one of {', '.join(map(repr, offered))}, not {continuation!r}{hint}")
+    return continuation

@@ -1,0 +1,128 @@
+"""From a stored history to one that any provider accepts.
+
+Histories can be imported, so nothing here assumes that we wrote them. A part that needs no repair is shared with the
+input, which is never changed.
+"""
+
+from collections.abc import Iterable
+
+import msgspec
+
+from perdure.core.codecs.draft import is_settled
+from perdure.core.text import Json, loads
+
+_NEVER_RAN = {
+    "input-streaming": "This call was cut off before its arguments were complete. It did not run.",
+    "approval-requested": "This call needed an approval that was never given. It did not run.",
+}
+_UNKNOWN = "This call was interrupted and no result was recorded. It may or may not have taken effect."
+
+
+def repair(messages: Iterable[Json]) -> list[Json]:
+    """AI SDK UI messages in which every call has a unique id, an object for input and one final result.
+
+    Cut reasoning and empty text are dropped, and so is a message that is left with nothing to say to a model.
+    """
+    ids = _CallIds()
+    repaired = []
+    for message in messages:
+        role, stored = message.get("role"), message.get("parts")
+        if role not in ("system", "user", "assistant") or not isinstance(stored, list):
+            continue
+        parts = []
+        for part in stored:
+            kind = part.get("type") if isinstance(part, dict) else None
+            if kind == "text":
+                if part.get("text") and isinstance(part["text"], str):
+                    parts.append(part)
+            elif kind == "reasoning":
+                if part.get("state") != "streaming" and isinstance(part.get("text"), str):
+                    parts.append(part)
+            elif kind == "file":
+                if isinstance(part.get("url"), str) and isinstance(part.get("mediaType"), str):
+                    parts.append(part)
+            elif isinstance(kind, str):
+                if not is_call(part):
+                    parts.append(part)
+                elif role == "assistant":
+                    parts.append(_answered(part, ids.claim(part.get("toolCallId"))))
+        if any(map(_has_content, parts)):
+            repaired.append(message if parts == stored else {**message, "parts": parts})
+    return repaired
+
+
+def steps(message: Json) -> list[list[Json]]:
+    """The parts of an assistant message, grouped by the model response that they came from.
+
+    Results are sent between responses, so text or reasoning after a call of ours begins a step even with no
+    `step-start`. A step with no text, file or call is left out: providers refuse reasoning that leads nowhere.
+    """
+    found: list[list[Json]] = [[]]
+    awaits_results = False
+    for part in message["parts"]:
+        kind = part["type"]
+        if kind == "step-start" or (awaits_results and kind in ("text", "reasoning")):
+            found.append([])
+            awaits_results = False
+        if kind != "step-start":
+            found[-1].append(part)
+            awaits_results = awaits_results or (kind != "text" and is_our_call(part))
+    return [step for step in found if any(map(_has_content, step))]
+
+
+def text_of(message: Json) -> str:
+    return "".join([part["text"] for part in message["parts"] if part["type"] == "text"])
+
+
+def is_call(part: Json) -> bool:
+    return bool(part["type"].startswith("tool-") or part["type"] == "dynamic-tool")
+
+
+def is_our_call(part: Json) -> bool:
+    """Whether a part is a call that the server or a client answers, and not one that the provider ran."""
+    return is_call(part) and not part.get("providerExecuted")
+
+
+class _CallIds:
+    """The first call with an id keeps it, so a growing history keeps its ids and the provider's prompt cache."""
+
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+        self._made = 0
+
+    def claim(self, id: object) -> str:
+        while not id or not isinstance(id, str) or id in self._taken:
+            self._made += 1
+            id = f"call{self._made:05}"  # nine alphanumerics, the only form that Mistral accepts
+        self._taken.add(id)
+        return id
+
+
+def _has_content(part: Json) -> bool:
+    kind = part["type"]
+    if kind == "text":
+        return bool(part["text"]) and not part["text"].isspace()
+    return kind == "file" or is_call(part)
+
+
+def _answered(part: Json, id: str) -> Json:
+    if is_settled(part) and id == part.get("toolCallId") and isinstance(part.get("input"), dict):
+        return part
+    call = {**part, "toolCallId": id, "input": _as_object(part.get("input"))}
+    if is_settled(call):
+        return call
+    call.pop("output", None)
+    call.pop("preliminary", None)
+    approval = call.get("approval")
+    if isinstance(approval, dict) and approval.get("approved") is False:
+        return {**call, "state": "output-denied"}
+    return {**call, "state": "output-error", "errorText": _NEVER_RAN.get(str(call.get("state")), _UNKNOWN)}
+
+
+def _as_object(value: object) -> Json:
+    if isinstance(value, str):
+        try:
+            value = loads(value)
+        except msgspec.DecodeError:
+            return {}
+    return value if isinstance(value, dict) else {}
