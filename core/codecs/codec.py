@@ -9,18 +9,15 @@ from collections.abc import Callable, Iterable, Sequence
 from enum import Enum, auto
 from typing import Any, Literal, TypeAlias
 
+import msgspec
 from attrs import frozen
 
-from perdure.core.codecs.draft import Draft, Partial
+from perdure.core.codecs.draft import MALFORMED, Draft, Partial
+from perdure.core.codecs.draft import Lane as Lane
+from perdure.core.codecs.lines import LineReader
 from perdure.core.text import Json
 
 Chunk: TypeAlias = Json
-Lane: TypeAlias = tuple[str, str]
-"""Something that opens, streams and closes: its kind (`text`, `reasoning`, `tool`, or the codec's own) and its id.
-
-A tool lane's id is the call's id.
-"""
-
 Outcome: TypeAlias = Literal["completed", "stopped", "failed", "skipped", "waiting"]
 
 
@@ -49,6 +46,14 @@ Sense: TypeAlias = tuple[Role, Lane, str]
 """A chunk's role, its lane (`NO_LANE` if it has none) and its text."""
 
 NO_LANE: Lane = ("", "")
+NO_SENSE: Sense = (Role.OTHER, NO_LANE, "")
+
+_encode = msgspec.json.Encoder().encode
+
+
+def given(**fields: Any) -> Json:
+    """The fields that are not None: clients refuse a null in an optional field."""
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 @frozen
@@ -75,29 +80,42 @@ class Codec(ABC):
     name: str
     watchers_retract: bool
     """Whether a socket that only watches a stream obeys `retract`. If not, it is made to attach again."""
+    reader: LineReader
 
     # Reading
 
     def encode(self, chunk: Chunk) -> bytes:
         """A producer's chunk as one line of JSON, without what it repeats. A split surrogate pair raises
         `UnicodeEncodeError`."""
-        raise NotImplementedError
+        return _encode(chunk)
 
     def read(self, lines: bytes) -> list[Chunk]:
         """Parse chunks, one a line, up to the first that is torn. Adjacent deltas may come back merged."""
-        raise NotImplementedError
+        return self.reader.read(lines)
 
     def replay(self, bodies: Iterable[bytes] | bytes) -> Partial:
         """Rebuild a reply from stored chunks, given one by one or as lines."""
-        raise NotImplementedError
+        draft = Draft()
+        for chunks in self.reader.batches(bodies):
+            self.fold(draft, chunks)
+        return draft.partial()
 
     def is_milestone(self, chunk: Chunk) -> bool:
         """Whether the chunk opens text or reasoning, completes a call or settles one."""
-        raise NotImplementedError
+        role, (kind, _), _ = self._sense_any(chunk)
+        if kind == "tool":
+            return role in (Role.CLOSE, Role.RESULT)
+        return role is Role.OPEN and kind in ("text", "reasoning")
 
     def is_content(self, chunk: Chunk) -> bool:
         """Whether the chunk is streaming text, reasoning or tool input."""
-        raise NotImplementedError
+        return self._sense_any(chunk)[0] in (Role.DELTA, Role.RICH_DELTA)
+
+    def _sense_any(self, chunk: Chunk) -> Sense:
+        try:
+            return self.sense(chunk)
+        except MALFORMED:
+            return NO_SENSE
 
     @abstractmethod
     def sense(self, chunk: Chunk) -> Sense:

@@ -1,8 +1,32 @@
 """A reply as a message in the making."""
 
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, TypeAlias
+
+import msgspec
 from attrs import frozen
 
-from perdure.core.text import Json
+from perdure.core.text import Json, loads
+
+Lane: TypeAlias = tuple[str, str]
+"""Something that opens, streams and closes: its kind (`text`, `reasoning`, `tool`, or the codec's own) and its id.
+
+A tool lane's id is the call's id.
+"""
+
+MALFORMED = (LookupError, TypeError, AttributeError)
+"""What reading a chunk raises if a field is missing or of the wrong type."""
+
+_SETTLED = 5
+_RANKS = {
+    "input-streaming": 0,
+    "input-available": 1,
+    "approval-requested": 2,
+    "approval-responded": 3,
+    "output-available": _SETTLED,
+    "output-error": _SETTLED,
+    "output-denied": _SETTLED,
+}
 
 
 @frozen
@@ -23,15 +47,215 @@ def tool_name(part: Json) -> str:
     return str(part.get("toolName") or part["type"].removeprefix("tool-"))
 
 
+def parsed(text: str) -> Any:
+    """The value of JSON text, or the text itself if it does not parse."""
+    try:
+        return loads(text)
+    except msgspec.DecodeError:
+        return text
+
+
 class Draft:
+    """Builds one UI message in time linear in its chunks.
+
+    Codecs may set a part's fields, but never change a field's value in place: copies of the parts share those values.
+    """
+
+    def __init__(self) -> None:
+        self.notes: dict[str, Any] = {}
+        """What the codec must remember between one fold and the next."""
+        self.step_has_result = False
+        self._parts: list[Json] = []
+        self._metadata: Any = None
+        self._streams: dict[Lane, tuple[Json, str, list[str]]] = {}  # the part, its growing field, unjoined pieces
+        self._calls: dict[str, Json] = {}
+        self._named: dict[Hashable, Json] = {}
+        self._step = 0  # where the current step's parts begin
+        self._step_calls: dict[str, Json | None] = {}  # for each call of the step, the earlier one that it hides
+
+    # Reading
+
     def partial(self) -> Partial:
         """The reply so far. Later chunks do not change what this returned."""
-        raise NotImplementedError
+        parts = self._copy()
+        text = "".join([part["text"] for part in parts if part["type"] == "text"])
+        return Partial(text, parts, any(is_settled(part) for part in parts if "toolCallId" in part))
 
     def message(self, id: str) -> Json:
         """The reply so far as an assistant UI message: `id`, `role`, `parts`, and `metadata` if there is any."""
-        raise NotImplementedError
+        message: Json = {"id": id, "role": "assistant", "parts": self._copy()}
+        if self._metadata is not None:
+            message["metadata"] = self._metadata
+        return message
 
     def call(self, id: str) -> Json | None:
         """The latest tool part with this call id, in constant time. Input still streaming is its raw text."""
-        raise NotImplementedError
+        if stream := self._streams.get(("tool", id)):
+            _join(*stream)
+        return self._calls.get(id)
+
+    def lanes(self) -> list[Lane]:
+        """The text, reasoning and tool lanes that are open."""
+        return list(self._streams)
+
+    def _copy(self) -> list[Json]:
+        for stream in self._streams.values():
+            _join(*stream)
+        return list(map(dict.copy, self._parts))
+
+    # Parts and steps
+
+    def add(self, part: Json) -> None:
+        self._parts.append(part)
+
+    def remember(self, name: Hashable, part: Json) -> None:
+        """Let `recall` find a part for as long as it is in the message."""
+        self._named[name] = part
+
+    def recall(self, name: Hashable) -> Json | None:
+        part = self._named.get(name)
+        return part or None
+
+    def add_metadata(self, metadata: Any) -> None:
+        if metadata is not None:
+            self._metadata = _merged(self._metadata, metadata)
+
+    def start_step(self) -> None:
+        self._parts.append({"type": "step-start"})
+        self._step = len(self._parts)
+        self._step_calls = {}
+        self.step_has_result = False
+
+    def step_part(self, call: str | None = None) -> Json | None:
+        """The `step-start` part of the current step, or of the step that holds a call."""
+        end = self._step
+        if call is not None and call not in self._step_calls:
+            part = self._calls.get(call)
+            end = next((at for at in range(end - 1, -1, -1) if self._parts[at] is part), 0)
+        return next((self._parts[at] for at in range(end - 1, -1, -1) if self._parts[at]["type"] == "step-start"), None)
+
+    def reset_step(self) -> None:
+        """Remove the current step's parts, and close every lane where it stands."""
+        for stream in self._streams.values():
+            _join(*stream)
+        self._streams.clear()
+        for id, hidden in self._step_calls.items():
+            if hidden is None:
+                del self._calls[id]
+            else:
+                self._calls[id] = hidden
+        for part in self._parts[self._step :]:
+            part.clear()  # `recall` takes an empty part for a removed one
+        del self._parts[self._step :]
+        self._step_calls = {}
+        self.step_has_result = False
+
+    # Lanes
+
+    def open(self, lane: Lane, part: Json, field: str = "text") -> None:
+        """Send a lane's deltas to a field of a part."""
+        if lane in self._streams:
+            self.close(lane)
+        self._streams[lane] = (part, field, [])
+
+    def append(self, lane: Lane, text: str) -> Json:
+        """Add to an open lane and give its part. Raises `KeyError` if it is not open."""
+        part, _, pieces = self._streams[lane]
+        if not isinstance(text, str):
+            raise TypeError(f"a delta must be a string, not {text!r}")
+        pieces.append(text)
+        return part
+
+    def close(self, lane: Lane) -> Json:
+        """Close a lane and give its part. Raises `KeyError` if it is not open."""
+        part, field, pieces = self._streams.pop(lane)
+        part[field] += "".join(pieces)
+        return part
+
+    def is_open(self, lane: Lane) -> bool:
+        return lane in self._streams
+
+    # Calls
+
+    def step_call(self, id: str) -> Json | None:
+        """The current step's tool part with this call id."""
+        return self._calls[id] if id in self._step_calls else None
+
+    def add_call(self, id: str, name: str, *, dynamic: bool = False) -> Json:
+        """Begin a tool part, with its lane open. It hides any earlier call with this id."""
+        part = {"type": "tool-" + name, "toolCallId": id, "state": "input-streaming", "input": ""}
+        if dynamic:
+            part["type"], part["toolName"] = "dynamic-tool", name
+        self._step_calls.setdefault(id, self._calls.get(id))
+        self._calls[id] = part
+        self._parts.append(part)
+        self.open(("tool", id), part, "input")
+        return part
+
+    def advance(self, part: Json, state: str, *, preliminary: bool = False) -> bool:
+        """Move the latest call with its id to a state, unless that is a step back. If its lane is open, it closes,
+        and `input` is the raw text. An earlier output or error goes, for the caller to set the new one."""
+        rank, old = _RANKS[state] - preliminary, _RANKS[part["state"]]
+        if old == _SETTLED:
+            if rank < old - bool(part.get("preliminary")):
+                return False
+            for field in ("output", "errorText", "preliminary"):
+                part.pop(field, None)
+        elif rank < old:
+            return False
+        elif rank and (lane := ("tool", part["toolCallId"])) in self._streams:
+            self.close(lane)
+        part["state"] = state
+        if preliminary:
+            part["preliminary"] = True
+        elif rank == _SETTLED:
+            self.step_has_result = True
+        return True
+
+    def ask(self, id: str, approval: Json) -> None:
+        """Hold a call for an approval."""
+        part = self._calls[id]
+        if self.advance(part, "approval-requested"):
+            part["approval"] = approval
+            self.remember(("approval", approval["id"]), part)
+
+    def decide(self, approval: str, approved: bool, reason: str | None) -> Json | None:
+        """Answer an approval, and give the call's part if the answer came in time."""
+        part = self.recall(("approval", approval))
+        if part is None or not self.advance(part, "approval-responded"):
+            return None
+        part["approval"] = {**part["approval"], "approved": approved, **({} if reason is None else {"reason": reason})}
+        return part
+
+
+Folder: TypeAlias = Callable[[Draft, Json], object]
+
+
+def fold_with(folders: Mapping[str, Folder], other: Folder, draft: Draft, chunks: Iterable[Json]) -> None:
+    """Hand each chunk to the folder for its type, and pass over those that are malformed or out of place."""
+    find = folders.get
+    for chunk in chunks:
+        try:
+            find(chunk["type"], other)(draft, chunk)
+        except MALFORMED:
+            continue
+
+
+def ignore(draft: Draft, chunk: Json) -> None:
+    """The folder for chunks that leave the message as it is."""
+
+
+def _join(part: Json, field: str, pieces: list[str]) -> None:
+    # With the part's reference gone, CPython grows the string in place, so reading after every delta stays linear.
+    text, part[field] = part[field], ""
+    text += "".join(pieces)
+    part[field] = text
+    pieces.clear()
+
+
+def _merged(old: Any, new: Any) -> Any:
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    # The AI SDK skips the keys that could pollute a JavaScript prototype.
+    keys = (key for key in new if key not in ("__proto__", "constructor", "prototype"))
+    return old | {key: _merged(old.get(key), new[key]) for key in keys}
