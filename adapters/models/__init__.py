@@ -1,6 +1,9 @@
 """Models for an `Agent`. Importing this package imports no provider's SDK."""
 
+from perdure.adapters.models.anthropic_messages import Anthropic
 from perdure.adapters.models.model import ContinuationRefused, Model, ModelError, ModelRequest, ToolSchema
+from perdure.adapters.models.openai_chat import OpenAIChat
+from perdure.adapters.models.openai_responses import OpenAIResponses
 from perdure.adapters.models.scripted import Call, Cut, Pause, ScriptedModel
 from perdure.core.model import (
     Checkpoint,
@@ -15,6 +18,7 @@ from perdure.core.model import (
 )
 
 __all__ = [
+    "Anthropic",
     "Call",
     "Checkpoint",
     "ContinuationRefused",
@@ -24,6 +28,8 @@ __all__ = [
     "ModelError",
     "ModelEvent",
     "ModelRequest",
+    "OpenAIChat",
+    "OpenAIResponses",
     "Pause",
     "ProviderToolCall",
     "Reasoning",

@@ -77,8 +77,8 @@ class ContinuationRefused(ModelError):
     """The provider will not continue this way. The step is generated again, at no cost to the budget."""
 
 
-def checked_strategy(continuation: Strategy, *offered: Strategy, hint: str = "") -> Strategy:
+def checked_strategy(continuation: Strategy, *offered: Strategy) -> Strategy:
     """`continuation`, if it is one that the model offers."""
     if continuation not in offered:
-        raise ValueError(f"continuation must be one of {', '.join(map(repr, offered))}, not {continuation!r}{hint}")
+        raise ValueError(f"continuation must be one of {', '.join(map(repr, offered))}, not {continuation!r}")
     return continuation

@@ -1,0 +1,152 @@
+"""One streamed request to a provider.
+
+The SDK supplies the URL, credentials, headers and proxies. Its typed layer is bypassed in both directions: it costs
+more for each token than the rest of the server, and its accumulators repair cut tool arguments.
+"""
+
+import importlib
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from typing import TYPE_CHECKING, Any, Protocol
+
+import anyio
+
+from perdure.adapters.models.clients import Clients, Sdk
+from perdure.adapters.models.failures import ProviderError, from_status
+from perdure.adapters.models.model import ContinuationRefused, ModelError, ModelRequest
+from perdure.adapters.models.sse import Splitter
+from perdure.core.model import ModelEvent
+from perdure.core.text import Json, dumps, loads
+
+if TYPE_CHECKING:
+    import httpx2
+
+OPENAI = Sdk("openai", "AsyncOpenAI", "OpenAIError", "OPENAI_API_KEY")
+ANTHROPIC = Sdk("anthropic", "AsyncAnthropic", "AnthropicError", "ANTHROPIC_API_KEY")
+
+# Usage can follow the finish reason, and only a body read to its end leaves a connection fit for reuse.
+TRAILER_SECONDS = 1
+
+Refusal = Callable[[ProviderError], bool]
+"""Whether an error means that the provider will not continue this way."""
+
+
+class Reader(Protocol):
+    """Turns one response's events into ours."""
+
+    @property
+    def whole(self) -> bool:
+        """Whether the provider has given a finish reason."""
+
+    def read(self, data: bytes) -> Iterable[ModelEvent]: ...
+
+    def finish(self) -> Iterable[ModelEvent]:
+        """The last events of a whole response."""
+
+
+class Endpoint:
+    def __init__(
+        self, sdk: Sdk, base_url: str | None, api_key: str | None, headers: Mapping[str, str] | None, client: object
+    ) -> None:
+        self.clients = Clients(sdk, base_url, api_key, client)
+        self._options: Json = {"max_retries": 0, "headers": dict(headers or {})}
+        if sdk is OPENAI:
+            self._options["security"] = {"bearer_auth": True}  # or an admin key in the environment could be sent
+
+    async def stream(
+        self, path: str, body: Json | None, reader: Reader, refusal: Refusal | None
+    ) -> AsyncGenerator[ModelEvent, None]:
+        """POST `body`, or GET if there is none."""
+        split, read, silent = Splitter().feed, reader.read, True
+        try:
+            async with self.open(path, body) as response, aclosing(response.aiter_bytes()) as chunks:
+                chunk: bytes | None = b""
+                while chunk is not None:
+                    try:
+                        chunk = await (_trailer(chunks) if reader.whole else anext(chunks, None))
+                    except Exception as error:
+                        raise _lost(error) from None
+                    for data in split(b"\n" if chunk is None else chunk):  # some servers omit the last blank line
+                        silent = False
+                        for event in read(data):
+                            yield event
+        except ProviderError as error:
+            if refusal and refusal(error):
+                raise ContinuationRefused(error.cause) from None
+            raise
+        if reader.whole:
+            for event in reader.finish():
+                yield event
+        elif silent and "event-stream" not in response.headers.get("content-type", "event-stream"):
+            raise ModelError("the provider's answer is not an event stream: check base_url")
+
+    @asynccontextmanager
+    async def open(self, path: str, body: Json | None) -> AsyncIterator["httpx2.Response"]:
+        async with AsyncExitStack() as stack:
+            try:
+                response = await self._send(await stack.enter_async_context(self.clients.lend()), path, body)
+            except Exception as error:
+                if failure := self._failure(error):
+                    raise failure from None
+                raise
+            try:
+                yield response
+            finally:
+                with anyio.CancelScope(shield=True):
+                    await response.aclose()
+
+    async def _send(self, client: Any, path: str, body: Json | None) -> "httpx2.Response":
+        import httpx2
+
+        request: Json = {"cast_to": httpx2.Response, "stream": True, "options": self._options}
+        if body is None:
+            send = client.get
+        elif self.clients.ready_made is not None:
+            send, request["body"] = client.post, loads(dumps(body))  # Azure's client routes by the body's model
+        else:
+            send, request["content"] = client.post, dumps(body)
+        response: httpx2.Response = await send(path, **request)
+        return response
+
+    def _failure(self, error: Exception) -> ModelError | None:
+        import httpx2
+
+        names = self.clients.sdk
+        sdk = importlib.import_module(names.module)
+        if isinstance(error, sdk.APIStatusError):
+            return from_status(error.status_code, error.response.headers, error.body)
+        if isinstance(error, (sdk.APIConnectionError, httpx2.TransportError)):
+            return _lost(error.__cause__ or error)
+        # With no credentials, one SDK raises its own error and the other a TypeError.
+        if isinstance(error, (getattr(sdk, names.error_class), TypeError)) and "api_key" in str(error):
+            return ModelError(f"the model has no API key: pass api_key or set {names.key_variable}")
+        return None
+
+
+class OnEndpoint:
+    """What the runtime may call on a model that talks to a provider, besides `stream`."""
+
+    _endpoint: Endpoint
+
+    def warm(self) -> None:
+        """Import the SDK now, so that the first call does not wait for it. Blocks; safe in any thread."""
+        self._endpoint.clients.warm()
+
+    async def aclose(self) -> None:
+        """Close this event loop's connections. Running streams finish first, and the model stays usable."""
+        await self._endpoint.clients.aclose()
+
+
+def prefill_refusal(request: ModelRequest) -> Refusal | None:
+    return (lambda error: error.status in (400, 422)) if request.continuation == "prefill" else None
+
+
+async def _trailer(chunks: AsyncIterator[bytes]) -> bytes | None:
+    """A response that is whole stays whole, whatever then happens to its connection."""
+    with anyio.move_on_after(TRAILER_SECONDS), suppress(Exception):
+        return await anext(chunks, None)
+    return None
+
+
+def _lost(error: BaseException) -> ModelError:
+    return ModelError(f"the connection to the provider failed ({type(error).__name__})", transient=True)

@@ -1,0 +1,340 @@
+"""OpenAI's Responses API, whose background mode lets a new process pick up the stream that a dead one was reading."""
+
+import urllib.parse
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
+from contextlib import aclosing
+from typing import TYPE_CHECKING, Any
+
+import anyio
+from msgspec import Struct
+
+from perdure.adapters.models.body import (
+    Attachment,
+    as_text,
+    checked_settings,
+    provider_data,
+    result_text,
+    with_settings,
+)
+from perdure.adapters.models.calls import PendingCall, PendingCalls, count
+from perdure.adapters.models.endpoint import OPENAI, Endpoint, OnEndpoint
+from perdure.adapters.models.failures import ProviderError, from_event
+from perdure.adapters.models.model import ContinuationRefused, ModelError, ModelRequest, checked_strategy
+from perdure.adapters.models.sse import Decoder
+from perdure.core.codecs.draft import tool_name
+from perdure.core.model import (
+    Checkpoint,
+    FinishReason,
+    ModelEvent,
+    ProviderToolCall,
+    Reasoning,
+    ReasoningEnd,
+    Strategy,
+    ToolInput,
+)
+from perdure.core.prompt import is_our_call, steps, text_of
+from perdure.core.text import Json
+
+if TYPE_CHECKING:
+    from openai import AsyncOpenAI
+
+CANCEL_SECONDS = 10
+
+_PROVIDER = "openai"
+_GONE = (400, 404, 410, 422)
+_REASONS: dict[str, FinishReason] = {
+    "completed": "stop",
+    "max_output_tokens": "length",
+    "content_filter": "content-filter",
+}
+# Items that the provider answers itself, each with the field that holds its input.
+_PROVIDER_CALLS = {
+    "web_search_call": "action",
+    "file_search_call": "queries",
+    "code_interpreter_call": "code",
+    "image_generation_call": "revised_prompt",
+    "mcp_call": "arguments",
+    "mcp_list_tools": "server_label",
+}
+
+
+class OpenAIResponses(OnEndpoint):
+    """A model behind the Responses API. `settings` are fields for every request body.
+
+    With `background=True` the provider goes on generating while we are down, and `continuation` is "reattach" unless
+    it is given. Otherwise it is "anchor".
+    """
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        background: bool = False,
+        continuation: Strategy | None = None,
+        parallel_tool_calls: bool | None = None,
+        settings: Mapping[str, Any] | None = None,
+        headers: Mapping[str, str] | None = None,
+        client: "AsyncOpenAI | None" = None,
+    ) -> None:
+        if continuation is None:
+            continuation = "reattach" if background else "anchor"
+        if continuation == "reattach" and not background:
+            raise ValueError('continuation="reattach" needs background=True: only a background response is replayed')
+        self.model = model
+        self.continuation = checked_strategy(continuation, "anchor", "reattach", "restart")
+        self._background = background
+        self._settings = {"parallel_tool_calls": parallel_tool_calls, **checked_settings(settings)}
+        self._endpoint = Endpoint(OPENAI, base_url, api_key, headers, client)
+
+    def stream(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
+        if request.continuation == "reattach":
+            return self._reattach(request.cursor or {})
+        body = {
+            "model": self.model,
+            "instructions": request.instructions or None,
+            "input": list(_items(request.messages)),
+            "stream": True,
+            "background": self._background or None,
+        }
+        # Strict mode is the default here, and it refuses a schema with an optional argument.
+        tools = [
+            {
+                "type": "function",
+                "name": t.name,
+                "description": t.description,
+                "parameters": t.parameters,
+                "strict": False,
+            }
+            for t in request.tools
+        ]
+        reader = _Checkpoints({}) if self._background else _Reader()
+        return self._endpoint.stream("/responses", with_settings(body, tools, self._settings), reader, None)
+
+    async def cancel(self, cursor: Json) -> None:
+        """End the background response of a checkpoint. One that has already ended or expired is no error."""
+        try:
+            with anyio.fail_after(CANCEL_SECONDS):
+                async with self._endpoint.open(f"{_path(cursor)}/cancel", {}):
+                    pass
+        except TimeoutError:
+            raise ModelError("the provider did not answer the cancellation", transient=True) from None
+        except ProviderError as error:
+            if error.status not in _GONE:
+                raise
+
+    async def _reattach(self, cursor: Json) -> AsyncGenerator[ModelEvent, None]:
+        if not {"response", "after", "shown"} <= cursor.keys():
+            raise ContinuationRefused("no background response was stored for this step")
+        path = f"{_path(cursor)}?stream=true&starting_after={int(cursor['after'])}"
+        async with aclosing(self._endpoint.stream(path, None, _Checkpoints(cursor), _is_beyond_replay)) as events:
+            async for event in events:
+                yield event
+
+
+def _path(cursor: Json) -> str:
+    return f"/responses/{urllib.parse.quote(cursor['response'], safe='')}"
+
+
+def _is_beyond_replay(error: ProviderError) -> bool:
+    """The response is gone, or it failed, and every replay would end in that same failure."""
+    return error.status in _GONE or (error.status is None and error.transient)
+
+
+def _items(history: Iterable[Json]) -> Iterator[Json]:
+    for message in history:
+        if message["role"] == "assistant":
+            for step in steps(message):
+                yield from _step(step)
+        elif message["role"] == "system":
+            yield {"role": "system", "content": text_of(message)}
+        else:
+            yield {"role": "user", "content": [_content(p) for p in message["parts"] if p["type"] in ("text", "file")]}
+
+
+def _content(part: Json) -> Json:
+    if part["type"] == "text":
+        return {"type": "input_text", "text": part["text"]}
+    file = Attachment.of(part)
+    if file.is_image:
+        return {"type": "input_image", "image_url": file.url, "detail": "auto"}
+    if file.is_pdf and file.encoded is None:
+        return {"type": "input_file", "file_url": file.url}
+    if file.is_pdf:
+        return {"type": "input_file", "filename": file.name, "file_data": file.url}
+    return {"type": "input_text", "text": file.in_words()}
+
+
+def _step(parts: list[Json]) -> list[Json]:
+    """The provider accepts a reasoning item only with the item that followed it, by id, and that item only with it."""
+    items: list[Json] = []
+    results = []
+    reasoned, next_message = False, None
+    for part in parts:
+        if part["type"] == "text":
+            if isinstance(next_message, dict):
+                content = [{"type": "output_text", "text": part["text"], "annotations": []}]
+                items.append({**next_message, "role": "assistant", "status": "completed", "content": content})
+            else:
+                items.append({"role": "assistant", "content": part["text"]})
+            next_message = None
+            continue
+        data = provider_data(part, _PROVIDER)
+        if part["type"] == "reasoning":
+            # A bare id is no use: the provider does not keep the items of a response that was cut.
+            if isinstance(item := data.get("item"), dict) and (item.get("encrypted_content") or item.get("content")):
+                items.append(item)
+                reasoned, next_message = True, data.get("message")
+        elif is_our_call(part):
+            id = part["toolCallId"]
+            call = {
+                "type": "function_call",
+                "call_id": id,
+                "name": tool_name(part),
+                "arguments": as_text(part["input"]),
+            }
+            items.append({**call, "id": data["itemId"]} if reasoned and data.get("itemId") else call)
+            results.append({"type": "function_call_output", "call_id": id, "output": result_text(part)})
+        elif data.get("outputIsItem") and isinstance(part.get("output"), dict):
+            items.append(part["output"])
+    while items and items[-1].get("type") == "reasoning":
+        items.pop()
+    return items + results
+
+
+class _Response(Struct, gc=False):
+    id: str = ""
+    usage: Json | None = None
+    error: Any = None
+    incomplete_details: Json | None = None
+
+
+class _Event(Struct, gc=False):
+    type: str = ""
+    sequence_number: int = 0
+    output_index: int = 0
+    summary_index: int = 0
+    delta: Any = None
+    item: Json | None = None
+    response: _Response | None = None
+    code: Any = None
+    error: Any = None
+
+
+_decode = Decoder(_Event).decode
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.whole = False
+        self._reason = ""
+        self._usage: Json | None = None
+        self._calls = PendingCalls()
+        self._call_at: dict[int, PendingCall] = {}
+        self._reasoning: Json | None = None
+        """A finished reasoning item, held until the next item's id is known."""
+
+    def read(self, data: bytes) -> Iterable[ModelEvent]:
+        return () if data == b"[DONE]" else self._translate(_decode(data))
+
+    def finish(self) -> Iterable[ModelEvent]:
+        return self._calls.finish(
+            _REASONS.get(self._reason, "other"),
+            self._reason,
+            input_tokens=count(self._usage, "input_tokens"),
+            output_tokens=count(self._usage, "output_tokens"),
+            reasoning_tokens=count(self._usage, "output_tokens_details", "reasoning_tokens"),
+            cached_tokens=count(self._usage, "input_tokens_details", "cached_tokens"),
+        )
+
+    def _translate(self, event: _Event) -> list[ModelEvent]:
+        match event.type:
+            case "response.output_text.delta" | "response.refusal.delta" if event.delta:
+                return [as_text(event.delta)]
+            case "response.reasoning_summary_text.delta" | "response.reasoning_text.delta" if event.delta:
+                return [Reasoning(as_text(event.delta))]
+            case "response.reasoning_summary_part.added" if event.summary_index:
+                return [Reasoning("\n\n")]
+            case "response.function_call_arguments.delta" if event.delta and event.output_index in self._call_at:
+                return [self._call_at[event.output_index].add(as_text(event.delta))]
+            case "response.output_item.added" if event.item:
+                return self._begin(event.output_index, event.item)
+            case "response.output_item.done" if event.item:
+                return self._end(event.output_index, event.item)
+            case "response.completed" | "response.incomplete":
+                response = event.response or _Response()
+                reason = (response.incomplete_details or {}).get("reason") or event.type.removeprefix("response.")
+                self.whole, self._reason, self._usage = True, str(reason), response.usage
+                return self._end_reasoning({})
+            case "response.failed" | "response.cancelled":
+                raise from_event(event.response and event.response.error)
+            case _ if event.type == "error" or event.error:
+                raise from_event(event.error or {"code": event.code})
+        return []
+
+    def _begin(self, index: int, item: Json) -> list[ModelEvent]:
+        events = self._end_reasoning(item)
+        if item.get("type") == "function_call":
+            call = self._call_at[index] = self._calls.open(str(item.get("call_id") or ""), str(item.get("name") or ""))
+            call.data = {_PROVIDER: {"itemId": item["id"]}} if item.get("id") else None
+            events.append(call.add(""))
+        return events
+
+    def _end(self, index: int, item: Json) -> list[ModelEvent]:
+        kind = str(item.get("type"))
+        events = self._end_reasoning(item)
+        if kind == "reasoning":
+            self._reasoning = item
+        elif kind == "function_call":
+            if index not in self._call_at:
+                events += self._begin(index, item)
+            if item.get("arguments"):
+                self._call_at[index].pieces = [as_text(item["arguments"])]
+        elif field := _PROVIDER_CALLS.get(kind):
+            id, name = str(item.get("id") or ""), str(item.get("name") or kind.removesuffix("_call"))
+            events.append(
+                ProviderToolCall(id, name, {field: item.get(field)}, item, {_PROVIDER: {"outputIsItem": True}})
+            )
+        return events
+
+    def _end_reasoning(self, following: Json) -> list[ModelEvent]:
+        item, self._reasoning = self._reasoning, None
+        if item is None:
+            return []
+        data = {"item": item}
+        if following.get("type") == "message":
+            data["message"] = {key: following[key] for key in ("type", "id", "phase") if following.get(key)}
+        return [ReasoningEnd({_PROVIDER: data})]
+
+
+class _Checkpoints(_Reader):
+    """Reads a background response, and gives a cursor with all that is stored.
+
+    A replay begins after the sequence number `after`, which stops short of the first call and of the end, since those
+    are not stored as they come. `shown` goes on, so that a replay can skip what was stored in between.
+    """
+
+    def __init__(self, cursor: Json) -> None:
+        super().__init__()
+        self._response: str = cursor.get("response", "")
+        self._after: int = cursor.get("after", -1)
+        self._shown: int = cursor.get("shown", -1)
+
+    def _translate(self, event: _Event) -> list[ModelEvent]:
+        events = super()._translate(event)
+        begins = not self._response and event.response is not None
+        if begins and event.response:
+            self._response = event.response.id
+        if not self._response:
+            return events
+        inputs: list[ModelEvent] = []
+        if self._calls.all:
+            inputs = [shown for shown in events if isinstance(shown, ToolInput)]
+            events = [stored for stored in events if not isinstance(stored, ToolInput)]
+        if event.sequence_number <= self._shown or not (events or begins):
+            return inputs
+        self._shown = event.sequence_number
+        if not (self._calls.all or self.whole or self._reasoning):
+            self._after = self._shown
+        return [Checkpoint({"response": self._response, "after": self._after, "shown": self._shown}, events), *inputs]
