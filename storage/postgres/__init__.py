@@ -1,0 +1,1 @@
+"""The store for many nodes, with Postgres as their only coordinator."""

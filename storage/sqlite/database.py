@@ -1,0 +1,156 @@
+"""A SQLite connection: opening, locking and migrating the file, and running statements on many rows at once."""
+
+import errno
+import os
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from perdure.storage import migrations
+from perdure.storage.store import StoreError, StoreUnavailable
+
+APPLICATION_ID = int.from_bytes(b"Prdr")
+MOST_ROWS = 1024
+PASSING = {
+    sqlite3.SQLITE_BUSY,
+    sqlite3.SQLITE_FULL,
+    sqlite3.SQLITE_IOERR,
+    sqlite3.SQLITE_LOCKED,
+    sqlite3.SQLITE_NOMEM,
+    sqlite3.SQLITE_PROTOCOL,
+}
+
+
+def explain(error: sqlite3.Error | OSError, path: str | None) -> StoreError | StoreUnavailable:
+    if isinstance(error, OSError):
+        passing = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    else:
+        passing = getattr(error, "sqlite_errorcode", 0) & 0xFF in PASSING
+    if passing:
+        return StoreUnavailable(f"The SQLite store {path or 'in memory'} is unavailable: {error}")
+    return StoreError(f"Cannot use {path or 'memory'} as a SQLite store: {error}. Check the store URL and the file.")
+
+
+class Database:
+    def __init__(self, path: str | None, observer: bool) -> None:
+        with ExitStack() as stack:
+            if path is None:
+                self._connection = stack.enter_context(_connect(":memory:"))
+                self._migrate("The store in memory", observer)
+            else:
+                self._open(Path(os.path.realpath(path)), observer, stack)
+            self.close = stack.pop_all().close
+
+    def _open(self, path: Path, observer: bool, stack: ExitStack) -> None:
+        if not observer:
+            _create(path)
+        elif not path.exists():
+            raise StoreError(f"There is no store at {path}. Check the store URL.")
+        lock = stack.enter_context(ExitStack())  # entered first, so that the lock outlasts the connection
+        # An observer also opens for writing: a read-only connection would leave -wal and -shm files behind.
+        self._connection = stack.enter_context(_connect(f"{path.as_uri()}?mode=rw"))
+        self._pending(str(path), observer)
+        if observer:
+            self.run("PRAGMA query_only = ON")
+            return
+        lock.enter_context(_locked(path))
+        for setting in (
+            "journal_mode = WAL",
+            "synchronous = FULL",
+            "fullfsync = ON",
+            "secure_delete = ON",
+            "cache_size = -16384",
+            "wal_autocheckpoint = 4096",
+            "journal_size_limit = 33554432",
+        ):
+            self.run(f"PRAGMA {setting}")
+        self._migrate(str(path), observer)
+
+    def _pending(self, where: str, observer: bool) -> list[str]:
+        [(application, version, tables)] = self.run(
+            "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+        )
+        if application != APPLICATION_ID and (application or version or tables):
+            raise StoreError(f"{where} is another program's database. Give Perdure a file of its own.")
+        return migrations.pending("sqlite", version, where, observer=observer)
+
+    def _migrate(self, where: str, observer: bool) -> None:
+        self.run("PRAGMA temp_store = MEMORY")
+        if scripts := self._pending(where, observer):
+            self._connection.executescript(
+                f"BEGIN; {''.join(scripts)} PRAGMA application_id = {APPLICATION_ID};"
+                f"PRAGMA user_version = {len(migrations.scripts('sqlite'))}; COMMIT"
+            )
+
+    def run(self, sql: str, *parameters: object) -> list[Any]:
+        return self._connection.execute(sql, parameters).fetchall()
+
+    def run_many(self, sql: str, rows: Sequence[tuple[object, ...]]) -> list[Any]:
+        """Run `sql` with `{given}` standing for a table of `rows`, whose columns are `column1` and so on.
+
+        `executemany` gives up the GIL for each row, and waits to get it back from a busy event loop.
+        """
+        found = []
+        start = 0
+        while start < len(rows):
+            # Only powers of two, so that few statements are ever compiled.
+            count = min(MOST_ROWS, 1 << (len(rows) - start).bit_length() - 1)
+            values = [value for row in rows[start : start + count] for value in row]
+            found += self._connection.execute(_expand(sql, len(rows[0]), count), values).fetchall()
+            start += count
+        return found
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        self.run("BEGIN")
+        try:
+            yield
+            self.run("COMMIT")
+        finally:
+            if self._connection.in_transaction:
+                self.run("ROLLBACK")
+
+    def scrub(self) -> None:
+        """Empty the write-ahead log, which still holds deleted text, unless a reader is using it."""
+        [(patience,)] = self.run("PRAGMA busy_timeout")
+        self.run("PRAGMA busy_timeout = 0")
+        with suppress(sqlite3.OperationalError):
+            self.run("PRAGMA wal_checkpoint(TRUNCATE)")
+        self.run(f"PRAGMA busy_timeout = {patience}")
+
+
+@cache
+def _expand(sql: str, width: int, count: int) -> str:
+    row = f"({','.join('?' * width)})"
+    return sql.format(given=f"(VALUES {','.join([row] * count)})")
+
+
+def _connect(uri: str, timeout: float = 5.0) -> closing[sqlite3.Connection]:
+    return closing(sqlite3.connect(uri, timeout, uri=True, isolation_level=None, cached_statements=256))
+
+
+def _create(path: Path) -> None:
+    # Never open a file that exists: closing it would drop every lock that this process holds on it.
+    with suppress(FileExistsError):
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """Hold SQLite's own lock on an empty file beside the store. It dies with the process, and no child inherits it."""
+    beside = path.with_name(f"{path.name}-lock")
+    _create(beside)
+    with _connect(beside.as_uri(), timeout=0) as lock:
+        try:
+            lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
+                raise
+            raise StoreError(
+                f"{path} is in use by another Perdure process, and a SQLite store serves only one. "
+                "Stop that process, use another file, or share a postgresql:// store."
+            ) from None
+        yield

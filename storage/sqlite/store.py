@@ -1,0 +1,109 @@
+"""The SQLite store: `Logs`, called on its own thread."""
+
+import sqlite3
+import time
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager
+from typing import TypeVar
+
+import anyio
+
+from perdure.core.log import Row
+from perdure.storage.bulletin import Bulletin
+from perdure.storage.sqlite.database import Database, explain
+from perdure.storage.sqlite.logs import Logs
+from perdure.storage.sqlite.worker import Inline, Worker
+from perdure.storage.store import Claim, Key, News, Store, StoreError, Summary, Write
+
+T = TypeVar("T")
+
+
+@asynccontextmanager
+async def open_sqlite(path: str | None, observer: bool) -> AsyncIterator[Store]:
+    store = SqliteStore(path)
+    try:
+        await store.open(observer)
+        yield store
+    finally:
+        with anyio.CancelScope(shield=True):
+            await store.close()
+
+
+class SqliteStore:
+    shared = False
+    _logs: Logs
+
+    def __init__(self, path: str | None) -> None:
+        self._path = path
+        self._worker = Worker() if path else Inline()
+        self._closing = ExitStack()
+        self._closed = False
+        self._bulletin = Bulletin(lambda agents: self._run(lambda: self._logs.survey(agents)))
+
+    async def open(self, observer: bool) -> None:
+        def job() -> None:
+            database = Database(self._path, observer)
+            self._closing.callback(database.close)
+            self._logs = Logs(database, observer)
+            if self._path:
+                self._closing.callback(self._logs.close)
+
+        await self._run(job)
+
+    async def close(self) -> None:
+        self._closed = True
+        try:
+            await self._worker.run(self._closing.close)
+        finally:
+            self._worker.stop()
+
+    async def _run(self, job: Callable[[], T]) -> T:
+        if self._closed:
+            raise StoreError("The store is closed. Use it inside `async with open_store(...)`.")
+        try:
+            return await self._worker.run(job)
+        except (sqlite3.Error, OSError) as error:
+            raise explain(error, self._path) from error
+
+    async def read(self, after: Mapping[Key, int]) -> dict[Key, list[Row]]:
+        after = dict(after)  # the caller's may change while the thread reads it
+        return await self._run(lambda: self._logs.read(after))
+
+    async def claim(self, after: Mapping[Key, int]) -> dict[Key, Claim]:
+        after = dict(after)
+        try:
+            return await self._run(lambda: self._logs.claim(after))
+        except anyio.get_cancelled_exc_class():
+            # Nobody learnt the epochs, so these must go on being reported as orphans.
+            if not self._closed:
+                await self._run(lambda: self._logs.disown(after))
+            raise
+
+    async def commit(self, writes: Sequence[Write]) -> set[Key]:
+        writes = list(writes)
+        return await self._run(lambda: self._logs.commit(writes))
+
+    async def release(self, epochs: Mapping[Key, int]) -> None:
+        epochs = dict(epochs)
+        await self._run(lambda: self._logs.release(epochs))
+
+    async def post(self, key: Key, id: str, body: bytes) -> None:
+        await self._run(lambda: self._logs.post(key, id, body))
+        self._bulletin.prompt()
+
+    async def inbox(self, keys: Collection[Key]) -> dict[Key, list[bytes]]:
+        keys = list(keys)
+        return await self._run(lambda: self._logs.inbox(keys))
+
+    async def news(self, agents: Collection[str]) -> News:
+        return await self._bulletin.wait(agents)
+
+    async def expire(self, age: float) -> int:
+        before = time.time() - age
+        total = 0
+        while (deleted := await self._run(lambda: self._logs.sweep(before))) is not None:
+            total += deleted
+        return total
+
+    async def conversations(self, agent: str | None, *, after: Key | None = None, limit: int = 100) -> list[Summary]:
+        return await self._run(lambda: self._logs.conversations(agent, after, limit))

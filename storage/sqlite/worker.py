@@ -1,0 +1,67 @@
+"""The store's own thread. It is in no pool, so a tool that blocks can never delay a commit."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import TypeVar
+
+import anyio
+import anyio.lowlevel
+
+from perdure.storage.loops import asyncio_loop
+
+T = TypeVar("T")
+
+
+class Worker:
+    """Runs jobs one at a time, in the order given. A job runs to its end even if its caller is cancelled."""
+
+    def __init__(self) -> None:
+        self._call_soon: Callable[[Callable[[], None]], object]
+        if loop := asyncio_loop():
+            self._call_soon = loop.call_soon_threadsafe
+        else:
+            import trio
+
+            self._call_soon = trio.lowlevel.current_trio_token().run_sync_soon
+        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        threading.Thread(target=self._work, name="perdure-sqlite", daemon=True).start()
+
+    async def run(self, job: Callable[[], T]) -> T:
+        done = anyio.Event()
+        outcome: Future[T] = Future()
+
+        def perform() -> None:
+            try:
+                outcome.set_result(job())
+            except Exception as error:
+                outcome.set_exception(error)
+            with suppress(RuntimeError):  # the event loop has ended
+                self._call_soon(done.set)
+
+        self._jobs.put(perform)
+        await done.wait()
+        return outcome.result()
+
+    def stop(self) -> None:
+        self._jobs.put(None)
+
+    def _work(self) -> None:
+        while job := self._jobs.get():
+            job()
+            del job  # or an idle thread would keep the last rows alive
+
+
+class Inline:
+    """Runs jobs in the caller: a store in memory never waits, and a thread would only slow it."""
+
+    async def run(self, job: Callable[[], T]) -> T:
+        try:
+            return job()
+        finally:
+            await anyio.lowlevel.checkpoint()
+
+    def stop(self) -> None:
+        pass

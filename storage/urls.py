@@ -1,0 +1,38 @@
+"""From a URL to an open store."""
+
+import re
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+
+from perdure.storage.store import Store, StoreError
+
+FORMS = "sqlite:///relative.db, sqlite:////absolute.db, sqlite:// (in memory) or postgresql://user@host/database"
+
+
+@asynccontextmanager
+async def open_store(url: str, *, lease: float = 10.0, observer: bool = False) -> AsyncIterator[Store]:
+    """Open a store, under trio or asyncio, and bring its schema up to date. Leaving releases every conversation.
+
+    A node that is silent for `lease` seconds loses its conversations. An `observer` can only read, and leaves no trace.
+    Raises `StoreUnavailable` if the store may open later, and `StoreError` if it will not.
+    """
+    if not 0 < lease < float("inf"):
+        raise StoreError(f"The lease must be a positive number of seconds, not {lease!r}.")
+    async with _opener(url, lease, observer) as store:
+        yield store
+
+
+def _opener(url: str, lease: float, observer: bool) -> AbstractAsyncContextManager[Store]:
+    if url.startswith(("postgresql://", "postgres://")):
+        from perdure.storage.postgres.store import open_postgres
+
+        return open_postgres(url, lease, observer)
+    if url == "sqlite://" or (url.startswith("sqlite:///") and url != "sqlite:///"):
+        from perdure.storage.sqlite.store import open_sqlite
+
+        path = url.removeprefix("sqlite://")[1:]
+        return open_sqlite(None if path in ("", ":memory:") else path, observer)
+    # Anything past the scheme may be a password.
+    scheme = re.match(r"[\w+.-]+://", url)
+    found = f"This {scheme[0]} URL is not a store URL" if scheme else "The store URL has no scheme"
+    raise StoreError(f"{found}. Use {FORMS}.")

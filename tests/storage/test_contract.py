@@ -1,0 +1,266 @@
+"""What every store promises."""
+
+import asyncio
+import os
+import time
+
+import anyio
+import pytest
+
+from perdure.core.log import Append, Row
+from perdure.storage import StoreError, Write, bulletin, open_store
+from tests.storage.writes import A, B, C, begin, chunks, hear, kept, log, own, write
+
+
+@pytest.fixture(autouse=True)
+def short_pause(monkeypatch):
+    monkeypatch.setattr(bulletin, "PAUSE", 0.05)
+
+
+@pytest.fixture(params=["memory", "sqlite", "postgres"])
+def any_url(request, tmp_path):
+    if request.param == "postgres":
+        return request.getfixturevalue("postgres").create_database()
+    return "sqlite://" if request.param == "memory" else f"sqlite:///{tmp_path / 'store.db'}"
+
+
+@pytest.fixture
+async def store(any_url):
+    async with open_store(any_url) as store:
+        yield store
+
+
+async def test_rows_come_back_in_order_past_a_cursor(store):
+    assert await store.read({A: 0}) == await store.read({}) == await store.claim({}) == await store.inbox([]) == {}
+    assert await store.commit([]) == set()
+    epoch = await begin(store)
+    await write(store, A, epoch, chunks(2, 3))
+    await write(store, A, epoch, kept(5))
+    assert await store.read({A: 0, B: 0}) == {A: kept(1) + chunks(2, 3) + kept(5)}
+    assert await log(store, after=2) == chunks(3) + kept(5)
+    assert await store.read({A: 5}) == {}
+    assert (await store.claim({A: 2}))[A].rows == chunks(3) + kept(5)
+
+
+async def test_a_full_read_skips_chunks_below_the_floor(store):
+    epoch = await begin(store)
+    await write(store, A, epoch, chunks(2) + kept(3))
+    await write(store, A, epoch, chunks(4, 5), floor=4)
+    assert await log(store) == (await store.claim({A: 0}))[A].rows == kept(1, 3) + chunks(4, 5)
+    assert await log(store, after=1) == chunks(2) + kept(3) + chunks(4, 5)
+
+
+async def test_drops_apply_after_the_rows_are_added(store):
+    epoch = await begin(store)
+    await write(store, A, epoch, chunks(2, 3, 4))
+    await write(store, A, epoch, chunks(5) + kept(6), drops=[(1, 3), (4, 6)])
+    assert await log(store) == chunks(3) + kept(6)
+
+
+async def test_a_stale_write_changes_nothing_and_spares_its_group(store):
+    old, other = await begin(store), await own(store, B)
+    await store.post(A, "id", b"input")
+    assert await own(store) > old
+    stale = Append(kept(2), status="idle", drops=[(1, 2)], consumed=["id"])
+    group = [Write(A, old, stale), Write(B, other, Append(kept(1))), Write(C, 1, Append(kept(1)))]
+    assert await store.commit(group) == {A, C}
+    assert await store.read({A: 0, B: 0, C: 0}) == {A: kept(1), B: kept(1)}
+    assert await store.inbox([A]) == {A: [b"input"]}
+    assert [summary.status for summary in await store.conversations(None)] == ["running"]
+
+
+async def test_a_repeated_write_is_applied_once(store):
+    epoch = await begin(store)
+    for _ in range(2):
+        assert await write(store, A, epoch, chunks(2, 3))
+    assert await log(store) == kept(1) + chunks(2, 3)
+    for _ in range(2):
+        assert await write(store, A, epoch, kept(4), drops=[(1, 4)], status="idle")
+    assert await write(store, A, epoch, chunks(2, 3))
+    assert await write(store, A, epoch, kept(1), status="running")
+    assert await log(store) == kept(4)
+    assert [summary.status for summary in await store.conversations(None)] == ["idle"]
+
+
+async def test_a_write_needs_no_rows(store):
+    epoch = await begin(store)
+    await write(store, A, epoch, chunks(2))
+    await store.post(A, "id", b"input")
+    assert await write(store, A, epoch, [], status="waiting", consumed=["id"], drops=[(2, 3)])
+    assert not await write(store, A, epoch - 1, [], status="idle")
+    await write(store, A, epoch, chunks(2))
+    assert (await log(store), await store.inbox([A])) == (kept(1), {})
+    assert [summary.status for summary in await store.conversations(None)] == ["waiting"]
+
+
+async def test_release_fences_the_owner_and_ignores_a_stale_epoch(store):
+    old, epoch = await own(store), await own(store)
+    await store.release({A: old, B: 1})
+    assert await write(store, A, epoch, kept(1))
+    await store.release({A: epoch})
+    assert not await write(store, A, epoch, kept(2))
+    assert await own(store) > epoch
+
+
+async def test_the_inbox_holds_each_id_once_until_it_is_consumed(store):
+    for id, body in [("z", b"first"), ("a", b"sec\0nd"), ("z", b"again")]:
+        await store.post(A, id, body)
+    await store.post(B, "z", b"other")
+    claim = (await store.claim({A: 0}))[A]
+    assert claim.inbox == [b"first", b"sec\0nd"]
+    await write(store, A, claim.epoch, kept(1), consumed=["z", "unknown"])
+    assert await store.inbox([A, B, C]) == {A: [b"sec\0nd"], B: [b"other"]}
+
+
+async def test_mail_and_orphans_are_reported_for_as_long_as_they_last(store):
+    await begin(store, A)
+    await store.post(A, "id", b"")
+    await store.post(B, "id", b"")
+    await store.post(("stranger", "b"), "id", b"")
+    await store.release({C: await begin(store, C)})
+    for key, status in [(("agent", "waits"), "waiting"), (("stranger", "runs"), "running")]:
+        epoch = await own(store, key)
+        await write(store, key, epoch, kept(1), status=status)
+        await store.release({key: epoch})
+    for _ in range(2):
+        news = await hear(store, "mail")
+        assert (news.mail, news.orphans) == ({A}, {B, C})
+    for key, claim in (await store.claim({A: 0, B: 0, C: 0})).items():
+        await write(store, key, claim.epoch, kept(2), consumed=["id"])
+    with anyio.move_on_after(0.15):
+        pytest.fail(f"unexpected {await store.news(['agent'])}")
+
+
+async def test_a_post_wakes_the_owner_without_polling(store, monkeypatch):
+    monkeypatch.setattr(bulletin, "PAUSE", 3600)
+    await own(store)
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(hear, store, "mail")
+        await anyio.sleep(0.05)
+        await store.post(A, "id", b"")
+
+
+async def test_a_cancelled_claim_leaves_an_orphan(store):
+    await store.release({A: await begin(store)})
+    with anyio.CancelScope() as scope:
+        scope.cancel()
+        await store.claim({A: 0})
+    assert scope.cancelled_caught
+    await anyio.sleep(0.05)
+    await hear(store, "orphans")
+
+
+async def test_expiry_takes_only_the_chunks_of_ended_turns(store):
+    rows = kept(1) + chunks(2) + kept(3) + chunks(4) + kept(5)
+    epochs = {}
+    for key, status in [(A, "idle"), (B, "running"), (C, "waiting")]:
+        epochs[key] = await own(store, key)
+        await write(store, key, epochs[key], rows[:3], status=status, floor=3)
+        await write(store, key, epochs[key], rows[3:])
+    assert await store.expire(3600) == 0
+    assert await store.expire(0) == 4
+    assert await store.read({A: 1, B: 1, C: 1}) == {A: kept(3, 5), B: rows[2:], C: rows[2:]}
+    assert await store.expire(0) == 0
+    await write(store, B, epochs[B], kept(6), status="idle")
+    assert await store.expire(0) == 1
+
+
+async def test_conversations_are_listed_in_pages(store):
+    keys = [("a", "B"), ("a", "a"), ("a", "a b"), ("a", "é"), ("b", "1"), ("c", "对话")]
+    for key in reversed(keys):
+        await begin(store, key)
+    await own(store, ("a", "never used"))
+    await write(store, ("a", "cleared"), await begin(store, ("a", "cleared")), kept(2), status="empty")
+
+    async def page(agent, **options):
+        return [(summary.agent, summary.name) for summary in await store.conversations(agent, **options)]
+
+    assert await page(None) == keys
+    assert await page(None, after=keys[1], limit=3) == keys[2:5]
+    assert await page("a", after=keys[1]) == keys[2:4]
+    assert await page("b") == await page("b", after=keys[0]) == [keys[4]]
+    assert await page("a", after=keys[4]) == []
+    assert (await store.conversations("b"))[0].updated_at == pytest.approx(time.time(), abs=600)
+
+
+async def test_thousands_of_keys_fit_in_one_call(store):
+    keys = [("agent", f"{number}") for number in range(10_000)]
+    claims = await store.claim(dict.fromkeys(keys[:1000], 0))
+    await store.commit([Write(key, c.epoch, Append(kept(1), status="idle")) for key, c in claims.items()])
+    for seq in range(2, 22, 5):
+        await store.commit([Write(key, c.epoch, Append(chunks(*range(seq, seq + 5)))) for key, c in claims.items()])
+    await store.commit([Write(key, c.epoch, Append(kept(22))) for key, c in claims.items()])
+    assert await store.read(dict.fromkeys(keys, 20)) == {key: chunks(21) + kept(22) for key in keys[:1000]}
+    assert await store.expire(0) == 20_000
+
+
+async def test_a_body_may_be_any_30_megabytes(store):
+    rows = [Row(1, True, b""), Row(2, True, b"\0\xff\0"), Row(3, True, os.urandom(30_000_000))]
+    await write(store, A, await own(store), rows)
+    same = await log(store) == rows  # outside the assert, which would print it
+    assert same
+
+
+async def test_everything_outlasts_the_process(store_url):
+    async with open_store(store_url) as store:
+        epoch = await begin(store)
+        await write(store, A, epoch, chunks(2))
+        await store.post(A, "id", b"input")
+    with pytest.raises(StoreError, match="closed"):
+        await log(store)
+    async with open_store(store_url) as store:
+        assert (await store.news(["agent"])).orphans == {A}
+        claim = (await store.claim({A: 0}))[A]
+        assert (claim.epoch > epoch, claim.rows, claim.inbox) == (True, kept(1) + chunks(2), [b"input"])
+
+
+async def test_an_observer_reads_beside_a_server_and_cannot_write(store_url):
+    with pytest.raises(StoreError, match=r"no (Perdure )?store"):
+        async with open_store(store_url, observer=True):
+            pass
+    async with open_store(store_url) as store, open_store(store_url, observer=True) as observer:
+        epoch = await begin(store)
+        await write(store, A, epoch, chunks(2))
+        assert await log(observer) == kept(1) + chunks(2)
+        await write(store, A, epoch, kept(3), drops=[(2, 3)])
+        await write(store, A, epoch, chunks(4))
+        assert await log(observer) == kept(1, 3) + chunks(4)
+        assert await observer.conversations(None) == await store.conversations(None)
+        with pytest.raises(StoreError):
+            await own(observer, B)
+        with pytest.raises(StoreError):
+            await observer.post(A, "id", b"")
+
+
+async def test_an_error_in_the_body_comes_out_unwrapped(any_url):
+    with pytest.raises(ZeroDivisionError):
+        async with open_store(any_url):
+            raise ZeroDivisionError
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        test_rows_come_back_in_order_past_a_cursor,
+        test_mail_and_orphans_are_reported_for_as_long_as_they_last,
+        test_a_cancelled_claim_leaves_an_orphan,
+    ],
+)
+def test_under_asyncio(any_url, check):
+    async def main():
+        async with open_store(any_url) as store:
+            await check(store)
+        assert asyncio.all_tasks() == {asyncio.current_task()}
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize(
+    "url",
+    ["", "store.db", "sqlite:///", "sqlite://me:secret@host/x", "mysql://me:secret@host/x", "password=secret host=x"],
+)
+async def test_an_unknown_url_is_refused_without_its_password(url):
+    with pytest.raises(StoreError, match=r"sqlite:///relative\.db") as refusal:
+        async with open_store(url):
+            pass
+    assert "secret" not in str(refusal.value)
