@@ -10,6 +10,7 @@ from attrs import define
 
 from perdure.core.log import Append, Row
 from perdure.storage.keys import first_key, from_lines
+from perdure.storage.refusals import READ_ONLY
 from perdure.storage.sqlite.database import Database
 from perdure.storage.sqlite.journal import Entry, Journal
 from perdure.storage.store import Claim, Key, News, StoreError, Summary, Write
@@ -72,7 +73,7 @@ class Logs:
 
     def claim(self, after: Mapping[Key, int]) -> dict[Key, Claim]:
         if self._observer:
-            raise StoreError("This store was opened as an observer, which can only read.")
+            raise StoreError(READ_ONLY)
         self.disown(after)
         stored = {
             (agent, name): (id, head or 0)

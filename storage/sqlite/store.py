@@ -10,6 +10,7 @@ import anyio
 
 from perdure.core.log import Row
 from perdure.storage.bulletin import Bulletin
+from perdure.storage.refusals import CLOSED
 from perdure.storage.sqlite.database import Database, explain
 from perdure.storage.sqlite.logs import Logs
 from perdure.storage.sqlite.worker import Inline, Worker
@@ -59,7 +60,7 @@ class SqliteStore:
 
     async def _run(self, job: Callable[[], T]) -> T:
         if self._closed:
-            raise StoreError("The store is closed. Use it inside `async with open_store(...)`.")
+            raise StoreError(CLOSED)
         try:
             return await self._worker.run(job)
         except (sqlite3.Error, OSError) as error:

@@ -1,0 +1,116 @@
+"""Connections to Postgres: opening and pooling them, and what their failures mean. Runs on asyncio."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any, TypeAlias
+
+import asyncpg
+
+from perdure.storage.store import StoreError, StoreUnavailable
+
+Connection: TypeAlias = "asyncpg.Connection[Any]"
+
+FAILURES = (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
+
+# SQLSTATE classes: connection, rollback (deadlock), resources (full disk), operator (shutdown), system (I/O);
+# then a lock timeout, and a standby that is not yet promoted.
+PASSING = ("08", "40", "53", "57", "58", "55P03", "25006")
+
+# Set after connecting, since PgBouncer refuses start-up parameters. Plans are cached while the tables are still
+# small, so the planner is left no choice but the indexes.
+SETTINGS = """
+SET default_transaction_isolation = 'read committed';
+SET client_min_messages = error;
+SET plan_cache_mode = force_generic_plan;
+SET jit = off;
+SET enable_seqscan = off;
+SET enable_bitmapscan = off;
+SET enable_hashjoin = off;
+SET enable_mergejoin = off;
+SET max_parallel_workers_per_gather = 0;
+SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off';
+SELECT set_config('application_name', 'perdure', false) WHERE current_setting('application_name') = '';
+"""
+
+
+def explain(error: Exception) -> StoreError | StoreUnavailable:
+    if isinstance(error, asyncpg.PostgresError) and not (error.sqlstate or "").startswith(PASSING):
+        # Only the first line: the details may quote a row.
+        return StoreError(f"Postgres refused: {str(error).splitlines()[0]} (SQLSTATE {error.sqlstate}).")
+    reason = "it did not answer in time" if isinstance(error, TimeoutError) else str(error).partition("\n")[0]
+    return StoreUnavailable(f"Postgres is unavailable: {reason or type(error).__name__}")
+
+
+async def connect(url: str, **options: Any) -> Connection:
+    try:
+        connection: Connection = await asyncpg.connect(url, **options)
+        return connection
+    except OSError:
+        raise
+    except (ValueError, IndexError):
+        pass  # its text may quote the password, so it is not chained
+    raise StoreError(
+        "The Postgres URL is not valid. Write postgresql://user:password@host:port/database, "
+        "and percent-encode any of @ : / ? # in the password."
+    )
+
+
+async def open_session(url: str, settings: str = "") -> Connection:
+    connection = await connect(url, max_cached_statement_lifetime=0)
+    try:
+        await connection.execute(SETTINGS + settings)
+    except BaseException:
+        connection.terminate()
+        raise
+    return connection
+
+
+async def refuse_shared_sessions(url: str) -> None:
+    """A pooler in transaction mode would hand our locks, settings and notifications to other clients."""
+    probes = [await connect(url, statement_cache_size=0)]
+    try:
+        if await probes[0].fetchval("SELECT pg_backend_pid()") == probes[0].get_server_pid():
+            return
+        probes.append(await connect(url, statement_cache_size=0))
+        pids = [await probe.fetchval("SELECT pg_backend_pid()") for probe in probes * 4]
+        if pids[0] == pids[1] or pids != pids[:2] * 4:
+            raise StoreError(
+                "This Postgres URL leads to a pooler that shares sessions, such as PgBouncer with pool_mode = "
+                "transaction. Perdure needs sessions of its own: connect directly, or use pool_mode = session."
+            )
+    finally:
+        for probe in probes:
+            await probe.close()
+
+
+class Pool:
+    """Up to `size` connections, opened on demand. A call that takes longer than `patience` seconds fails."""
+
+    def __init__(self, url: str, size: int, patience: float, settings: str = "") -> None:
+        self._url = url
+        self._patience = patience
+        self._settings = settings
+        self._slots = asyncio.Semaphore(size)
+        self._idle: list[Connection] = []
+
+    @asynccontextmanager
+    async def connection(self) -> AsyncIterator[Connection]:
+        async with asyncio.timeout(self._patience), self._slots:
+            while self._idle and self._idle[-1].is_closed():
+                self._idle.pop()
+            connection = self._idle.pop() if self._idle else await open_session(self._url, self._settings)
+            try:
+                yield connection
+            except BaseException:
+                connection.terminate()
+                raise
+            self._idle.append(connection)
+
+    async def fetch(self, sql: str, *arguments: object) -> list[Any]:
+        async with self.connection() as connection:
+            return await connection.fetch(sql, *arguments)
+
+    def drop_idle(self) -> None:
+        while self._idle:
+            self._idle.pop().terminate()

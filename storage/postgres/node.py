@@ -1,0 +1,201 @@
+"""This node among the others: its lease, their deaths, and the hints they exchange. Runs on asyncio.
+
+All of it uses one connection that carries no commits. That connection holds an advisory lock, the node's beacon, which
+Postgres frees when the connection drops. A node whose beacon is out or whose lease has expired is deleted by another.
+None of this is needed for safety, which rests on epochs alone: a wrong verdict only moves conversations.
+"""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+
+from perdure.storage.bulletin import Bulletin
+from perdure.storage.keys import from_lines, to_lines
+from perdure.storage.postgres.connections import FAILURES, Connection, explain, open_session
+from perdure.storage.store import Key
+
+logger = logging.getLogger("perdure.storage")
+
+WATCH = 0.025
+"""Seconds between looks at the other nodes. A death must be seen twice, as a shutdown drops connections one by one."""
+HINT_GAP = 0.004
+PAYLOAD = 7900
+EVERYONE = 0
+
+# Nothing here must outlive a crash, and a renewal must not wait for the disk.
+SETTINGS = "SET synchronous_commit = off"
+DEAD = "(expires_at < clock_timestamp() OR pg_try_advisory_xact_lock_shared(beacon))"
+PEERS = f"SELECT id, {DEAD} FROM perdure.nodes WHERE id <> $1"
+REAP = f"""
+DELETE FROM perdure.nodes
+WHERE id IN (SELECT id FROM perdure.nodes WHERE id = ANY ($1) AND {DEAD} FOR UPDATE SKIP LOCKED)
+"""
+RENEW = """
+UPDATE perdure.nodes SET expires_at = clock_timestamp() + $2::float8 * interval '1 second' WHERE id = $1 RETURNING true
+"""
+NOTIFY = "SELECT pg_notify('perdure', payload) FROM unnest($1::text[]) payload"
+
+
+class Node:
+    def __init__(self, url: str, lease: float, bulletin: Bulletin, on_lost_link: Callable[[], None]) -> None:
+        self.id: int | None = None
+        self.peers: set[int] = set()
+        self._url = url
+        self._lease = lease
+        self._patience = max(lease / 3, 1.0)
+        self._bulletin = bulletin
+        self._on_lost_link = on_lost_link
+        self._connection: Connection | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._wake = asyncio.Event()
+        self._changed: set[Key] = set()
+        self._notices: set[str] = set()
+        self._suspects: set[int] = set()
+        self._renew_at = self._watch_at = 0.0
+
+    async def start(self) -> None:
+        connection = await self._enrol()
+        for _ in range(2):  # so that a restarted server finds its predecessor's turns at once
+            await self._watch(connection)
+        await self._send_hints(connection)
+        self._task = asyncio.create_task(self._keep(connection))
+
+    async def stop(self) -> None:
+        """Leave, so that every conversation of this node can be claimed at once."""
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+        if connection := self._connection:
+            with suppress(*FAILURES):
+                async with asyncio.timeout(self._patience):
+                    await connection.execute("DELETE FROM perdure.nodes WHERE id = $1", self.id)
+                    self._notices.add(f"survey {EVERYONE}")
+                    await self._send_hints(connection)
+                    await connection.close()
+            connection.terminate()
+
+    def announce(self, keys: Iterable[Key]) -> None:
+        """Tell the other nodes, if there are any, that these conversations have new rows."""
+        if self.peers:
+            self._changed.update(keys)
+            self._wake.set()
+
+    def prompt(self, node: int) -> None:
+        """Have one node, or `EVERYONE` else, look for mail and orphans."""
+        if self.peers:
+            self._notices.add(f"survey {node}")
+            self._wake.set()
+
+    async def _enrol(self) -> Connection:
+        connection = await open_session(self._url, SETTINGS)
+        try:
+            connection.add_termination_listener(lambda _: self._wake.set())
+            await connection.add_listener("perdure", self._hear)
+            beacon = secrets.randbits(63)
+            self.id = await connection.fetchval("SELECT perdure.enrol($1, $2, $3)", self.id, beacon, self._lease)
+        except BaseException:
+            connection.terminate()
+            raise
+        self._connection = connection
+        self._notices.add("hello")
+        self._suspects.clear()
+        self._renew_at = self._watch_at = 0.0
+        self._bulletin.prompt()
+        return connection
+
+    async def _keep(self, connection: Connection) -> None:
+        while True:
+            try:
+                await self._serve(connection)
+            except Exception as error:
+                logger.warning("Node %s lost its lease connection and is reconnecting. %s", self.id, explain(error))
+            self._on_lost_link()
+            lost = connection
+            try:
+                connection = await self._reconnect()
+            finally:
+                lost.terminate()  # only now: if it was merely slow, the beacon never went out
+            logger.info("Node %s is connected again.", self.id)
+
+    async def _reconnect(self) -> Connection:
+        pause = 0.01
+        while True:
+            with suppress(Exception):
+                async with asyncio.timeout(self._patience):
+                    return await self._enrol()
+            await asyncio.sleep(pause)
+            pause = min(pause * 2, self._lease / 10, 0.25)
+
+    async def _serve(self, connection: Connection) -> None:
+        loop = asyncio.get_running_loop()
+        while not connection.is_closed():
+            self._wake.clear()
+            async with asyncio.timeout(self._patience):
+                if time.monotonic() >= self._renew_at:
+                    await self._renew(connection)
+                if time.monotonic() >= self._watch_at:
+                    await self._watch(connection)
+                sent = await self._send_hints(connection)
+            if sent:
+                await asyncio.sleep(HINT_GAP)
+            alarm = loop.call_later(min(self._renew_at, self._watch_at) - time.monotonic(), self._wake.set)
+            await self._wake.wait()
+            alarm.cancel()
+        raise ConnectionError("the connection was closed")
+
+    async def _renew(self, connection: Connection) -> None:
+        self._renew_at = time.monotonic() + self._lease / 5
+        if not await connection.fetchval(RENEW, self.id, self._lease):
+            raise ConnectionError("another node took this one for dead")
+        await connection.execute("SELECT perdure.evict()")
+
+    async def _watch(self, connection: Connection) -> None:
+        self._watch_at = float("inf")
+        seen = await connection.fetch(PEERS, self.id)
+        peers = {id for id, _ in seen}
+        if self.peers - peers:
+            self._bulletin.prompt()
+        self.peers = peers
+        dead = {id for id, is_dead in seen if is_dead}
+        if confirmed := dead & self._suspects:
+            await connection.execute(REAP, list(confirmed))
+            await connection.execute("SELECT perdure.evict()")
+            self._notices.add(f"survey {EVERYONE}")
+            self._bulletin.prompt()
+        self._suspects = dead
+        self._watch_at = min(self._watch_at, time.monotonic() + (WATCH if peers else min(self._lease / 5, 1.0)))
+
+    async def _send_hints(self, connection: Connection) -> bool:
+        payloads = [*self._notices, *(f"changed {lines}" for lines in _split(to_lines(self._changed)))]
+        self._notices, self._changed = set(), set()
+        if payloads:
+            await connection.execute(NOTIFY, [f"{self.id} {payload}" for payload in payloads])
+        return bool(payloads)
+
+    def _hear(self, _connection: object, _pid: int, _channel: str, payload: object) -> None:
+        match str(payload).split(" ", 2):
+            case [sender, *_] if sender == str(self.id):
+                pass
+            case [_, "changed", lines]:
+                self._bulletin.changed(from_lines(lines))
+            case [_, "survey", node] if node in (str(EVERYONE), str(self.id)):
+                self._bulletin.prompt()
+            case [sender, "hello"] if sender.isdecimal():
+                self.peers.add(int(sender))
+                self._watch_at = min(self._watch_at, time.monotonic() + WATCH)
+                self._wake.set()
+
+
+def _split(lines: str) -> Iterator[str]:
+    """Whole lines, in pieces that fit a notification."""
+    rest = lines.encode()
+    start = 0
+    while start < len(rest):
+        end = len(rest) if len(rest) - start <= PAYLOAD else rest.rfind(b"\n", start, start + PAYLOAD)
+        if end < 0:
+            return  # an absurdly long key; readers re-check anyway
+        yield rest[start:end].decode()
+        start = end + 1
