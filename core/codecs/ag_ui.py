@@ -1,6 +1,6 @@
 """AG-UI events, written so that both `HttpAgent` and TanStack AI's `ChatClient` accept them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from perdure.core.codecs import ag_ui_fold
@@ -40,12 +40,14 @@ _DELTAS = {
     "TOOL_CALL_ARGS": ("tool", "toolCallId"),
 }
 _DELTA_TYPES = {kind: (type, key) for type, (kind, key) in _DELTAS.items()}
+_CALL_NEWS = (APPROVAL_REQUEST, APPROVAL_RESPONSE, PRELIMINARY_OUTPUT)
+_STICKY = ("REASONING_MESSAGE_START", "ACTIVITY_SNAPSHOT")
 
 
 class AGUICodec(Codec):
     name = "ag-ui"
     watchers_retract = True
-    reader = LineReader()
+    reader = LineReader(*(f'{{"type":"{type}","{key}":ID,"delta":TEXT}}' for type, (_, key) in _DELTAS.items()))
 
     def sense(self, chunk: Chunk) -> Sense:
         type = chunk["type"]
@@ -57,7 +59,7 @@ class AGUICodec(Codec):
             if kind == "step" and "subagentRunId" in chunk:  # each subagent has its own step names
                 kind = f"step:{chunk['subagentRunId']}"
             return role, (kind, chunk[key]), ""
-        if type == "CUSTOM" and chunk["name"] in (APPROVAL_REQUEST, APPROVAL_RESPONSE, PRELIMINARY_OUTPUT):
+        if type == "CUSTOM" and chunk["name"] in _CALL_NEWS:
             return Role.TOOL, ("tool", chunk["value"]["toolCallId"]), ""
         if type == "RUN_ERROR":
             return Role.ERROR, NO_LANE, chunk["message"]
@@ -68,6 +70,21 @@ class AGUICodec(Codec):
 
     def adopter(self) -> Callable[[Chunk], Sequence[Chunk]]:
         shorthand = Shorthand()
+        open_calls: set[str] = set()
+
+        def in_order(chunks: list[Chunk]) -> Iterator[Chunk]:
+            """A call ends once, and before its result: HttpAgent lets no run finish with a call open."""
+            for chunk in chunks:
+                type, id = chunk["type"], chunk.get("toolCallId", "")
+                if type == "TOOL_CALL_START":
+                    open_calls.add(id)
+                elif type in ("TOOL_CALL_END", "TOOL_CALL_RESULT") and id in open_calls:
+                    open_calls.remove(id)
+                    if type == "TOOL_CALL_RESULT":
+                        yield {"type": "TOOL_CALL_END", "toolCallId": id}
+                elif type == "TOOL_CALL_END":
+                    continue
+                yield chunk
 
         def adopt(chunk: Chunk) -> Sequence[Chunk]:
             chunk = AG_UI.checked(chunk)
@@ -79,10 +96,10 @@ class AGUICodec(Codec):
                     del chunks[-1]
                 case "REASONING_MESSAGE_START":
                     chunks[-1] = {**chunk, "role": "reasoning"}
-                case "CUSTOM" if self._sense_any(chunk) is NO_SENSE and chunk["name"].startswith("perdure."):
-                    if chunk["name"] != METADATA:
-                        raise ValueError(f"the CUSTOM event {chunk['name']!r} uses a reserved name: choose another")
-            return chunks
+                case "CUSTOM" if chunk["name"] in _CALL_NEWS:
+                    if not (isinstance(chunk["value"], dict) and isinstance(chunk["value"].get("toolCallId"), str)):
+                        raise ValueError(f"the `value` of the CUSTOM event {chunk['name']!r} needs a `toolCallId`")
+            return list(in_order(chunks))
 
         return adopt
 
@@ -200,9 +217,6 @@ class AGUICodec(Codec):
             elif role is Role.CLOSE:
                 lanes.pop(lane, None)
         return lanes
-
-
-_STICKY = ("REASONING_MESSAGE_START", "ACTIVITY_SNAPSHOT")
 
 
 def _snapshot(messages: list[Json]) -> Chunk:

@@ -195,7 +195,8 @@ def _tanstack_reply(reply: Json) -> list[Json]:
     unnamed = False  # reasoning joins the latest message; before there is one, it joins the next
     results: list[tuple[Json, Json]] = []
     owned = {id(part): owner for owner, part in _owned_parts(reply)}
-    for part in [*reply["parts"], {"type": "step-start"}]:
+    parts: list[Json] = [*reply["parts"], {"type": "step-start"}]
+    for part in parts:
         if part["type"] == "step-start":
             for message, result in results:
                 message["parts"].append(result)

@@ -36,7 +36,7 @@ class Shorthand:
         if id is None:
             raise ValueError(f"the first {type} of a message or call needs a `{key}`")
         events: list[Json] = []
-        shared = {field: event[field] for field in ("subagentRunId", "metadata") if field in event}
+        shared: Json = {field: event[field] for field in ("subagentRunId", "metadata") if field in event}
         if current != (type, id):
             if type == "TOOL_CALL_CHUNK" and "toolCallName" not in event:
                 raise ValueError("the first TOOL_CALL_CHUNK of a call needs a `toolCallName`")

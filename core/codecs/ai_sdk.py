@@ -36,7 +36,11 @@ _FINISH_REASONS = ("stop", "length", "content-filter", "tool-calls", "error", "i
 class AISDKCodec(Codec):
     name = "ai-sdk"
     watchers_retract = False
-    reader = LineReader()
+    reader = LineReader(
+        '{"type":"text-delta","id":ID,"delta":TEXT}',
+        '{"type":"reasoning-delta","id":ID,"delta":TEXT}',
+        '{"type":"tool-input-delta","toolCallId":ID,"inputTextDelta":TEXT}',
+    )
 
     def sense(self, chunk: Chunk) -> Sense:
         type = chunk["type"]
@@ -55,6 +59,7 @@ class AISDKCodec(Codec):
 
     def adopter(self) -> Callable[[Chunk], Sequence[Chunk]]:
         asked: dict[str, str] = {}
+        prose: dict[Lane, None] = {}
 
         def adopt(chunk: Chunk) -> Sequence[Chunk]:
             chunk = AI_SDK.checked(chunk)
@@ -65,6 +70,14 @@ class AISDKCodec(Codec):
                     return ()
                 case "abort":
                     return ({"type": "error", "errorText": chunk.get("reason") or "The producer aborted."},)
+                case "text-start" | "reasoning-start":
+                    prose[self.sense(chunk)[1]] = None
+                case "text-end" | "reasoning-end":
+                    prose.pop(self.sense(chunk)[1], None)
+                case "reset-step":  # the client forgets open lanes here, and would refuse to close them later
+                    ends = [end for lane in prose for end in self.close(lane)]
+                    prose.clear()
+                    return (*ends, chunk)
                 case "tool-approval-request":
                     asked[chunk["approvalId"]] = chunk["toolCallId"]
                 case "tool-approval-response" if chunk["approvalId"] in asked:

@@ -80,7 +80,8 @@ class Codec(ABC):
     name: str
     watchers_retract: bool
     """Whether a socket that only watches a stream obeys `retract`. If not, it is made to attach again."""
-    reader: LineReader
+    reader = LineReader()
+    """Tell it what the vocabulary's deltas look like, and reading gets several times faster."""
 
     # Reading
 

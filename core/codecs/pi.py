@@ -30,7 +30,13 @@ _STEPS: dict[str, Sense] = {"turn_start": (Role.STEP_START, NO_LANE, ""), "turn_
 class PiCodec(Codec):
     name = "pi"
     watchers_retract = False
-    reader = LineReader()
+    reader = LineReader(
+        *(
+            f'{{"type":"message_update","assistantMessageEvent":{{"type":"{prefix}_delta",{place},"delta":TEXT}}}}'
+            for prefix in KINDS
+            for place in ('"contentIndex":INDEX', '"contentIndex":INDEX,"id":ID', '"id":ID')
+        )
+    )
 
     def encode(self, chunk: Chunk) -> bytes:
         return super().encode(stripped(chunk))

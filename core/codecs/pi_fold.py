@@ -150,7 +150,7 @@ def _message_end(draft: Draft, event: Json) -> None:
 def execution_end(message: Json) -> Json:
     """The event that says what a `toolResult` message says."""
     result = {key: message[key] for key in ("content", "details") if key in message}
-    call = {key: message[key] for key in ("toolCallId", "toolName", "isError") if key in message}
+    call: Json = {key: message[key] for key in ("toolCallId", "toolName", "isError") if key in message}
     return {"type": "tool_execution_end", **call, "result": result}
 
 
