@@ -1,0 +1,159 @@
+"""What a conversation asks an adapter to do, in order. By the time a command is given, what it rests on is stored."""
+
+from collections.abc import Sequence
+from typing import Literal, TypeAlias
+
+from attrs import define
+
+from perdure.core.codecs import Partial
+from perdure.core.inputs import Input
+from perdure.core.log import Append
+from perdure.core.model import Strategy
+from perdure.core.records import Action, Call, CallKey, Cause, Receipt, Result, Submitted
+from perdure.core.state import Turn
+from perdure.core.text import Json
+
+
+@define
+class Route:
+    """This process is not the owner. Claim the conversation and ask again, or post the input to its inbox."""
+
+    input: Input
+
+
+@define
+class Acknowledge:
+    receipt: Receipt
+
+
+@define
+class Release:
+    """The conversation is handed over: give up its lease."""
+
+
+@define
+class WakeAt:
+    """Report a `Tick` at this time. It replaces any earlier request."""
+
+    time: float
+
+
+@define
+class Send:
+    """Each frame is one WebSocket text message, or the next bytes of a stream."""
+
+    viewers: Sequence[int]
+    frames: Sequence[bytes]
+
+
+@define
+class Close:
+    """`done` is a clean end. After `restart` the client must see a broken link, so that it comes back."""
+
+    viewer: int
+    how: Literal["done", "restart"]
+
+
+@define
+class StartAttempt:
+    """Call the model or producer. Report `Produced` any number of times, then `Finished` or `Failed`."""
+
+    attempt: str
+    turn: Submitted
+    number: int
+    """Counts the turn's attempts from 1, across steps and restarts."""
+    action: Action
+    history: Sequence[bytes]
+    """The transcript, each message as JSON."""
+    reply: Json
+    """What stands of the reply, as a message."""
+    partial: Partial
+    strategy: Strategy | None = None
+    """How to continue the cut step, if it is continued."""
+    prefix: str = ""
+    """The cut step's text."""
+    anchor: str = ""
+    cursor: Json | None = None
+
+
+@define
+class CancelAttempt:
+    attempt: str
+    abandon: Json | None = None
+    """If the provider still works on a response that nobody will read: its cursor."""
+
+
+@define
+class AskRecovery:
+    """Run the `on_recovery` hook and report `RecoveryChosen`."""
+
+    question: str
+    turn: Submitted
+    cause: Cause
+    interruptions: int
+    partial: Partial
+
+
+@define
+class RunTool:
+    """Run the call, or with `reconcile` only look for its result. `ticket` is set for a producer's side effect."""
+
+    key: CallKey
+    call: Call
+    idempotency_key: str
+    turn: Submitted
+    reconcile: bool = False
+    ticket: int | None = None
+
+
+@define
+class CancelTool:
+    key: CallKey
+
+
+@define
+class SettleEffect:
+    ticket: int
+    result: Result
+
+
+@define
+class TurnRecovering:
+    """For logs and metrics."""
+
+    turn: str
+    cause: Cause
+
+
+@define
+class OutcomeUnknown:
+    """For logs and metrics."""
+
+    key: CallKey
+    name: str
+
+
+@define
+class TurnEnded:
+    turn: Turn
+    message: bytes | None
+
+
+Command: TypeAlias = (
+    Append
+    | Route
+    | Acknowledge
+    | Release
+    | WakeAt
+    | Send
+    | Close
+    | StartAttempt
+    | CancelAttempt
+    | AskRecovery
+    | RunTool
+    | CancelTool
+    | SettleEffect
+    | TurnRecovering
+    | OutcomeUnknown
+    | TurnEnded
+)

@@ -1,0 +1,222 @@
+"""What an adapter reports to a conversation. `now` is in Unix seconds and must not run backwards."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias
+
+from attrs import Factory, define
+
+from perdure.core.inputs import Input, Report
+from perdure.core.log import Row
+from perdure.core.model import Finish, Strategy, ToolCall
+from perdure.core.records import Call, CallKey
+
+# The store
+
+
+@define
+class Learned:
+    """Rows that were read from the store. Those already known are passed over."""
+
+    now: float
+    rows: Sequence[Row]
+
+
+@define
+class Acquired:
+    """This process is now the conversation's only writer. `rows` completes the log."""
+
+    now: float
+    rows: Sequence[Row] = ()
+    inbox: Sequence[bytes] = ()
+
+
+@define
+class Posted:
+    """Inputs that other nodes left in the inbox."""
+
+    now: float
+    inbox: Sequence[bytes]
+
+
+@define
+class Committed:
+    now: float
+    seq: int
+
+
+@define
+class Fenced:
+    """Another process has the conversation. It forgets all it knew, and must learn the log again from the start."""
+
+    now: float
+
+
+# The process
+
+
+@define
+class Tick:
+    now: float
+
+
+@define
+class Drain:
+    """Hand the conversation over once its running tools have ended, or with `force` at once."""
+
+    now: float
+    force: bool = False
+
+
+@define
+class Asked:
+    now: float
+    input: Input
+
+
+# Viewers. The adapter numbers them.
+
+
+@define
+class SocketOpened:
+    now: float
+    viewer: int
+    caller: Any = None
+    vocabulary: str | None = None
+    """The vocabulary that the client reads, if it is known."""
+
+
+@define
+class FrameReceived:
+    now: float
+    viewer: int
+    data: str | bytes
+    id: str
+    """A fresh unique id, for the input that the frame may hold."""
+
+
+@define
+class StreamOpened:
+    """A viewer that follows one run to its end, and sends nothing."""
+
+    now: float
+    viewer: int
+    dialect: Literal["ai-sdk", "ag-ui", "chunks"]
+    request: str | None
+    """The run to follow. With None there is nothing to say, and the stream just ends."""
+    holds: Literal["request", "message", "unknown"] = "unknown"
+    """What the client has of the reply: nothing, as it has just asked; what came before this run; or who knows."""
+    cursor: str | None = None
+    """The id of the last event that it got."""
+    alias: str | None = None
+    """The client's own name for the run."""
+
+
+@define
+class ViewerLeft:
+    now: float
+    viewer: int
+
+
+# Attempts
+
+
+@define
+class Prepared:
+    """The attempt's settings are known."""
+
+    now: float
+    attempt: str
+    continuation: Strategy
+    limit: int | None
+
+
+@define
+class Produced:
+    """Model events, or a producer's chunks: each a dict, a line from `Codec.encode`, or a `str` of plain text."""
+
+    now: float
+    attempt: str
+    items: Sequence[Any]
+
+
+@define
+class Finished:
+    """The attempt ended well. Each of a model's calls comes with the terms on which it may run."""
+
+    now: float
+    attempt: str
+    finish: Finish = Factory(Finish)
+    calls: Sequence[tuple[ToolCall, Call]] = ()
+
+
+@define
+class Failed:
+    """The attempt ended badly. Clients may be shown `reason`."""
+
+    now: float
+    attempt: str
+    reason: str
+    kind: Literal["transient", "permanent", "misfit"] = "transient"
+    retry_after: float | None = None
+
+
+@define
+class RecoveryChosen:
+    """The answer to `AskRecovery`. None keeps the turn's own policy."""
+
+    now: float
+    question: str
+    persist: bool | None = None
+    resume: bool = True
+
+
+# Tools
+
+
+@define
+class EffectWanted:
+    """A producer asks to run a side effect. `call.arguments` is canonical JSON."""
+
+    now: float
+    attempt: str
+    ticket: int
+    call: Call
+
+
+@define
+class ToolYielded:
+    now: float
+    key: CallKey
+    output: Any
+
+
+@define
+class ToolEnded:
+    """Each `RunTool` gets exactly one that is `final`. Before it may come one for a thread that timed out."""
+
+    now: float
+    key: CallKey
+    report: Report
+    final: bool = True
+
+
+ColdEvent: TypeAlias = (
+    Learned
+    | Acquired
+    | Posted
+    | Tick
+    | Drain
+    | Asked
+    | SocketOpened
+    | FrameReceived
+    | StreamOpened
+    | ViewerLeft
+    | Prepared
+    | Finished
+    | Failed
+    | RecoveryChosen
+    | EffectWanted
+    | ToolYielded
+    | ToolEnded
+)
+Event: TypeAlias = Produced | Committed | Fenced | ColdEvent

@@ -1,0 +1,137 @@
+"""Whether a continuation joins the text that survived, or would splice two answers.
+
+A seam holds output back only while it could still be an echo or a fresh start, so a good join shows at once.
+"""
+
+from typing import Literal, TypeAlias
+
+from attrs import frozen
+
+ANCHOR_CHARS = 24
+OPENING_CHARS = 16
+"""Text that repeats this much of the prefix's start has opened the answer afresh."""
+ECHO_CHARS = 16
+"""A shorter repeat of the prefix's end could as well be the text going on."""
+WINDOW_CHARS = 64
+"""How far into a new sentence a fresh opening is looked for, behind words such as "Sure! Here it is again"."""
+AMBIGUOUS_CHARS = 4
+"""A prefix this short cannot be told from its own continuation."""
+
+
+@frozen
+class Undecided:
+    pass
+
+
+@frozen
+class Joined:
+    text: str
+    """What to append to the prefix."""
+
+
+@frozen
+class Misfit:
+    pass
+
+
+Verdict: TypeAlias = Undecided | Joined | Misfit
+
+
+def anchor_of(prefix: str) -> str:
+    """The prefix's last characters, enough of them to occur in it only once."""
+    prefix = prefix.strip()
+    length = ANCHOR_CHARS
+    while length < len(prefix):
+        anchor = prefix[-length:]
+        # Models repeat whole words more faithfully than halves, so start after a space if one is near.
+        if (space := prefix.rfind(" ", max(0, len(prefix) - 2 * length), len(prefix) - length + 1)) >= 0:
+            anchor = prefix[space:]
+        anchor = anchor.lstrip()
+        if prefix.find(anchor) == len(prefix) - len(anchor):
+            return anchor
+        length *= 2
+    return prefix
+
+
+def anchor_note(anchor: str) -> str:
+    """The temporary user message that asks for a continuation. It is never stored or shown."""
+    return (
+        "Your last message was cut off. Write the rest of it. Begin by repeating, character for character, the text "
+        "between the tags below, which is where it stopped, and carry straight on from there. Do not write the tags, "
+        f"start over, apologise or comment.\n<cut>{anchor}</cut>"
+    )
+
+
+class Seam:
+    """Judges one continuation. `trimmed` says that its writer was not shown the prefix's trailing whitespace."""
+
+    def __init__(self, strategy: Literal["prefill", "anchor"], prefix: str, *, trimmed: bool = True) -> None:
+        self._body = prefix.strip()
+        self._gap = prefix[len(prefix.rstrip()) :]
+        self._trimmed = trimmed
+        self.anchor = anchor_of(prefix) if strategy == "anchor" else ""
+        self._held = ""
+
+    def feed(self, text: str) -> Verdict:
+        self._held += text
+        return self._judge(ended=False)
+
+    def end(self) -> Joined | Misfit:
+        """No more text is coming."""
+        verdict = self._judge(ended=True)
+        return Misfit() if isinstance(verdict, Undecided) else verdict
+
+    def _judge(self, ended: bool) -> Verdict:
+        body, said = self._body, self._held.lstrip()
+        if said.startswith(body):
+            ambiguous = not self.anchor and len(body) < AMBIGUOUS_CHARS
+            return Misfit() if ambiguous else self._go_on(said[len(body) :], ended)
+        if self.anchor:
+            if said.startswith(self.anchor):
+                return self._go_on(said[len(self.anchor) :], ended)
+            return Undecided() if body.startswith(said) or self.anchor.startswith(said) else Misfit()
+        if said and not ended and body.startswith(said):
+            return Undecided()
+        if said and (at := body.rfind(said[:ECHO_CHARS])) > 0 and self._may_echo(at):
+            echo = body[at:]
+            if said.startswith(echo):
+                return self._go_on(said[len(echo) :], ended)
+            if echo.startswith(said) and not ended:
+                return Undecided()
+        return self._go_on(self._held, ended)
+
+    def _may_echo(self, at: int) -> bool:
+        """Whether the prefix's end, from `at`, is long and distinct enough that a repeat of it must be an echo."""
+        echo = self._body[at:]
+        return ECHO_CHARS <= len(echo) <= 4 * WINDOW_CHARS and self._body.find(echo[:ECHO_CHARS]) == at
+
+    def _go_on(self, rest: str, ended: bool) -> Verdict:
+        """Judge what follows any echo."""
+        words, last = rest.lstrip(), self._body[-1]
+        if not words:
+            if not ended:
+                return Undecided()
+            # A model that only parrots the anchor of an unfinished sentence has not finished it.
+            return Misfit() if self.anchor and (last.isalnum() or last in ",，") else Joined(self._past_gap(rest))
+        glued = words == rest and (self._trimmed or not self._gap)
+        if glued and words[0].isupper() and (last.islower() or last == ",") and (self._gap or not self.anchor):
+            return Misfit()
+        opening = self._body[:OPENING_CHARS]
+        if self._body.count(opening) == 1:  # text that keeps repeating its opening may do so again
+            if words.startswith(opening):
+                return Misfit()
+            new_sentence = words[0].isalpha() and not words[0].islower()
+            if new_sentence and len(opening) == OPENING_CHARS and opening in words[: WINDOW_CHARS + OPENING_CHARS]:
+                return Misfit()
+            if not ended and (opening.startswith(words) or (new_sentence and len(words) < WINDOW_CHARS + len(opening))):
+                return Undecided()
+        return Joined(self._past_gap(rest))
+
+    def _past_gap(self, rest: str) -> str:
+        """`rest` without the whitespace that the prefix already ends in."""
+        if not self._trimmed and not rest.startswith(self._gap):
+            return rest
+        same = 0
+        while same < min(len(rest), len(self._gap)) and rest[same] == self._gap[same]:
+            same += 1
+        return rest[same:]

@@ -1,0 +1,71 @@
+"""An agent's settings, as far as the core's decisions depend on them."""
+
+from typing import Any, Literal, TypeAlias, get_args
+
+from attrs import Attribute, Factory, field, frozen
+
+from perdure.core.codecs import Codec, codec_for
+from perdure.core.model import Strategy
+
+Overlap: TypeAlias = Literal["queue", "latest", "drop"]
+OnToolError: TypeAlias = Literal["stop", "continue"]
+
+MAX_MESSAGE_BYTES = 32 * 2**20
+MAX_NESTING = 64
+MAX_ID_LENGTH = 256
+
+
+def check_count(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise ValueError(f"{name} must be a whole number of 1 or more, not {value!r}")
+
+
+def check_seconds(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
+        raise ValueError(f"{name} must be a number of seconds above 0, not {value!r}")
+
+
+def _count(_: object, attribute: "Attribute[Any]", value: object) -> None:
+    check_count(attribute.name, value)
+
+
+def _seconds(_: object, attribute: "Attribute[Any]", value: object) -> None:
+    check_seconds(attribute.name, value)
+
+
+def _choice(_: object, attribute: "Attribute[Any]", value: object) -> None:
+    if value not in (choices := get_args(attribute.type)):
+        raise ValueError(f"{attribute.name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+@frozen(kw_only=True)
+class Budget:
+    """How often one turn may be interrupted. A handover and a wait for a person are free."""
+
+    interruptions: int = field(default=50, validator=_count)
+    """In all, whatever progress it makes."""
+    crashes: int = field(default=20, validator=_count)
+    """Deaths of the process in a row, with no progress between them."""
+    errors: int = field(default=6, validator=_count)
+    """Provider errors and stalls in a row, with no progress between them."""
+    backoff: float = field(default=0.5, validator=_seconds)
+    """The wait after a first error, in seconds. It doubles with each further one."""
+
+
+@frozen(kw_only=True)
+class Policy:
+    codec: Codec = field(default=codec_for("ai-sdk"), converter=codec_for)
+    source: Literal["model", "producer"] = field(default="producer", validator=_choice)
+    """Whether attempts yield model events, for the built-in tool loop, or the vocabulary's own chunks."""
+    continuation: Strategy = field(default="restart", validator=_choice)
+    overlap: Overlap = field(default="queue", validator=_choice)
+    persist: bool = True
+    asks_on_recovery: bool = False
+    on_tool_error: OnToolError = field(default="stop", validator=_choice)
+    budget: Budget = Factory(Budget)
+    stall_timeout: float = field(default=120.0, validator=_seconds)
+    max_steps: int = field(default=20, validator=_count)
+    max_queued: int = field(default=16, validator=_count)
+    max_reply_chars: int = field(default=2**25, validator=_count)
+    log_window: float = field(default=600.0, validator=_seconds)
+    """For how many seconds a finished reply can still be replayed chunk by chunk."""

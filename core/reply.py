@@ -1,0 +1,185 @@
+"""One reply's chunks, with adjacent deltas merged.
+
+An offset counts one for each character of a delta and one for any other chunk, so it names the same place however
+the deltas are merged or split.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+
+from perdure.core.codecs.codec import Chunk, Codec, Lane, Role
+from perdure.core.codecs.draft import Draft
+
+MAX_DELTA_CHARS = 2**16
+"""Merged deltas go out in pieces of this size, so that no replay frame passes a client's message limit."""
+
+PROSE = ("text", "reasoning")
+_DELTA = Role.DELTA
+_FRAMING = (Role.STEP_START, Role.STEP_END)
+
+Piece = tuple[int, Chunk]
+"""A chunk and the offset just past it."""
+
+
+class _Deltas:
+    __slots__ = ("lane", "texts")
+
+    def __init__(self, lane: Lane, text: str) -> None:
+        self.lane = lane
+        self.texts = [text]
+
+    def tail(self, count: int) -> str:
+        """The last `count` characters, at a cost that does not depend on those before them."""
+        texts = self.texts
+        first, have = len(texts) - 1, len(texts[-1])
+        if have == count:
+            return texts[-1]
+        while have < count:
+            first -= 1
+            have += len(texts[first])
+        return "".join(texts[first:])[have - count :]
+
+
+class Reply:
+    def __init__(self, codec: Codec) -> None:
+        self.codec = codec
+        self.revision = 0
+        """How many times chunks were withdrawn. An offset means nothing under another revision."""
+        self.withdrawn: list[Chunk] = []
+        """What the last withdrawal removed."""
+        self._empty()
+
+    def _empty(self) -> None:
+        self.offset = 0
+        self.open_lanes: dict[Lane, None] = {}
+        self.calls: dict[str, int] = {}
+        """For each call, the offset just past its latest chunk other than a delta."""
+        self.unsettled: dict[str, None] = {}
+        self.settled_to = 0
+        """The offset just past the last tool result."""
+        self._entries: list[Chunk | _Deltas] = []
+        self._ends: list[int] = []
+        self._run: _Deltas | None = None
+        self._draft: Draft | None = None
+        self._drafted = 0
+
+    @property
+    def awaits_result(self) -> bool:
+        """Whether a call has its whole input and no result."""
+        return any(("tool", id) not in self.open_lanes for id in self.unsettled)
+
+    def extend(self, chunks: Iterable[Chunk]) -> None:
+        """Add chunks, mending what would make a client give up: a lane opens once, and before its deltas."""
+        sense = self.codec.sense
+        for chunk in chunks:
+            role, lane, text = sense(chunk)
+            if role is not _DELTA:
+                self._add(chunk, role, lane)
+            elif (run := self._run) is not None and run.lane == lane:
+                run.texts.append(text)
+                self._ends[-1] = self.offset = self.offset + len(text)
+            elif text and self._ensure_open(lane):
+                self._run = _Deltas(lane, text)
+                self.offset += len(text)
+                self._entries.append(self._run)
+                self._ends.append(self.offset)
+
+    def catch_up(self, offset: int, chunks: list[Chunk]) -> None:
+        """Add stored chunks that begin at `offset`, less those already here."""
+        for index, chunk in enumerate(chunks):
+            if offset == self.offset:
+                self.extend(chunks[index:])
+                return
+            role, lane, text = self.codec.sense(chunk)
+            offset += len(text) if role is _DELTA else 1
+            if offset > self.offset:
+                self.extend([self.codec.delta(lane, text[self.offset - offset :])])
+
+    def withdraw(self, offset: int) -> None:
+        kept, self.withdrawn = self.chunks(0, offset), self.chunks(offset)
+        self.revision += 1
+        self._empty()
+        self.extend(kept)
+
+    def pieces(self, start: int, stop: int | None = None) -> list[Piece]:
+        stop = self.offset if stop is None else stop
+        pieces: list[Piece] = []
+        index = bisect_right(self._ends, start)
+        while start < stop:
+            entry, end = self._entries[index], self._ends[index]
+            index += 1
+            if isinstance(entry, _Deltas):
+                text = entry.tail(end - start)[: stop - start]
+                for at in range(0, len(text), MAX_DELTA_CHARS):
+                    part = text[at : at + MAX_DELTA_CHARS]
+                    pieces.append((start + at + len(part), self.codec.delta(entry.lane, part)))
+            else:
+                pieces.append((end, entry))
+            start = end
+        return pieces
+
+    def chunks(self, start: int = 0, stop: int | None = None) -> list[Chunk]:
+        return [chunk for _, chunk in self.pieces(start, stop)]
+
+    def draft(self, stop: int | None = None) -> Draft:
+        """The reply folded into parts, whole or up to `stop`. Folding waits until someone asks."""
+        if stop is not None and stop < self.offset:
+            draft = Draft()
+            self.codec.fold(draft, self.chunks(0, stop))
+            return draft
+        if self._draft is None:
+            self._draft = Draft()
+        self.codec.fold(self._draft, self.chunks(self._drafted))
+        self._drafted = self.offset
+        return self._draft
+
+    def past_framing(self, offset: int) -> int:
+        """`offset`, moved past the step markers that directly follow it."""
+        index = bisect_right(self._ends, offset)
+        while self._role(index) in _FRAMING:
+            offset = self._ends[index]
+            index += 1
+        return offset
+
+    def closers(self, kinds: tuple[str, ...] | None = None) -> list[Chunk]:
+        """Chunks that close the open lanes, innermost first. A tool's lane is left to whoever settles the call."""
+        lanes = [lane for lane in reversed(self.open_lanes) if lane[0] != "tool" and (not kinds or lane[0] in kinds)]
+        return [chunk for lane in lanes for chunk in self.codec.close(lane)]
+
+    def _role(self, index: int) -> Role | None:
+        if not 0 <= index < len(self._entries):
+            return None
+        entry = self._entries[index]
+        return _DELTA if isinstance(entry, _Deltas) else self.codec.sense(entry)[0]
+
+    def _ensure_open(self, lane: Lane) -> bool:
+        if lane not in self.open_lanes and lane[0] in PROSE:
+            self.extend(self.codec.open(lane))
+        return lane in self.open_lanes
+
+    def _add(self, chunk: Chunk, role: Role, lane: Lane) -> None:
+        is_tool = lane[0] == "tool"
+        if role is Role.OPEN:
+            if lane in self.open_lanes:
+                return
+            self.open_lanes[lane] = None
+        elif role is Role.RICH_DELTA:
+            if not self._ensure_open(lane):
+                return
+        elif role in (Role.CLOSE, Role.RESULT):
+            if lane not in self.open_lanes and not is_tool:
+                return
+            self.open_lanes.pop(lane, None)
+        elif role is Role.STEP_START and self._role(len(self._entries) - 1) is Role.STEP_START:
+            return
+        self.offset += 1
+        self._entries.append(chunk)
+        self._ends.append(self.offset)
+        self._run = None
+        if is_tool:
+            self.calls[lane[1]] = self.offset
+            if role is Role.RESULT:
+                self.unsettled.pop(lane[1], None)
+                self.settled_to = self.offset
+            elif role is not Role.TOOL:
+                self.unsettled[lane[1]] = None

@@ -1,0 +1,46 @@
+"""Server-sent events, as the AI SDK and the AG-UI clients read them."""
+
+import re
+from typing import NamedTuple
+
+from perdure.core.codecs.codec import Codec, Ending, Run
+from perdure.core.text import dumps
+
+DONE = b"data: [DONE]\n\n"
+"""Ends an AI SDK stream. AG-UI clients fail on it."""
+KEEP_ALIVE = b": keep-alive\n\n"
+
+_CURSOR = re.compile(r"(\d{1,18})\.(\d{1,18})\.(?:(\d{1,18})(?:\.end)?|begin)", re.ASCII)
+
+
+class Cursor(NamedTuple):
+    """A place in a run: the `seq` that opened it, the reply's revision, and an offset."""
+
+    run: int
+    revision: int
+    offset: int
+
+
+def parse_cursor(event_id: str | None) -> Cursor | None:
+    """None for anything but our own ids, such as TanStack's `-1` for the beginning."""
+    if (match := _CURSOR.fullmatch(event_id or "")) is None:
+        return None
+    if match[3] is None:  # only the run's start was seen, so no revision can be trusted
+        return Cursor(int(match[1]), -1, 0)
+    return Cursor(*map(int, match.groups()))
+
+
+def frame(dialect: str, line: bytes, event_id: str | None = None) -> bytes:
+    if dialect == "chunks":
+        return line
+    if event_id is None:
+        return b"data: %b\n\n" % line
+    return b"id: %b\ndata: %b\n\n" % (event_id.encode(), line)
+
+
+def empty_run(codec: Codec, conversation: str, request: str, dialect: str) -> list[bytes]:
+    """A well-formed stream that changes nothing."""
+    if dialect != "ag-ui":
+        return [DONE] if dialect == "ai-sdk" else []
+    run = Run(conversation, request, request)
+    return [frame(dialect, dumps(chunk)) for chunk in (*codec.begin(run), *codec.end(run, Ending("skipped")))]
