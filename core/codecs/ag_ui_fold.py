@@ -124,11 +124,8 @@ def _call_end(draft: Draft, event: Json) -> None:
 
 def _whole_call(draft: Draft, id: str) -> Json:
     """The call's part, with its input complete."""
-    part = draft.call(id)
-    if part is None:
-        raise KeyError(id)
-    if part["state"] == "input-streaming":
-        draft.advance(part, "input-available")
+    part, was_streaming = draft.complete_input(id)
+    if was_streaming:
         raw = part["arguments"] = part["input"]
         part["input"] = parsed(raw) if raw else {}
     return part
@@ -143,9 +140,8 @@ def _call_result(draft: Draft, event: Json) -> None:
         part["output" if state == "output-available" else "errorText"] = value
     if event["content"] != result_fields(state, value)["content"]:
         message["content"] = event["content"]
-    for field in ("metadata", "subagentRunId"):
-        if field in event:
-            message[field] = event[field]
+    if len(event) > 4:
+        message |= {field: event[field] for field in ("metadata", "subagentRunId") if field in event}
     part["agUiResult"] = message
 
 

@@ -211,8 +211,10 @@ def _tanstack_reply(reply: Json) -> list[Json]:
                 latest, unnamed = held.setdefault(owner, {"id": owner, "role": "assistant", "parts": []}), True
             signature = part.get("agUi", {}).get("encryptedValue")
             if part["text"] or signature:
-                latest["parts"].append(given(type="thinking", content=part["text"], stepId=owner, signature=signature))
+                latest["parts"].append(given(type="thinking", content=part["text"], signature=signature))
         else:
+            if latest and owner == part.get("toolCallId"):  # a call with no parent joins the latest message
+                owner = latest["id"]
             if unnamed and latest:
                 held[owner], latest["id"], unnamed = held.pop(latest["id"]), owner, False
             latest = held.setdefault(owner, {"id": owner, "role": "assistant", "parts": []})
@@ -223,6 +225,9 @@ def _tanstack_reply(reply: Json) -> list[Json]:
                 call, *settled = _tanstack_call(part)
                 latest["parts"].append(call)
                 results += [(latest, result) for result in settled]
+    for message in held.values():
+        if message["role"] == "assistant":  # the end of a run leaves this mark
+            message["metadata"] = {"tanstack": {}, **message.get("metadata", {})}
     return list(held.values())
 
 
@@ -234,6 +239,10 @@ def _tanstack_call(part: Json) -> list[Json]:
         call["state"] = "input-complete"
     if state != "input-streaming" and (input := parsed(arguments)) is not arguments:
         call["input"] = input
+    # TanStack does not keep the metadata of TOOL_CALL_END, which is where ours goes.
+    kept = part.get("agUi", {}).get("metadata", {})
+    if metadata := {key: value for key, value in kept.items() if key not in ("providerMetadata", "providerExecuted")}:
+        call["metadata"] = metadata
     if approval := part.get("approval"):
         call["approval"] = given(id=approval["id"], needsApproval=True, approved=approval.get("approved"))
     if not is_settled(part):

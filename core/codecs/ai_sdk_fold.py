@@ -70,11 +70,17 @@ def _input(draft: Draft, chunk: Json, state: str) -> Json | None:
 
 
 def _input_start(draft: Draft, chunk: Json) -> None:
-    if part := _input(draft, chunk, "input-streaming"):
-        draft.call(chunk["toolCallId"])  # joins what an earlier start had streamed, so that it can be discarded
+    id = chunk["toolCallId"]
+    part = draft.step_call(id)
+    if part is None:
+        part = draft.add_call(id, chunk["toolName"], dynamic=chunk.get("dynamic", False))
+    elif _input(draft, chunk, "input-streaming"):
+        draft.open(("tool", id), part, "input")
         part["input"] = ""
-        if len(chunk) > 3:
-            _describe(chunk, part, "callProviderMetadata", "title", "inputEncoding")
+    else:
+        return
+    if len(chunk) > 3:
+        _describe(chunk, part, "callProviderMetadata", "title", "inputEncoding")
 
 
 def _input_delta(draft: Draft, chunk: Json) -> None:

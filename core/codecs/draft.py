@@ -14,8 +14,10 @@ Lane: TypeAlias = tuple[str, str]
 A tool lane's id is the call's id.
 """
 
-MALFORMED = (LookupError, TypeError, AttributeError)
-"""What reading a chunk raises if a field is missing or of the wrong type."""
+MALFORMED = (LookupError, TypeError, AttributeError, RecursionError)
+"""What reading a chunk raises if a field is missing, of the wrong type, or nested too deeply."""
+
+_decode = msgspec.json.Decoder().decode
 
 _SETTLED = 5
 _RANKS = {
@@ -50,6 +52,10 @@ def tool_name(part: Json) -> str:
 def parsed(text: str) -> Any:
     """The value of JSON text, or the text itself if it does not parse."""
     try:
+        return _decode(text)  # `loads` costs twice as much, and is needed only to mend surrogates
+    except (ValueError, RecursionError):
+        pass
+    try:
         return loads(text)
     except msgspec.DecodeError:
         return text
@@ -71,6 +77,7 @@ class Draft:
         self._calls: dict[str, Json] = {}
         self._named: dict[Hashable, Json] = {}
         self._step = 0  # where the current step's parts begin
+        self._step_of: dict[str, int] = {}
         self._step_calls: dict[str, Json | None] = {}  # for each call of the step, the earlier one that it hides
 
     # Reading
@@ -113,8 +120,7 @@ class Draft:
         self._named[name] = part
 
     def recall(self, name: Hashable) -> Json | None:
-        part = self._named.get(name)
-        return part or None
+        return self._named.get(name) or None
 
     def add_metadata(self, metadata: Any) -> None:
         if metadata is not None:
@@ -127,12 +133,9 @@ class Draft:
         self.step_has_result = False
 
     def step_part(self, call: str | None = None) -> Json | None:
-        """The `step-start` part of the current step, or of the step that holds a call."""
-        end = self._step
-        if call is not None and call not in self._step_calls:
-            part = self._calls.get(call)
-            end = next((at for at in range(end - 1, -1, -1) if self._parts[at] is part), 0)
-        return next((self._parts[at] for at in range(end - 1, -1, -1) if self._parts[at]["type"] == "step-start"), None)
+        """The `step-start` part of the current step, or of the step that last began a call with this id."""
+        step = self._step if call is None else self._step_of.get(call, 0)
+        return self._parts[step - 1] if step else None
 
     def reset_step(self) -> None:
         """Remove the current step's parts, and close every lane where it stands."""
@@ -187,10 +190,21 @@ class Draft:
         if dynamic:
             part["type"], part["toolName"] = "dynamic-tool", name
         self._step_calls.setdefault(id, self._calls.get(id))
-        self._calls[id] = part
+        self._calls[id], self._step_of[id] = part, self._step
         self._parts.append(part)
         self.open(("tool", id), part, "input")
         return part
+
+    def complete_input(self, id: str) -> tuple[Json, bool]:
+        """A call's part, and whether its input was streaming until now: if so, `input` is the raw text. Raises
+        `KeyError` for an unknown call."""
+        part = self._calls[id]
+        if part["state"] != "input-streaming":
+            return part, False
+        if ("tool", id) in self._streams:
+            self.close(("tool", id))
+        part["state"] = "input-available"
+        return part, True
 
     def advance(self, part: Json, state: str, *, preliminary: bool = False) -> bool:
         """Move the latest call with its id to a state, unless that is a step back. If its lane is open, it closes,

@@ -7,17 +7,15 @@ one by one; anything odd is left to the parser.
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import islice, repeat
 
 import msgspec
 
 from perdure.core.text import Json, loads
 
 _BLOCK = 2048  # lines at a time: few enough to stay in the CPU's cache
-_STRIDE = 8  # lines between probes for the end of a run
+_BACKSLASH, _QUOTE = b'\\"'  # as integers, which `in` and `find` look for fastest
 
 _decode = msgspec.json.Decoder(dict).decode
-_decode_string = msgspec.json.Decoder(str).decode
 _FAULTS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
@@ -29,8 +27,10 @@ class LineReader:
         heads = heads.replace("ID", r'"[^"\\]*+"').replace("INDEX", r"\d++")
         self._head = re.compile(f'(?:{heads})"'.encode()).match
         self._tail = b'"' + (deltas[0].rpartition("TEXT")[2].encode() if deltas else b"")
+        self._seam = self._tail + b"\n"
+        self._one_string = re.compile(rb'[^"\\]*+(?:\\.[^"\\]*+)*+' + re.escape(self._tail)).fullmatch
         # A text that ends inside an escape or a surrogate pair would be completed by the next one.
-        self._cut_escape = re.compile(rb"\\(?:u.{0,3}|u[dD][89abAB]..)?" + re.escape(self._tail) + rb"\n").search
+        self._cut_escape = re.compile(rb"\\(?:u.{0,3}|u[dD][89abAB]..)?" + re.escape(self._seam)).search
 
     def read(self, lines: bytes) -> list[Json]:
         """The chunks before the first torn line."""
@@ -38,65 +38,59 @@ class LineReader:
 
     def batches(self, bodies: Iterable[bytes] | bytes) -> Iterator[list[Json]]:
         """The same, a few at a time."""
-        rest = iter(bodies.split(b"\n") if isinstance(bodies, bytes) else bodies)
-        whole = True
-        while whole and (block := list(islice(rest, _BLOCK))):
-            chunks, whole = self._parse(block)
+        lines = bodies.split(b"\n") if isinstance(bodies, bytes) else bodies if type(bodies) is list else list(bodies)
+        for at in range(0, len(lines), _BLOCK):
+            chunks, whole = self._parse(lines[at : at + _BLOCK])
             yield chunks
+            if not whole:
+                return
 
     def _parse(self, lines: list[bytes]) -> tuple[list[Json], bool]:
         """The chunks, and whether no line was torn."""
         try:
-            return list(map(_decode, filter(None, self._merged(lines) if len(lines) > 2 else lines))), True
+            return list(map(_decode, filter(None, self._merged(lines) if len(lines) > 4 else lines))), True
         except _FAULTS:
             return read_plainly(lines)
 
     def _merged(self, lines: list[bytes]) -> list[bytes]:
         merged: list[bytes] = []
-        match_head, at, count = self._head, 0, len(lines)
+        match_head, count = self._head, len(lines)
+        done = at = 0
         while at < count:
-            line = lines[at]
-            at += 1
-            if not (match := match_head(line)):
-                merged.append(line)
+            if not (match := match_head(lines[at])):
+                at += 1
                 continue
             # Comparing is the cheapest test for a prefix. Probes may step over a stray line, which `_splice` catches.
             head = match[0]
-            beyond, last = head + b"\xff", at - 1
-            while (probe := last + _STRIDE) < count and head < lines[probe] < beyond:
-                last = probe
+            beyond, last = head + b"\xff", at
+            while last + 8 < count and head < lines[last + 8] < beyond:
+                last += 8
             for stride in (4, 2, 1):
-                if (probe := last + stride) < count and head < lines[probe] < beyond:
-                    last = probe
-            run = lines[at - 1 : last + 1]
-            if last >= at and (spliced := self._splice(head, run)):
+                if last + stride < count and head < lines[last + stride] < beyond:
+                    last += stride
+            if last > at and (spliced := self._splice(head, lines[at : last + 1])):
+                merged += lines[done:at]
                 merged.append(spliced)
-            else:
-                merged += run
-            at = last + 1
-        return merged
+                done = last + 1
+            at = last + 3  # the next two lines nearly always close this lane and open another
+        return merged + lines[done:]
 
     def _splice(self, head: bytes, run: list[bytes]) -> bytes | None:
         """One line for a run of lines, if each is `head`, a text and the tail. Where a text is itself invalid, this
         raises or gives a line that does not parse."""
-        tail, seams = self._tail, len(run) - 1
-        rests = b"\n".join(map(bytes.removeprefix, run, repeat(head)))
-        text = rests.replace(tail + b"\n", b"")
-        if (
-            len(rests) != len(b"".join(run)) + seams - len(head) * len(run)
-            or len(text) != len(rests) - seams * (len(tail) + 1)
-            or text[-len(tail) :] != tail
-        ):
-            return None
+        tail, seam, count = self._tail, self._seam, len(run)
+        rests = b"\n".join([line.removeprefix(head) for line in run])
+        text = rests.replace(seam, b"")
+        if len(b"".join(run)) - len(rests) != (len(head) - 1) * count + 1:
+            return None  # a line lacked the head
+        if len(rests) - len(text) != len(seam) * (count - 1):
+            return None  # or the tail
         if not rests.isascii():
             rests.decode()  # no character may straddle two lines
-        if 0x5C in text and self._cut_escape(rests):
+        if _BACKSLASH in text and self._cut_escape(rests):
             return None
-        if text.index(0x22) != len(text) - len(tail):
-            try:
-                _decode_string(b'"' + text[: 1 - len(tail)])  # a bare quote would begin another field
-            except msgspec.DecodeError:
-                return None
+        if text[text.find(_QUOTE) :] != tail and not self._one_string(text):
+            return None  # a bare quote begins another field
         return head + text
 
 

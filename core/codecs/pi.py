@@ -46,12 +46,14 @@ class PiCodec(Codec):
         if type == "message_update":
             update = chunk["assistantMessageEvent"]
             if found := _UPDATES.get(update["type"]):
-                id = update.get("toolCall", update).get("id") or str(update["contentIndex"])
-                return found[0], (found[1], id), update.get("delta", "")
+                role, kind = found
+                named = update["toolCall"] if update["type"] == "toolcall_end" else update
+                id = named["id"] if "id" in named else str(update["contentIndex"])
+                return role, (kind, id), update["delta"] if role is Role.DELTA else ""
             if update["type"] == "error":
                 return Role.ERROR, NO_LANE, update["error"]["errorMessage"]
-        elif role := _CALL_EVENTS.get(type):
-            return role, ("tool", chunk["toolCallId"]), ""
+        elif type in _CALL_EVENTS:
+            return _CALL_EVENTS[type], ("tool", chunk["toolCallId"]), ""
         return _STEPS.get(type, NO_SENSE)
 
     def fold(self, draft: Draft, chunks: Iterable[Chunk]) -> None:

@@ -7,7 +7,7 @@ pi names a block by its `contentIndex`, which starts again in each message. Adop
 from collections.abc import Iterable
 from typing import Any
 
-from perdure.core.codecs.draft import Draft, Folder, Lane, fold_with, ignore, is_settled, parsed
+from perdure.core.codecs.draft import Draft, Folder, fold_with, ignore, is_settled, parsed
 from perdure.core.text import Json, dumps
 
 KINDS = {"text": "text", "thinking": "reasoning", "toolcall": "tool"}
@@ -36,55 +36,57 @@ def signatures(block: Json) -> Json | None:
 
 
 def fold(draft: Draft, events: Iterable[Json]) -> None:
-    draft.notes.setdefault("blocks", {})  # the current message's lanes and parts, by id or else by index
-    fold_with(_FOLDERS, ignore, draft, events)
-
-
-def _key(update: Json) -> Any:
-    return update["contentIndex"] if "contentIndex" in update and "id" not in update else update["id"]
-
-
-def _begin_block(draft: Draft) -> None:
-    # A log of message events alone has no `turn_start` to tell its steps apart.
-    if draft.notes.pop("ended", False):
-        draft.start_step()
+    draft.notes.setdefault("blocks", {})  # the current message's parts, by lane
+    # Updates are unwrapped here because they are most of a log, and a second dispatch for each would show.
+    fold_with(_FOLDERS, ignore, draft, [event.get("assistantMessageEvent") or event for event in events])
 
 
 def _prose(prefix: str) -> dict[str, Folder]:
     kind = KINDS[prefix]
 
-    def start(draft: Draft, update: Json) -> None:
-        key = _key(update)
+    def start(draft: Draft, update: Json) -> Json:
+        lane = (kind, update.get("id") or update["contentIndex"])
         part = {"type": kind, "text": "", "state": "streaming"}
-        draft.open((kind, key), part)
-        _begin_block(draft)
+        draft.open(lane, part)
+        if "step_ended" in draft.notes:
+            _start_step(draft)
         draft.add(part)
-        draft.notes["blocks"][key] = ((kind, key), part)
+        draft.notes["blocks"][lane] = part
+        return part
 
     def delta(draft: Draft, update: Json) -> None:
-        key = _key(update)
-        if key not in draft.notes["blocks"] and not draft.is_open((kind, key)):
-            start(draft, update)
-        draft.append((kind, key), update["delta"])
+        lane, text = (kind, update.get("id") or update["contentIndex"]), update["delta"]
+        try:
+            draft.append(lane, text)
+        except KeyError:
+            if lane not in draft.notes["blocks"]:
+                start(draft, update)
+                draft.append(lane, text)
 
     def end(draft: Draft, update: Json) -> None:
-        key, content = _key(update), update.get("content")
-        if not draft.is_open((kind, key)) and draft.notes["blocks"].get(key, [None])[0] != (kind, key):
-            if content is None:
-                return
-            start(draft, update)
-        part = draft.close((kind, key)) if draft.is_open((kind, key)) else draft.notes["blocks"][key][1]
+        lane = (kind, update.get("id") or update["contentIndex"])
+        if isinstance(update.get("content"), str):
+            part = draft.notes["blocks"].get(lane) or start(draft, update)
+            if draft.is_open(lane):
+                draft.close(lane)
+            part["text"] = update["content"]
+        else:
+            part = draft.close(lane)
         part["state"] = "done"
-        if isinstance(content, str):
-            part["text"] = content
         if data := update.get("providerMetadata") or ("partial" in update and signatures(block_of(update))):
             part["providerMetadata"] = data
 
     return {f"{prefix}_start": start, f"{prefix}_delta": delta, f"{prefix}_end": end}
 
 
+def _start_step(draft: Draft) -> None:
+    draft.notes.pop("step_ended", None)
+    draft.start_step()
+
+
 def _call(draft: Draft, id: str, name: str) -> Json:
-    _begin_block(draft)
+    if "step_ended" in draft.notes:
+        _start_step(draft)
     return draft.step_call(id) or draft.add_call(id, name)
 
 
@@ -92,12 +94,13 @@ def _call_start(draft: Draft, update: Json) -> None:
     block = update if "id" in update else block_of(update)
     if id := block["id"]:
         part = _call(draft, id, update.get("toolName") or block["name"])
-        draft.notes["blocks"][update.get("contentIndex", id)] = (("tool", id), part)
+        if "contentIndex" in update:
+            draft.notes["blocks"]["tool", update["contentIndex"]] = part
 
 
 def _call_delta(draft: Draft, update: Json) -> None:
-    lane: Lane = ("tool", update["id"]) if "id" in update else draft.notes["blocks"][update["contentIndex"]][0]
-    draft.append(lane, update["delta"])
+    id = update.get("id") or draft.notes["blocks"]["tool", update["contentIndex"]]["toolCallId"]
+    draft.append(("tool", id), update["delta"])
 
 
 def _call_end(draft: Draft, update: Json) -> None:
@@ -126,12 +129,12 @@ def _restate(draft: Draft, message: Json) -> None:
     ends = (block_end(index, block) for index, block in enumerate(message.get("content", ())))
     # A failed message holds a guess at the arguments of a cut call, which must not pass for the whole input.
     failed = message.get("stopReason") in ("error", "aborted")
-    fold_with(_UPDATES, ignore, draft, (end for end in ends if end and not (failed and "toolCall" in end)))
+    fold_with(_FOLDERS, ignore, draft, (end for end in ends if end and not (failed and "toolCall" in end)))
 
 
 def _new_message(draft: Draft) -> None:
-    for key, (lane, _) in draft.notes["blocks"].items():
-        if isinstance(key, int) and lane[0] != "tool" and draft.is_open(lane):
+    for lane in draft.notes["blocks"]:
+        if type(lane[1]) is int and draft.is_open(lane):  # the next message will reuse the index
             draft.close(lane)["state"] = "done"
     draft.notes["blocks"] = {}
 
@@ -141,7 +144,7 @@ def _message_end(draft: Draft, event: Json) -> None:
     if message["role"] == "assistant":
         if "content" in message:
             _restate(draft, message)
-            draft.notes["ended"] = True
+            draft.notes["step_ended"] = True  # a log of message events alone has no `turn_start`
         _new_message(draft)
     elif message["role"] == "toolResult" and not is_settled(draft.call(message["toolCallId"]) or {}):
         _execution_end(draft, execution_end(message))
@@ -156,13 +159,13 @@ def execution_end(message: Json) -> Json:
 
 def _turn_start(draft: Draft, event: Json) -> None:
     _new_message(draft)
-    draft.notes.pop("ended", None)
-    draft.start_step()
+    _start_step(draft)
 
 
 def _executed(draft: Draft, event: Json) -> Json:
     """The part of the call that an execution event is about, with its input complete."""
-    part = draft.call(event["toolCallId"]) or draft.add_call(event["toolCallId"], event["toolName"])
+    id = event["toolCallId"]
+    part = draft.call(id) or draft.add_call(id, event["toolName"])
     if part["state"] == "input-streaming":
         draft.advance(part, "input-available")
         part["input"] = event["args"] if "args" in event else parsed(part["input"] or "{}")
@@ -170,9 +173,8 @@ def _executed(draft: Draft, event: Json) -> Json:
 
 
 def _text_of(result: Any) -> str:
-    match result:
-        case {"content": list(blocks)}:
-            return "".join(block["text"] for block in blocks if block.get("type") == "text")
+    if isinstance(result, dict) and isinstance(result.get("content"), list):
+        return "".join([block["text"] for block in result["content"] if block.get("type") == "text"])
     return result if isinstance(result, str) else dumps(result).decode()
 
 
@@ -183,7 +185,10 @@ def _form_of(result: Any) -> Any:
 
 def _output_of(result: Any) -> Any:
     form = _form_of(result)
-    return parsed(_text_of(result)) if form == "json" else _text_of(result) if form == "text" else result
+    if form not in ("json", "text"):
+        return result
+    text = result["content"][0]["text"]
+    return parsed(text) if form == "json" else text
 
 
 def _execution_update(draft: Draft, event: Json) -> None:
@@ -205,12 +210,7 @@ def _execution_end(draft: Draft, event: Json) -> None:
     part.update(fields)
 
 
-def _update(draft: Draft, event: Json) -> None:
-    update = event["assistantMessageEvent"]
-    _UPDATES[update["type"]](draft, update)
-
-
-_UPDATES: dict[str, Folder] = {
+_FOLDERS: dict[str, Folder] = {
     **_prose("text"),
     **_prose("thinking"),
     "toolcall_start": _call_start,
@@ -218,11 +218,8 @@ _UPDATES: dict[str, Folder] = {
     "toolcall_end": _call_end,
     "start": lambda draft, _: _new_message(draft),
     "done": lambda draft, update: _restate(draft, update["message"]),
-}
-_FOLDERS: dict[str, Folder] = {
     "turn_start": _turn_start,
     "message_start": lambda draft, _: _new_message(draft),
-    "message_update": _update,
     "message_end": _message_end,
     "tool_execution_start": _executed,
     "tool_execution_update": _execution_update,
