@@ -86,6 +86,7 @@ DECLARE
     until timestamptz := clock_timestamp() + lease * interval '1 second';
     restarted boolean;
 BEGIN
+    PERFORM pg_advisory_xact_lock(1349674097, 1);  -- one at a time, as each updates the others' rows
     PERFORM pg_advisory_lock(own_beacon);
     INSERT INTO perdure.boot VALUES (pg_postmaster_start_time()) ON CONFLICT DO NOTHING;
     restarted := FOUND;
@@ -143,12 +144,12 @@ BEGIN
     WHERE c.owner = node AND c.call = this_call ORDER BY 1, 2, 3;
 END $$;
 
--- The arrays hold one element per row, ordered by id; seq 0 stands in for a write with no rows. `changes` describes
--- the writes that do more than add rows. Returns the ids whose epoch is stale.
+-- The arrays hold one element per row, ordered by id; seq 0 stands in for a write with no rows. `bodies` is all
+-- the bodies end to end. `changes` describes the writes that do more than add rows. Returns the ids that are stale.
 CREATE FUNCTION perdure.commit(
-    node integer, this_call bigint, ids bigint[], epochs bigint[], seqs bigint[], kepts boolean[], bodies bytea[],
-    changes jsonb
-) RETURNS bigint[] LANGUAGE plpgsql AS $$
+    node integer, this_call bigint, ids bigint[], epochs bigint[], seqs bigint[], kepts boolean[], starts integer[],
+    sizes integer[], bodies bytea, changes jsonb
+) RETURNS SETOF bigint LANGUAGE plpgsql AS $$
 DECLARE
     stale bigint[];
     change record;
@@ -160,10 +161,11 @@ BEGIN
         SELECT w.*, (
             SELECT c.sealed FROM perdure.conversations c
             WHERE c.id = w.id AND c.epoch = w.epoch AND c.owner = node FOR NO KEY UPDATE
-        ) FROM (SELECT unnest(ids), unnest(epochs), unnest(seqs), unnest(kepts), unnest(bodies))
-            w (id, epoch, seq, kept, body)
+        ) FROM (SELECT unnest(ids), unnest(epochs), unnest(seqs), unnest(kepts), unnest(starts), unnest(sizes))
+            w (id, epoch, seq, kept, start, size)
     ), added AS (
-        INSERT INTO perdure.log SELECT id, seq, kept, body FROM fenced WHERE seq > sealed ON CONFLICT DO NOTHING
+        INSERT INTO perdure.log SELECT id, seq, kept, substr(bodies, start, size) FROM fenced WHERE seq > sealed
+        ON CONFLICT DO NOTHING
     )
     SELECT ARRAY(SELECT id FROM fenced WHERE sealed IS NULL) INTO stale;
 
@@ -193,7 +195,7 @@ BEGIN
             DELETE FROM perdure.inbox WHERE (agent, name) = (target.agent, target.name) AND id = ANY (change.consumed);
         END IF;
     END LOOP;
-    RETURN stale;
+    RETURN QUERY SELECT unnest(stale);
 END $$;
 
 -- Returns whether any released conversation needs a new owner.

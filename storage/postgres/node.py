@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 from perdure.storage.bulletin import Bulletin
-from perdure.storage.keys import from_lines, to_lines
 from perdure.storage.postgres.connections import FAILURES, Connection, explain, open_session
 from perdure.storage.store import Key
 
@@ -169,7 +168,7 @@ class Node:
         self._watch_at = min(self._watch_at, time.monotonic() + (WATCH if peers else min(self._lease / 5, 1.0)))
 
     async def _send_hints(self, connection: Connection) -> bool:
-        payloads = [*self._notices, *(f"changed {lines}" for lines in _split(to_lines(self._changed)))]
+        payloads = [*self._notices, *(f"changed {lines}" for lines in _pack(self._changed))]
         self._notices, self._changed = set(), set()
         if payloads:
             await connection.execute(NOTIFY, [f"{self.id} {payload}" for payload in payloads])
@@ -180,7 +179,7 @@ class Node:
             case [sender, *_] if sender == str(self.id):
                 pass
             case [_, "changed", lines]:
-                self._bulletin.changed(from_lines(lines))
+                self._bulletin.changed(_unpack(lines))
             case [_, "survey", node] if node in (str(EVERYONE), str(self.id)):
                 self._bulletin.prompt()
             case [sender, "hello"] if sender.isdecimal():
@@ -189,9 +188,14 @@ class Node:
                 self._wake.set()
 
 
-def _split(lines: str) -> Iterator[str]:
-    """Whole lines, in pieces that fit a notification."""
-    rest = lines.encode()
+def _unpack(lines: str) -> Iterator[Key]:
+    fields = lines.replace("\n", "\t").split("\t")
+    return zip(fields[::2], fields[1::2], strict=False)
+
+
+def _pack(keys: Iterable[Key]) -> Iterator[str]:
+    """A line for each key, in pieces that fit a notification."""
+    rest = "\n".join(map("\t".join, keys)).encode()
     start = 0
     while start < len(rest):
         end = len(rest) if len(rest) - start <= PAYLOAD else rest.rfind(b"\n", start, start + PAYLOAD)

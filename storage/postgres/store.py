@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Collection, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager
-from itertools import count
+from itertools import accumulate, count
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,8 +12,8 @@ import msgspec
 
 from perdure.core.log import Append, Row
 from perdure.storage.bulletin import Bulletin
-from perdure.storage.keys import first_key
 from perdure.storage.loops import asyncio_loop
+from perdure.storage.paging import first_key
 from perdure.storage.postgres.connections import FAILURES, Pool, explain, refuse_shared_sessions
 from perdure.storage.postgres.guest import GuestLoop
 from perdure.storage.postgres.node import EVERYONE, Node
@@ -27,11 +27,15 @@ NO_ROWS = [Row(0, False, b"")]
 
 COMMIT = """
 SELECT perdure.commit(
-    $1, $2, $3::text::bigint[], $4::text::bigint[], $5::text::bigint[], $6::text::boolean[], $7, $8::text::jsonb
+    $1, $2, $3::text::bigint[], $4::text::bigint[], $5::text::bigint[], $6::text::boolean[],
+    $7::text::integer[], $8::text::integer[], $9, $10::text::jsonb
 )
 """
+CLAIM = "SELECT * FROM perdure.claim($1, $2, $3, $4, $5::text::bigint[])"
+RELEASE = "SELECT perdure.release($1, $2, $3, $4::text::bigint[])"
 READ = """
-SELECT k.place, l.* FROM unnest($1::text[], $2::text[], $3::bigint[]) WITH ORDINALITY k (agent, name, after, place),
+SELECT k.place, l.*
+FROM unnest($1::text[], $2::text[], $3::text::bigint[]) WITH ORDINALITY k (agent, name, after, place),
 LATERAL (SELECT id, floor FROM perdure.conversations c WHERE (c.agent, c.name) = (k.agent, k.name) OFFSET 0) c,
 LATERAL perdure.rows_after(c.id, c.floor, k.after) l
 ORDER BY k.place, l.seq
@@ -120,8 +124,10 @@ class PostgresStore:
         async with self._queries.connection() as connection:
             await migrate(connection, self._observer)
         if not self._observer:
-            async with asyncio.timeout(self._patience), self._commits.connection():  # ready for the first turn
+            async with asyncio.timeout(self._patience):
                 await self._node.start()
+            # An empty commit opens its connection and compiles its statements, so that the first turn need not.
+            await self._commits.fetch(COMMIT, self._id, 0, *["{}"] * 6, b"", "[]")
 
     async def close(self) -> None:
         self._closed = True
@@ -170,7 +176,7 @@ class PostgresStore:
     async def read(self, after: Mapping[Key, int]) -> dict[Key, list[Row]]:
         keys = list(after)
         found: dict[Key, list[Row]] = {}
-        for place, seq, kept, body in await self._run(self._queries.fetch(READ, *_columns(keys), [*after.values()])):
+        for place, seq, kept, body in await self._run(self._queries.fetch(READ, *_columns_with(after))):
             found.setdefault(keys[place - 1], []).append(Row(seq, kept, body))
         return found
 
@@ -178,8 +184,7 @@ class PostgresStore:
         keys = list(after)
         for key in keys:
             self._owned.pop(key, None)
-        arguments = (self._id, next(self._calls), *_columns(keys), [*after.values()])
-        records = await self._run(self._queries.fetch("SELECT * FROM perdure.claim($1, $2, $3, $4, $5)", *arguments))
+        records = await self._run(self._queries.fetch(CLAIM, self._id, next(self._calls), *_columns_with(after)))
         claims: dict[Key, Claim] = {}
         for place, part, number, value, body in records:
             key = keys[place - 1]
@@ -211,16 +216,18 @@ class PostgresStore:
             return stale
         rows.sort(key=itemgetter(0))
         *numbers, bodies = zip(*rows, strict=True)
-        arguments = (self._id, next(self._calls), *map(_array, numbers), bodies, msgspec.json.encode(changes).decode())
+        sizes = list(map(len, bodies))
+        arrays = map(_array, (*numbers, list(accumulate(sizes[:-1], initial=1)), sizes))
+        arguments = (self._id, next(self._calls), *arrays, b"".join(bodies), msgspec.json.encode(changes).decode())
         lost = {keys[id] for id in await self._run(self._commit(arguments, keys.values()))}
         if lost:
             self._forget({key: epoch for key, epoch, _ in writes if key in lost})
         return stale | lost
 
     async def _commit(self, arguments: Sequence[object], keys: Collection[Key]) -> list[int]:
-        [(stale,)] = await self._commits.fetch(COMMIT, *arguments)
+        stale = await self._commits.fetch(COMMIT, *arguments)
         self._node.announce(keys)
-        return list(stale)
+        return [id for (id,) in stale]
 
     def _forget(self, epochs: Mapping[Key, int]) -> None:
         for key, epoch in epochs.items():
@@ -233,8 +240,7 @@ class PostgresStore:
             await self._run(self._release(dict(epochs)))
 
     async def _release(self, epochs: Mapping[Key, int]) -> None:
-        arguments = (self._id, *_columns(epochs), [*epochs.values()])
-        [(orphaned,)] = await self._queries.fetch("SELECT perdure.release($1, $2, $3, $4)", *arguments)
+        [(orphaned,)] = await self._queries.fetch(RELEASE, self._id, *_columns_with(epochs))
         if orphaned:
             self._node.prompt(EVERYONE)
 
@@ -290,8 +296,12 @@ def _columns(keys: Collection[Key]) -> tuple[list[str], list[str]]:
     return [agent for agent, _ in keys], [name for _, name in keys]
 
 
+def _columns_with(numbers: Mapping[Key, int]) -> tuple[list[str], list[str], str]:
+    return *_columns(numbers), _array([*numbers.values()])
+
+
 def _array(values: Sequence[int]) -> str:
-    """An array literal. asyncpg's own encoding of arrays costs several times more for each element."""
+    """An array literal. asyncpg's arrays cost more per element, and a catalogue query per connection."""
     return f"{{{msgspec.json.encode(values)[1:-1].decode()}}}"
 
 

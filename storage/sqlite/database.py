@@ -1,4 +1,8 @@
-"""A SQLite connection: opening, locking and migrating the file, and running statements on many rows at once."""
+"""A SQLite connection: opening, locking and migrating the file, and running statements on many rows at once.
+
+`sqlite3` gives up the GIL for each row that it writes with `executemany` or fetches, and a busy event loop takes
+milliseconds to give it back. So many rows go in as one VALUES list, and come out as one JSON value.
+"""
 
 import errno
 import os
@@ -6,8 +10,11 @@ import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from perdure.storage import migrations
 from perdure.storage.store import StoreError, StoreUnavailable
@@ -36,6 +43,8 @@ def explain(error: sqlite3.Error | OSError, path: str | None) -> StoreError | St
 
 class Database:
     def __init__(self, path: str | None, observer: bool) -> None:
+        if sqlite3.sqlite_version_info < (3, 33):
+            raise StoreError(f"This Python has SQLite {sqlite3.sqlite_version}, and Perdure needs 3.33 or later.")
         with ExitStack() as stack:
             if path is None:
                 self._connection = stack.enter_context(_connect(":memory:"))
@@ -88,19 +97,27 @@ class Database:
     def run(self, sql: str, *parameters: object) -> list[Any]:
         return self._connection.execute(sql, parameters).fetchall()
 
-    def run_many(self, sql: str, rows: Sequence[tuple[object, ...]]) -> list[Any]:
-        """Run `sql` with `{given}` standing for a table of `rows`, whose columns are `column1` and so on.
+    def run_many(self, sql: str, rows: Sequence[tuple[object, ...]]) -> None:
+        """Run `sql` with `{given}` standing for a table of `rows`, whose columns are `column1` and so on."""
+        for batch in _batches(rows):
+            self.run(_expand(sql, len(batch[0]), len(batch)), *chain.from_iterable(batch))
 
-        `executemany` gives up the GIL for each row, and waits to get it back from a busy event loop.
-        """
+    def select(self, columns: str, source: str, *parameters: object) -> list[Any]:
+        """`SELECT columns FROM source`, in any order. A blob must go through `hex`."""
+        [(packed,)] = self.run(f"SELECT json_group_array(json_array({columns})) FROM {source}", *parameters)
+        return msgspec.json.decode(packed, type=list)
+
+    def select_many(self, columns: str, source: str, rows: Sequence[tuple[object, ...]]) -> list[Any]:
+        """`select`, with `{given}` as in `run_many`."""
         found = []
-        start = 0
-        while start < len(rows):
-            # Only powers of two, so that few statements are ever compiled.
-            count = min(MOST_ROWS, 1 << (len(rows) - start).bit_length() - 1)
-            values = [value for row in rows[start : start + count] for value in row]
-            found += self._connection.execute(_expand(sql, len(rows[0]), count), values).fetchall()
-            start += count
+        for batch in _batches(rows):
+            try:
+                found += self.select(columns, _expand(source, len(batch[0]), len(batch)), *chain.from_iterable(batch))
+            except sqlite3.DataError:  # the answer passed SQLite's limit for one value
+                if len(batch) == 1:
+                    raise
+                for row in batch:
+                    found += self.select_many(columns, source, [row])
         return found
 
     @contextmanager
@@ -120,6 +137,15 @@ class Database:
         with suppress(sqlite3.OperationalError):
             self.run("PRAGMA wal_checkpoint(TRUNCATE)")
         self.run(f"PRAGMA busy_timeout = {patience}")
+
+
+def _batches(rows: Sequence[tuple[object, ...]]) -> Iterator[Sequence[tuple[object, ...]]]:
+    """Only in powers of two, so that few statements are ever compiled."""
+    start = 0
+    while start < len(rows):
+        count = min(MOST_ROWS, 1 << (len(rows) - start).bit_length() - 1)
+        yield rows[start : start + count]
+        start += count
 
 
 @cache

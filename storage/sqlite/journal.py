@@ -30,9 +30,7 @@ class Journal:
         stored = database.run("SELECT position, entry FROM journal ORDER BY position")
         entries = [(position, _decode(encoded), len(encoded)) for position, encoded in stored]
         ids = {(id,) for _, entry, _ in entries for id, _ in entry}
-        filed = dict(
-            database.run_many("SELECT id, filed FROM {given} CROSS JOIN conversations ON id = column1", [*ids])
-        )
+        filed = dict(database.select_many("id, filed", "{given} CROSS JOIN conversations ON id = column1", [*ids]))
         for position, entry, size in entries:
             self._hold([(id, rows) for id, rows in entry if position > filed[id]], size)
 

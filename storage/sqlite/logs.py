@@ -9,18 +9,19 @@ from sqlite3 import OperationalError
 from attrs import define
 
 from perdure.core.log import Append, Row
-from perdure.storage.keys import first_key, from_lines
+from perdure.storage.paging import first_key
 from perdure.storage.refusals import READ_ONLY
 from perdure.storage.sqlite.database import Database
 from perdure.storage.sqlite.journal import Entry, Journal
 from perdure.storage.store import Claim, Key, News, StoreError, Summary, Write
 
 LARGE = 64 << 10
-"""A row above this size goes straight to its log, so as to be written once."""
+"""A row above this size goes straight to its log, so as to be written once, and is read by itself."""
 SWEEP_CONVERSATIONS = 128
 SWEEP_ROWS = 4096
 
 BY_KEY = "{given} CROSS JOIN conversations ON agent = column1 AND name = column2"
+BODY = f"iif(length(body) < {LARGE}, hex(body), {{table}}.rowid)"
 
 
 @define
@@ -57,9 +58,9 @@ class Logs:
         found: dict[Key, list[Row]] = {}
         keys = list(after)
         # The left join names each conversation, since its rows may all be in the journal.
-        for index, id, floor, seq, kept, body in self._database.run_many(
-            f"SELECT column4, id, floor, seq, kept, body FROM {BY_KEY} "
-            "LEFT JOIN log ON conversation = id AND seq > column3 AND (column3 > 0 OR seq >= floor OR kept)",
+        for index, id, floor, seq, kept, body in self._database.select_many(
+            f"column4, id, floor, seq, kept, {BODY.format(table='log')}",
+            f"{BY_KEY} LEFT JOIN log ON conversation = id AND seq > column3 AND (column3 > 0 OR seq >= floor OR kept)",
             [(*key, after[key], index) for index, key in enumerate(keys)],
         ):
             key = keys[index]
@@ -68,8 +69,14 @@ class Logs:
                 unfiled = self._journal.unfiled.get(id, ())
                 found[key] = [row for row in unfiled if row.seq > start and (start or row.seq >= floor or row.kept)]
             if seq is not None:
-                found[key].append(Row(seq, bool(kept), body))
+                found[key].append(Row(seq, bool(kept), self._body("log", body)))
         return {key: sorted(rows) for key, rows in found.items() if rows}
+
+    def _body(self, table: str, selected: str | int) -> bytes:
+        if isinstance(selected, str):
+            return bytes.fromhex(selected)
+        body: bytes = self._database.run(f"SELECT body FROM {table} WHERE rowid = ?", selected)[0][0]
+        return body
 
     def claim(self, after: Mapping[Key, int]) -> dict[Key, Claim]:
         if self._observer:
@@ -77,8 +84,8 @@ class Logs:
         self.disown(after)
         stored = {
             (agent, name): (id, head or 0)
-            for agent, name, id, head in self._database.run_many(
-                f"SELECT agent, name, id, (SELECT max(seq) FROM log WHERE conversation = id) FROM {BY_KEY}", [*after]
+            for agent, name, id, head in self._database.select_many(
+                "agent, name, id, (SELECT max(seq) FROM log WHERE conversation = id)", BY_KEY, [*after]
             )
         }
         rows = self._read({key: after[key] for key in stored})
@@ -182,29 +189,29 @@ class Logs:
 
     def inbox(self, keys: Collection[Key]) -> dict[Key, list[bytes]]:
         found: dict[Key, list[bytes]] = {}
-        for agent, name, body in self._database.run_many(
-            "SELECT agent, name, body FROM {given} CROSS JOIN inbox ON agent = column1 AND name = column2 "
-            "ORDER BY position",
-            [*set(keys)],
+        for _, agent, name, body in sorted(
+            self._database.select_many(
+                f"position, agent, name, {BODY.format(table='inbox')}",
+                "{given} CROSS JOIN inbox ON agent = column1 AND name = column2",
+                [*set(keys)],
+            )
         ):
-            found.setdefault((agent, name), []).append(body)
+            found.setdefault((agent, name), []).append(self._body("inbox", body))
         return found
 
     def survey(self, agents: Collection[str]) -> News:
-        posted = {key for key in self._database.run("SELECT DISTINCT agent, name FROM inbox") if key[0] in agents}
-        # One row, not one for each: fetching a row gives up the GIL.
-        [(lines,)] = self._database.run(
-            "SELECT group_concat(agent || char(9) || name, char(10)) FROM conversations INDEXED BY running "
-            "WHERE status = 'running'"
+        posted, running = (
+            {(agent, name) for agent, name in self._database.select("agent, name", source) if agent in agents}
+            for source in ("inbox", "conversations INDEXED BY running WHERE status = 'running'")
         )
-        running = {key for key in from_lines(lines or "") if key[0] in agents}
         return News(mail=posted & self._owned.keys(), orphans=(posted | running).difference(self._owned))
 
     def sweep(self, before: float) -> int | None:
         """Expire one bounded batch and return the count of rows, or None if nothing is left to do."""
-        due = self._database.run(
-            "SELECT id, iif(status IN ('running', 'waiting'), floor, 1 << 62) FROM conversations INDEXED BY unswept "
-            "WHERE NOT swept AND updated_at <= ? ORDER BY updated_at LIMIT ?",
+        due = self._database.select(
+            "id, iif(status IN ('running', 'waiting'), floor, 1 << 62)",
+            "(SELECT * FROM conversations INDEXED BY unswept WHERE NOT swept AND updated_at <= ? "
+            "ORDER BY updated_at LIMIT ?)",
             before,
             SWEEP_CONVERSATIONS,
         )
@@ -229,15 +236,14 @@ class Logs:
         if agent is not None and first[0] != agent:
             return []
         start = "(agent, name) >= (?, ?)" if agent is None else "agent = ? AND name >= ?"
-        return [
-            Summary(*row)
-            for row in self._database.run(
-                "SELECT agent, name, status, updated_at FROM conversations INDEXED BY listed "
-                f"WHERE status <> 'empty' AND {start} ORDER BY agent, name LIMIT ?",
-                *first,
-                limit,
-            )
-        ]
+        page = self._database.select(
+            "agent, name, status, updated_at",
+            f"(SELECT * FROM conversations INDEXED BY listed WHERE status <> 'empty' AND {start} "
+            "ORDER BY agent, name LIMIT ?)",
+            *first,
+            limit,
+        )
+        return [Summary(*row) for row in sorted(page)]
 
     def close(self) -> None:
         # Spares the next start-up from reading the journal.

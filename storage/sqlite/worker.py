@@ -1,6 +1,7 @@
 """The store's own thread. It is in no pool, so a tool that blocks can never delay a commit."""
 
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -13,6 +14,9 @@ import anyio.lowlevel
 from perdure.storage.loops import asyncio_loop
 
 T = TypeVar("T")
+
+NUDGE = 0.002
+"""How often a waiting caller hands the GIL to the thread, in seconds."""
 
 
 class Worker:
@@ -27,6 +31,7 @@ class Worker:
 
             self._call_soon = trio.lowlevel.current_trio_token().run_sync_soon
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._latest: anyio.Event | None = None
         threading.Thread(target=self._work, name="perdure-sqlite", daemon=True).start()
 
     async def run(self, job: Callable[[], T]) -> T:
@@ -42,7 +47,17 @@ class Worker:
                 self._call_soon(done.set)
 
         self._jobs.put(perform)
-        await done.wait()
+        previous, self._latest = self._latest, done
+        if previous and not previous.is_set():
+            await previous.wait()  # so that only the first caller in line nudges
+        while True:
+            with anyio.move_on_after(NUDGE):
+                await done.wait()
+                break
+            # A loop that never idles drops the GIL at each poll, too briefly for the thread to take it, and each
+            # drop restarts the interpreter's timer for a forced switch. Without this the thread can wait for minutes.
+            if not outcome.done():
+                time.sleep(1e-5)
         return outcome.result()
 
     def stop(self) -> None:

@@ -1,0 +1,45 @@
+"""A process that owns conversations A and B, for tests to kill and freeze."""
+
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import trio
+
+from perdure.storage import open_store
+from tests.storage.writes import A, B, begin, chunks, eventually, write
+
+
+@contextmanager
+def owner_process(url, lease=3600):
+    """Once sent a line, it adds row 3 to both and prints whether each was accepted."""
+    command = [sys.executable, "-m", "tests.storage.owner", url, str(lease)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=Path(__file__).parents[2], text=True, **pipes) as process:
+        try:
+            assert process.stdout.readline() == "ready\n"
+            yield process
+        finally:
+            process.kill()
+
+
+async def main(url, lease):
+    async with open_store(url, lease=float(lease)) as store:
+        epochs = {key: await begin(store, key) for key in (A, B)}
+        await write(store, A, epochs[A], chunks(2))
+        if url.startswith("sqlite") and os.fork() == 0:  # a child that outlives it, until the test closes stdin
+            os.read(0, 1)
+            os._exit(0)
+        print("ready", flush=True)
+        await trio.to_thread.run_sync(sys.stdin.readline)
+
+        async def add_rows():
+            return [await write(store, key, epoch, chunks(3)) for key, epoch in epochs.items()]
+
+        print(*await eventually(add_rows), flush=True)
+
+
+if __name__ == "__main__":
+    trio.run(main, *sys.argv[1:])
