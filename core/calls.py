@@ -6,7 +6,7 @@ import msgspec
 
 from perdure.core import records as r
 from perdure.core.codecs.codec import Chunk, Codec
-from perdure.core.codecs.draft import tool_name
+from perdure.core.codecs.draft import parsed, tool_name
 from perdure.core.commands import CancelTool, OutcomeUnknown, RunTool, SettleEffect
 from perdure.core.inputs import Answer, Report
 from perdure.core.intake import INTERRUPTED
@@ -15,7 +15,7 @@ from perdure.core.ledger import Entry
 from perdure.core.policy import Policy
 from perdure.core.records import Call, CallKey, Result
 from perdure.core.scheduler import Scheduler, after_interruption
-from perdure.core.scribe import parsed_or_raw, whole_call
+from perdure.core.scribe import whole_call
 from perdure.core.state import Turn
 
 UNKNOWN = (
@@ -242,11 +242,11 @@ def close_calls(turn: Turn, *, keep_approved: bool = False) -> list[Chunk]:
         if part is None or (keep_approved and part["state"] == "approval-responded" and id not in effects):
             continue
         if ("tool", id) in reply.open_lanes:
-            chunks += codec.call_end(id, tool_name(part), parsed_or_raw(str(part.get("input", ""))))
+            chunks += codec.call_end(id, tool_name(part), parsed(str(part.get("input", ""))))
         result = effects.pop(id)[1] if id in effects else Result("not-run", error=INTERRUPTED)
         chunks += result_chunks(codec, id, tool_name(part), result)
     for id, (call, result) in effects.items():
-        chunks += whole_call(codec, id, call.name, parsed_or_raw(call.arguments), turn.id)
+        chunks += whole_call(codec, id, call.name, parsed(call.arguments), turn.id)
         chunks += result_chunks(codec, id, call.name, result)
     return chunks
 

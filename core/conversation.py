@@ -17,6 +17,7 @@ from perdure.core.handshake import Handshake
 from perdure.core.inputs import Input, LateResult
 from perdure.core.journal import Journal
 from perdure.core.policy import Policy
+from perdure.core.records import Submitted
 from perdure.core.state import State
 from perdure.core.streams import Streams
 from perdure.core.text import dumps
@@ -57,18 +58,25 @@ class Conversation:
         working = self.owned and (self.state.status == "running" or self.committed < self.head)
         return bool(working or self._sockets.viewers or self._streams.viewers or self._journal.awaited)
 
+    def awaits(self, input_id: str) -> bool:
+        """Whether an input that came through here is still on its way."""
+        return input_id in self._journal.awaited or any(input.id == input_id for input in self._journal.unstored())
+
+    def standing(self, submitted: Submitted) -> c.StartAttempt:
+        """A turn as an attempt would find it now, for an adapter that must choose its settings before a tool runs."""
+        turn = self.state.turns[submitted.turn]
+        draft, history = turn.reply.draft(), self.state.messages(reply=False)
+        return c.StartAttempt("", submitted, turn.attempts, "step", history, draft.message(turn.id), draft.partial())
+
     def messages(self) -> list[bytes]:
         """The history for a client that loads the page. A reply that is still streaming comes by replay instead."""
         state = self.state
         return state.messages(reply=state.streaming is None) + [dumps(message) for message in state.queued_messages()]
 
-    def resumable(self, now: float) -> str | None:
+    def resumable(self) -> str | None:
         """The request to replay to a client that asks to resume and does not say what it holds."""
-        state = self.state
-        turn = state.active or next((turn for turn in state.queue if turn.phase == "queued"), state.latest)
-        if turn is None or not turn.whole:
-            return None
-        return turn.run.request if turn.phase != "ended" or now < turn.run.ended_at + self.policy.log_window else None
+        turn = self.state.active or self.state.latest
+        return turn.run.request if turn and turn.whole else None
 
     def handle(self, event: e.Event) -> list[c.Command]:
         journal, driver = self._journal, self._driver
@@ -87,7 +95,7 @@ class Conversation:
         else:
             assert not isinstance(event, e.Committed | e.Produced)
             self._dispatch(event)
-        if self.owned and driver.draining:
+        if driver.draining:
             self._hand_over(force=isinstance(event, e.Drain) and event.force)
         elif self.owned:
             driver.advance()
@@ -176,9 +184,10 @@ class Conversation:
             self._ask(late)
 
     def _hand_over(self, *, force: bool) -> None:
-        if self._driver.hand_over(force=force):
+        if self.owned and self._driver.hand_over(force=force):
             self.owned = False
             self._journal.emit(c.Release())
+        if not self.owned:
             for close in self._dismiss():
                 self._journal.emit(close)
 

@@ -71,11 +71,15 @@ class Intake:
                         yield chunk
                     elif id in self._settled:
                         yield from self._again(chunk, id)
-                    elif role in (Role.TOOL, Role.RESULT) and id not in self._known:
+                    elif role in (Role.TOOL, Role.RESULT) and id not in self._known and not self._introduces(chunk, id):
                         raise ValueError(f"a chunk is about the tool call {id!r}, which the reply does not have")
                     else:
                         self._known.add(id)
                         yield chunk
+
+    def _introduces(self, chunk: Chunk, id: str) -> bool:
+        self._codec.fold(scratch := Draft(), [chunk])
+        return scratch.call(id) is not None
 
     def _again(self, chunk: Chunk, id: str) -> Iterator[Chunk]:
         codec = self._codec

@@ -67,5 +67,3 @@ class Policy:
     max_steps: int = field(default=20, validator=_count)
     max_queued: int = field(default=16, validator=_count)
     max_reply_chars: int = field(default=2**25, validator=_count)
-    log_window: float = field(default=600.0, validator=_seconds)
-    """For how many seconds a finished reply can still be replayed chunk by chunk."""

@@ -110,9 +110,12 @@ class Reply:
             index += 1
             if isinstance(entry, _Deltas):
                 text = entry.tail(end - start)[: stop - start]
-                for at in range(0, len(text), MAX_DELTA_CHARS):
-                    part = text[at : at + MAX_DELTA_CHARS]
-                    pieces.append((start + at + len(part), self.codec.delta(entry.lane, part)))
+                at = 0
+                while len(text) - at > MAX_DELTA_CHARS:  # cut between words where there are any
+                    cut = text.rfind(" ", at + MAX_DELTA_CHARS // 2, at + MAX_DELTA_CHARS) + 1 or at + MAX_DELTA_CHARS
+                    pieces.append((start + cut, self.codec.delta(entry.lane, text[at:cut])))
+                    at = cut
+                pieces.append((start + len(text), self.codec.delta(entry.lane, text[at:])))
             else:
                 pieces.append((end, entry))
             start = end

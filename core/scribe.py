@@ -12,6 +12,7 @@ from attrs import define
 
 from perdure.core import model as m
 from perdure.core.codecs.codec import Chunk, Codec, Lane
+from perdure.core.codecs.draft import parsed
 from perdure.core.records import Call
 from perdure.core.text import Json, dumps, loads, mend
 
@@ -22,13 +23,6 @@ _ID_ALPHABET = ascii_letters + digits
 def own_call_id(seed: str) -> str:
     """Nine letters and digits, which is the one form that every provider takes back."""
     return "".join(_ID_ALPHABET[byte % len(_ID_ALPHABET)] for byte in blake2b(seed.encode(), digest_size=9).digest())
-
-
-def parsed_or_raw(arguments: str) -> Any:
-    try:
-        return loads(arguments)
-    except msgspec.DecodeError:
-        return arguments
 
 
 def whole_call(codec: Codec, id: str, name: str, input: Any, parent: str) -> list[Chunk]:
@@ -77,7 +71,7 @@ class Scribe:
         planned = []
         for call, terms in calls:
             id, name, arguments = self._calls[call.index].id, mend(call.name), mend(call.arguments)
-            chunks += self._codec.call_end(id, name, parsed_or_raw(arguments), call.data)
+            chunks += self._codec.call_end(id, name, parsed(arguments), call.data)
             approval = f"approve-{id}" if terms.approval else ""
             planned.append(msgspec.structs.replace(terms, id=id, name=name, arguments=arguments, approval=approval))
         return chunks, planned

@@ -125,6 +125,17 @@ class State:
         """The run that has begun and not ended."""
         return self.active.run if self.active and self.active.phase != "paused" else None
 
+    @property
+    def newest(self) -> Turn | None:
+        """The turn that was submitted last."""
+        return next(reversed(self.turns.values()), None)
+
+    def reply_of(self, turn: Turn) -> Json | None:
+        """A turn's reply, if it has one and that is still in the history."""
+        if turn is self.active:
+            return reply_message(turn)
+        return None if (at := self.transcript.position(turn.id)) is None else self.transcript.message(at)
+
     def messages(self, reply_to: int | None = None, *, reply: bool = True) -> list[bytes]:
         """The transcript, then the unfinished reply, whole or up to an offset."""
         if reply and (turn := self.active) and (message := reply_message(turn, reply_to)):

@@ -6,10 +6,10 @@ from typing import Any, Literal, TypeVar
 import msgspec
 from msgspec import Raw, Struct
 
+from perdure.core.codecs.ag_ui_fold import read_result
 from perdure.core.codecs.ag_ui_messages import user_message
 from perdure.core.inputs import Answer, Respond, Submit
 from perdure.core.policy import MAX_ID_LENGTH, MAX_NESTING
-from perdure.core.scribe import parsed_or_raw
 from perdure.core.text import Json, loads
 
 T = TypeVar("T")
@@ -52,10 +52,13 @@ class _Resume(Struct, rename="camel"):
     payload: Any = None
 
 
+class _Marks(Struct):
+    tanstack: Json | None = None
+
+
 class _ToolMessage(Struct, rename="camel"):
     tool_call_id: str
-    content: Any = None
-    error: str | None = None
+    metadata: _Marks | None = None
 
 
 class _RunAgentInput(Struct, rename="camel"):
@@ -172,9 +175,7 @@ def ag_ui_request(body: bytes | Raw, id: str, caller: Any) -> tuple[str, Submit 
     for raw in reversed(run.messages[:-1] if from_user else run.messages):
         message = parse(raw, dict[str, Any], "message")
         if message.get("role") == "tool":
-            tool = convert(shallow(message, "message"), _ToolMessage, "tool message")
-            output = parsed_or_raw(tool.content) if isinstance(tool.content, str) else tool.content
-            answers.append(Answer(tool.tool_call_id, output=shallow(output, "tool output"), error=tool.error))
+            answers += _tool_answers(message)
         elif message.get("role") == "user":
             break
     if not from_user:
@@ -231,6 +232,16 @@ def _fits(output: object) -> bool:
     except BadRequest:
         return False
     return True
+
+
+def _tool_answers(message: Json) -> list[Answer]:
+    call = convert(message, _ToolMessage, "tool message").tool_call_id
+    state, value = read_result({"content": None} | message)
+    if state == "output-error":
+        return [Answer(call, error=value)]
+    # TanStack also writes each approval as a tool message, which is no output.
+    decision = state == "output-denied" or (isinstance(value, dict) and value.get("pendingExecution") is True)
+    return [] if decision or not _fits(value) else [Answer(call, output=value)]
 
 
 def _resume_answers(resume: _Resume) -> list[Answer]:

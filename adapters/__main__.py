@@ -1,0 +1,3 @@
+from perdure.adapters.cli import main
+
+main(prog_name="perdure")

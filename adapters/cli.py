@@ -1,0 +1,180 @@
+"""The `perdure` command. Every option can also come from the environment, as `PERDURE_<OPTION>`."""
+
+import importlib
+import logging
+import os
+import resource
+import socket
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import click
+import trio
+
+from perdure.adapters.agent import Agent
+from perdure.adapters.runtime.runtime import DEFAULT_STORE
+from perdure.adapters.server import listen, supervisor
+from perdure.adapters.telemetry import JsonLines, logger
+from perdure.adapters.web.access import is_loopback
+from perdure.adapters.web.app import App
+from perdure.storage import StoreError, StoreUnavailable
+
+SECONDS = click.FloatRange(0, min_open=True)
+
+
+def option(flag: str, *names: str, **settings: Any) -> Callable[[Any], Any]:
+    variable = "PERDURE_" + flag.removeprefix("--").replace("-", "_").upper()
+    return click.option(flag, *names, envvar=variable, show_envvar=True, show_default=True, **settings)
+
+
+@click.group()
+@click.version_option(package_name="perdure")
+def main() -> None:
+    """LLM chat turns that survive a reload, a dropped socket, a deploy and kill -9."""
+
+
+@main.command()
+@click.argument("targets", metavar="MODULE:AGENT...", nargs=-1, required=True)
+@option("--host", default="127.0.0.1", help="Anything but loopback needs an authorize hook, or --open.")
+@option("--port", default=8787, type=click.IntRange(0, 65535))
+@option("--store", default=DEFAULT_STORE, help="sqlite:///FILE or postgresql://...")
+@option("--workers", default=1, type=click.IntRange(1), help="Processes on this port. More than 1 needs Postgres.")
+@option("--open", is_flag=True, help="Serve anyone who can connect, with no authorize hook.")
+@option("--allow-origin", "origins", multiple=True, help="A page's origin to serve, such as https://app.example.")
+@option("--allow-host", "hosts", multiple=True, help="A name to answer to, as behind a proxy on this machine.")
+@option("--max-connections", default=20_000, type=click.IntRange(1), help="Sockets and streams, for each worker.")
+@option("--keep-alive", default=15.0, type=SECONDS, help="Seconds between pings or comments on an open link.")
+@option("--grace", default=25.0, type=SECONDS, help="Seconds that running tools get at a shutdown.")
+@option("--lease", default=10.0, type=SECONDS, help="Seconds until a silent node loses its conversations.")
+@option("--retention", default=600.0, type=SECONDS, help="Seconds that a finished reply's chunks are kept.")
+@option("--idle", default=30.0, type=SECONDS, help="Seconds until an unused conversation leaves memory.")
+@option("--log-level", default="info", type=click.Choice(["debug", "info", "warning", "error"]))
+@option("--log-format", type=click.Choice(["text", "json"]), help="Text on a terminal, otherwise JSON lines.")
+def serve(
+    targets: Sequence[str],
+    host: str,
+    port: int,
+    store: str,
+    workers: int,
+    hosts: Sequence[str],
+    log_level: str,
+    log_format: str | None,
+    **settings: Any,
+) -> None:
+    """Serve agents. MODULE is found from the working directory; AGENT may also name a list of agents."""
+    _set_up_logs(log_level, log_format)
+    inherited = supervisor.inherited_socket()
+    agents = [agent for target in targets for agent in _load(target)]
+    unguarded = [agent.name for agent in agents if agent.authorize is None]
+    if unguarded and not settings["open"] and (hosts or not is_loopback(host)):
+        raise click.UsageError(
+            f"Other machines could reach the agent {unguarded[0]!r}, which has no authorize hook. "
+            "Give it Agent(authorize=...), or pass --open to serve anyone."
+        )
+    if workers > 1 and inherited is None:
+        if store.startswith("sqlite"):
+            raise click.UsageError("A SQLite file serves one process. --workers needs --store postgresql://...")
+        with tempfile.TemporaryDirectory(prefix="perdure-metrics-") as folder:
+            metrics = {"PROMETHEUS_MULTIPROC_DIR": folder}
+            sys.exit(supervisor.supervise(_listen(host, port), workers, metrics, pause=0.1))
+    try:
+        app = App(agents, store, hosts=hosts if hosts or is_loopback(host) else None, **settings)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+    _run(app, lambda: inherited or _listen(host, port))
+
+
+@main.command()
+@option("--port", default=8787, type=click.IntRange(0, 65535))
+@click.option("--store", help="sqlite:///FILE or postgresql://...  [default: a temporary file]")
+@click.option("--base-url", help="An OpenAI-compatible endpoint to use in place of the scripted model.")
+@click.option("--model", help="The model's name at that endpoint.")
+@click.option("--api-key", envvar="OPENAI_API_KEY", show_envvar=True)
+@click.option("--continuation", default="anchor", type=click.Choice(["anchor", "prefill", "restart"]))
+def demo(
+    port: int, store: str | None, base_url: str | None, model: str | None, api_key: str | None, continuation: Any
+) -> None:
+    """Serve a chat page with a button that kills the server."""
+    _set_up_logs("info", "text")
+    if base_url and not model:
+        raise click.UsageError("--base-url needs --model, the model's name at that endpoint.")
+    if (inherited := supervisor.inherited_socket()) is None:
+        with tempfile.TemporaryDirectory(prefix="perdure-demo-") as folder:
+            sys.exit(supervisor.supervise(_listen("127.0.0.1", port), 1, {"PERDURE_DEMO_FOLDER": folder}, pause=0.5))
+    from perdure.adapters.demo import demo_app
+    from perdure.adapters.models import OpenAIChat
+
+    key = api_key or ("none" if base_url else None)
+    real = OpenAIChat(model, base_url=base_url, api_key=key, continuation=continuation) if model else None
+    _run(demo_app(store or f"sqlite:///{os.environ['PERDURE_DEMO_FOLDER']}/demo.db", real), lambda: inherited)
+
+
+@main.command()
+@click.argument("agent", required=False)
+@click.argument("conversation", required=False)
+@click.argument("turn", required=False)
+@option("--store", default=DEFAULT_STORE, help="sqlite:///FILE or postgresql://...")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
+def inspect(agent: str | None, conversation: str | None, turn: str | None, store: str, as_json: bool) -> None:
+    """List conversations, or show the timeline of a conversation's turns. It changes nothing."""
+    from perdure.adapters.inspection import report
+
+    try:
+        trio.run(report, store, agent, conversation, turn, as_json, click.echo)
+    except* (StoreError, StoreUnavailable, LookupError) as errors:
+        _fail(errors)
+
+
+def _load(target: str) -> list[Agent]:
+    path, _, name = target.partition(":")
+    module_name, name = path.removesuffix(".py").removeprefix("./").replace("/", "."), name or "agent"
+    sys.path.insert(0, os.getcwd())
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise
+        raise click.UsageError(f"There is no module {module_name!r} in {os.getcwd()}.") from None
+    found = getattr(module, name, None)
+    agents: list[Any] = list(found) if isinstance(found, list | tuple) else [found]
+    if not agents or not all(isinstance(agent, Agent) for agent in agents):
+        raise click.UsageError(f"{module_name}.{name} must be an Agent or a list of them, and is {found!r}.")
+    return agents
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = listen.bind(host, port)
+    except OSError as error:
+        raise click.ClickException(f"Cannot listen on {host}:{port}: {error.strerror}. Try another --port.") from None
+    shown = f"[{host}]" if ":" in host else host
+    click.echo(f"Perdure is serving on http://{shown}:{listener.getsockname()[1]}")
+    return listener
+
+
+def _run(app: App, listener: Callable[[], socket.socket]) -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # the usual soft limit of 1,024 is far below --max-connections
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    try:
+        trio.run(listen.serve, app, listener)
+    except* (StoreError, StoreUnavailable) as errors:
+        _fail(errors)
+
+
+def _fail(error: BaseException) -> NoReturn:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    raise click.ClickException(str(error)) from None
+
+
+def _set_up_logs(level: str, format: str | None) -> None:
+    handler = logging.StreamHandler()
+    as_text = format == "text" or (format is None and sys.stderr.isatty())
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s") if as_text else JsonLines())
+    logger.addHandler(handler)
+    logger.setLevel(level.upper())
+    logger.propagate = False

@@ -1,0 +1,51 @@
+"""`perdure demo`: a chat page whose button kills the server, and a harness for testing recovery."""
+
+import os
+import signal
+from importlib.resources import files
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from perdure.adapters.demo.agent import demo_agent
+from perdure.adapters.demo.harness import Harness, harness_agent
+from perdure.adapters.models import Model
+from perdure.adapters.web.app import App
+
+_PAGE = {
+    "/": ("index.html", "text/html"),
+    "/page.css": ("page.css", "text/css"),
+    "/page.js": ("page.js", "text/javascript"),
+}
+_HEADERS = {
+    "cache-control": "no-store",
+    "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+}
+
+
+def demo_app(store: str, model: Model | None) -> App:
+    app = App([demo_agent(model), harness_agent(model)], store, hosts=(), grace=5.0)
+    harness = Harness(app.runtime)
+    app.router.routes += [
+        *(Route(path, _page) for path in _PAGE),
+        Route("/kill", _kill, methods=["POST"]),
+        Route("/pid", _pid),
+        Route("/start", harness.start, methods=["POST"]),
+        Route("/status", harness.status),
+    ]
+    return app
+
+
+async def _page(request: Request) -> Response:
+    name, media_type = _PAGE[request.scope["path"]]
+    return Response(files(__name__).joinpath(name).read_bytes(), headers=_HEADERS, media_type=media_type)
+
+
+async def _pid(_: Request) -> Response:
+    return Response(str(os.getpid()), headers=_HEADERS, media_type="text/plain")
+
+
+async def _kill(_: Request) -> Response:
+    os.kill(os.getpid(), signal.SIGKILL)
+    raise AssertionError("a killed process sends no response")

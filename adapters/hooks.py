@@ -1,0 +1,210 @@
+"""What an agent's producer and hooks are given, and what they give back."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
+
+from attrs import frozen
+from msgspec import UNSET, UnsetType
+
+from perdure.adapters.models.model import Model
+from perdure.adapters.tools import Tool
+from perdure.core import state
+from perdure.core.codecs import Partial
+from perdure.core.codecs.codec import Outcome
+from perdure.core.codecs.draft import parsed
+from perdure.core.commands import StartAttempt
+from perdure.core.prompt import text_of
+from perdure.core.records import Cause
+from perdure.core.text import Json, loads
+
+if TYPE_CHECKING:
+    from starlette.requests import HTTPConnection
+
+T = TypeVar("T")
+R = TypeVar("R")
+Hook: TypeAlias = Callable[[T], R | Awaitable[R]]
+"""Sync or async. A sync hook runs on the event loop, so it must not block."""
+
+
+async def call_hook(hook: Callable[..., R | Awaitable[R]], /, *args: Any, **kwargs: Any) -> R:
+    result = hook(*args, **kwargs)
+    return await result if inspect.isawaitable(result) else result
+
+
+class Turn:
+    """The turn that a producer or `prepare_call` is called for, as this attempt finds it."""
+
+    def __init__(
+        self,
+        agent: str,
+        conversation: str,
+        attempt: StartAttempt,
+        run_tool: Callable[[Tool, Mapping[str, Any], str], Awaitable[Any]],
+    ) -> None:
+        self.agent = agent
+        self.conversation = conversation
+        self.id = attempt.turn.turn
+        """Also the id of the reply."""
+        self.attempt = attempt.number
+        """1 at first. It rises with each recovery, and after each wait for a person."""
+        self.partial: Partial = attempt.partial
+        """What stands of the reply. Whatever is yielded now comes after it."""
+        self.reply: Json = attempt.reply
+        """The same, as an assistant message."""
+        self.prefix = attempt.prefix
+        """The cut text to go on from. Always empty under `restart`."""
+        self.anchor = attempt.anchor
+        """Under `anchor`, the end of `prefix`, which the output must begin with."""
+        self.caller: Any = attempt.turn.caller
+        self.fields: Mapping[str, Any] = attempt.turn.fields
+        """The app's fields, or AG-UI's `state`, `context` and `forwardedProps`. The client wrote them."""
+        self.client_tools: Sequence[Json] = attempt.turn.client_tools
+        self._history = attempt.history
+        self._run_tool = run_tool
+
+    @cached_property
+    def messages(self) -> list[Json]:
+        """The stored history before the reply, as AI SDK UI messages."""
+        return loads(b"[%b]" % b",".join(self._history))  # type: ignore[no-any-return]
+
+    @cached_property
+    def text(self) -> str:
+        """The text of the user's last message."""
+        asked = (message for message in map(loads, reversed(self._history)) if message["role"] == "user")
+        return next(map(text_of, asked), "")
+
+    async def run_tool(self, tool: Tool, arguments: Mapping[str, Any] | None = None, *, call_id: str = "") -> Any:
+        """Run a side effect through the ledger and return its output, as JSON.
+
+        Asked again after a crash, it returns the recorded output. Raises `ToolError` if the tool failed or was refused,
+        and `OutcomeUnknown` if it was cut midway. Give the `call_id` under which the producer shows the call, and a
+        result that a crash kept from the reply is filled in.
+        """
+        return await self._run_tool(tool, arguments or {}, call_id)
+
+
+@frozen(kw_only=True)
+class CallSettings:
+    """What `prepare_call` changes for one turn. What is left out stays as the agent has it."""
+
+    model: Model | UnsetType = UNSET
+    instructions: str | UnsetType | None = UNSET
+    tools: Sequence[Tool] | UnsetType = UNSET
+    tool_call_concurrency: int | UnsetType | None = UNSET
+
+
+@frozen(kw_only=True)
+class Interruption:
+    """For `on_recovery`."""
+
+    agent: str
+    conversation: str
+    turn: str
+    cause: Cause
+    count: int
+    """How many interruptions the turn has been charged for."""
+    partial: Partial
+    persist: bool
+    """The policy that was stored with the turn."""
+    caller: Any
+    fields: Mapping[str, Any]
+
+
+@frozen(kw_only=True)
+class Recovery:
+    """What `on_recovery` decides."""
+
+    persist: bool | None = None
+    """False drops the partial, unless it has a settled tool. None keeps the turn's policy."""
+    resume: bool = True
+    """False ends the turn as failed."""
+
+
+@frozen(kw_only=True)
+class Access:
+    """For `authorize`."""
+
+    agent: str
+    conversation: str
+    """Empty for `metrics`."""
+    action: Literal["connect", "read", "send", "stop", "metrics"]
+    """A WebSocket that may `connect` may read, send, stop and clear."""
+    request: "HTTPConnection"
+    """Starlette's view of it: `headers`, `cookies`, `query_params`, `client`."""
+
+
+@frozen(kw_only=True)
+class CallRecord:
+    """One line of the ledger. Times are Unix seconds."""
+
+    turn: str
+    id: str
+    name: str
+    arguments: Any
+    state: Literal["pending", "running", "ok", "error", "unknown", "denied", "not-run"]
+    approved: bool | None
+    started_at: float | None
+    ended_at: float | None
+    error: str
+    """With the exception's own text, which clients and the model never see."""
+    late: Literal["ok", "error", "unknown", "denied", "not-run"] | None
+    """How a call that was settled without its result really ended."""
+    late_output: Any
+
+
+@frozen(kw_only=True)
+class TurnResult:
+    """How a turn ended, or that it waits for a person."""
+
+    agent: str
+    conversation: str
+    turn: str
+    outcome: Outcome
+    error: str | None
+    message: Json | None
+    calls: list[CallRecord]
+    usage: dict[str, int]
+    caller: Any
+    fields: Mapping[str, Any]
+
+    @property
+    def text(self) -> str:
+        return text_of(self.message) if self.message else ""
+
+
+def call_records(turn: state.Turn) -> list[CallRecord]:
+    return [
+        CallRecord(
+            turn=turn.id,
+            id=entry.call.id,
+            name=entry.call.name,
+            arguments=parsed(entry.call.arguments),
+            state=entry.result.kind if entry.result else "pending" if entry.started_at is None else "running",
+            approved=entry.approved,
+            started_at=entry.started_at,
+            ended_at=entry.ended_at,
+            error=(entry.result.detail or entry.result.error) if entry.result else "",
+            late=entry.late.kind if entry.late else None,
+            late_output=entry.late.output if entry.late else None,
+        )
+        for entry in turn.ledger.entries.values()
+    ]
+
+
+def turn_result(agent: str, conversation: str, turn: state.Turn, message: Json | None) -> TurnResult:
+    ending = turn.run.ending
+    assert ending
+    return TurnResult(
+        agent=agent,
+        conversation=conversation,
+        turn=turn.id,
+        outcome=ending.outcome,
+        error=ending.reason if ending.outcome == "failed" else None,
+        message=message,
+        calls=call_records(turn),
+        usage=dict(turn.usage),
+        caller=turn.submitted.caller,
+        fields=turn.submitted.fields,
+    )

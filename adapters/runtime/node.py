@@ -1,0 +1,216 @@
+"""One process's conversations: loading, claiming, following other nodes, timers, and handing over."""
+
+import heapq
+import logging
+import time
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Mapping
+from contextlib import asynccontextmanager, suppress
+from typing import Any, NoReturn
+
+import anyio
+from anyio.abc import TaskGroup
+
+from perdure.adapters.agent import Agent
+from perdure.adapters.runtime.committer import Committer, persistently
+from perdure.adapters.runtime.room import Room
+from perdure.adapters.telemetry import Metrics, log, log_exception
+from perdure.core import events as e
+from perdure.storage import Key, Store, StoreUnavailable
+
+RECHECK_SECONDS = 1.0
+"""Notices are only hints, so conversations with viewers are read again this often."""
+CLAIMS_AT_ONCE = 200
+HANDOVER_SECONDS = 5.0
+"""How long a shutdown waits for its last commit, once tools have had their grace."""
+TOOL_THREADS = 1024
+
+
+class Node:
+    def __init__(self, agents: Mapping[str, Agent], store: Store, tasks: TaskGroup, metrics: Metrics) -> None:
+        self.agents = agents
+        self.store = store
+        self.metrics = metrics
+        self.rooms: dict[Key, Room] = {}
+        self.closing = False
+        self._tasks = tasks
+        # Wall time for the log, on a clock that cannot step backwards for the timers.
+        self._epoch = time.time() - time.monotonic()
+        self.committer = Committer(store, metrics, self.now)
+        self.threads = anyio.CapacityLimiter(TOOL_THREADS)
+        self._alarms: list[tuple[float, Key]] = []
+        self._earlier_alarm = anyio.Event()
+        self._claims: dict[Room, anyio.Event] = {}
+        self._claims_wanted = anyio.Event()
+
+    def now(self) -> float:
+        return self._epoch + time.monotonic()
+
+    def start(self, *, idle: float, retention: float) -> None:
+        for loop in (self.committer.run, self._claim_forever, self._follow_news, self._ring_alarms):
+            self._tasks.start_soon(loop)
+        self._tasks.start_soon(self._tidy, idle, retention)
+        if self.store.shared:
+            self._tasks.start_soon(self._recheck)
+
+    def spawn(self, what: str, job: Callable[..., Coroutine[Any, Any, object]], *args: Any) -> None:
+        """Run a job whose failure must harm nothing else."""
+
+        async def contained() -> None:
+            try:
+                await job(*args)
+            except Exception as error:
+                log_exception(f"{what} failed", error)
+
+        self._tasks.start_soon(contained, name=what)
+
+    # Rooms
+
+    @property
+    def watched(self) -> bool:
+        return any(room.outlets for room in self.rooms.values())
+
+    @asynccontextmanager
+    async def room(self, key: Key) -> AsyncIterator[Room]:
+        """A conversation, caught up with the store and kept in memory for the block."""
+        room = self._room(key)
+        room.pins += 1
+        try:
+            while not room.core.owned:
+                generation = room.generation
+                await self._read([room])
+                if generation == room.generation:
+                    break
+            yield room
+        finally:
+            room.unpin()
+
+    def _room(self, key: Key) -> Room:
+        if key not in self.rooms:
+            self.rooms[key] = Room(self, self.agents[key[0]], key)
+            self.metrics.rooms.inc()
+        return self.rooms[key]
+
+    async def _read(self, rooms: Collection[Room]) -> None:
+        cursors = {room: (room.generation, room.core.committed) for room in rooms}
+        found = await self.store.read({room.key: seq for room, (_, seq) in cursors.items()})
+        for room, (generation, _) in cursors.items():
+            rows = found.get(room.key)
+            if not rows or room.generation != generation or rows[-1].seq <= room.core.head:
+                continue
+            if room.core.owned or room.core.committed < room.core.head:
+                room.fenced()
+            else:
+                room.handle(e.Learned(self.now(), rows))
+
+    # Ownership
+
+    def claim(self, room: Room) -> anyio.Event:
+        """Try to become the owner. The event is set once that has been tried."""
+        if room not in self._claims:
+            room.pins += 1
+            self._claims[room] = anyio.Event()
+            self._claims_wanted.set()
+        return self._claims[room]
+
+    async def _claim_forever(self) -> NoReturn:
+        while True:
+            if not self._claims:
+                self._claims_wanted = anyio.Event()
+                await self._claims_wanted.wait()
+            rooms = list(self._claims)[:CLAIMS_AT_ONCE]
+            await self._claim([room for room in rooms if not room.core.owned and not self.closing])
+            for room in rooms:
+                self._claims.pop(room).set()
+                room.unpin()
+
+    async def _claim(self, rooms: list[Room]) -> None:
+        cursors = {room.key: room.core.committed for room in rooms}
+        generations = [room.generation for room in rooms]
+        claims = await persistently(lambda: self.store.claim(cursors)) if rooms else {}
+        for room, generation in zip(rooms, generations, strict=True):
+            if (claim := claims.get(room.key)) is None:
+                continue
+            if self.closing or room.generation != generation:
+                self.release({room.key: claim.epoch})
+            else:
+                room.epoch = claim.epoch
+                room.handle(e.Acquired(self.now(), claim.rows, claim.inbox))
+
+    def release(self, epochs: Mapping[Key, int]) -> None:
+        self.spawn("release", persistently, lambda: self.store.release(epochs))
+
+    async def _follow_news(self) -> NoReturn:
+        while True:
+            news = await persistently(lambda: self.store.news(self.agents))
+            for key in () if self.closing else news.orphans:
+                self._adopt(self._room(key))
+            with suppress(StoreUnavailable):  # both are reported or checked again
+                if changed := [self.rooms[key] for key in news.changed if key in self.rooms]:
+                    await self._read(changed)
+                if news.mail:
+                    for key, inbox in (await self.store.inbox(news.mail)).items():
+                        if key in self.rooms:
+                            self.rooms[key].handle(e.Posted(self.now(), inbox))
+
+    def _adopt(self, room: Room) -> None:
+        if not room.core.owned:
+            self.claim(room)
+        elif self.store.shared:
+            # Either the report is older than our claim, or another node has owned the conversation since and is gone.
+            self.spawn("recheck", self._read, [room])
+
+    async def _recheck(self) -> NoReturn:
+        while True:
+            await anyio.sleep(RECHECK_SECONDS)
+            if watched := [room for room in self.rooms.values() if room.core.busy]:
+                with suppress(StoreUnavailable):
+                    await self._read(watched)
+
+    # Time
+
+    def wake(self, room: Room, at: float) -> None:
+        room.alarm = at
+        if not self._alarms or at < self._alarms[0][0]:
+            self._earlier_alarm.set()
+        heapq.heappush(self._alarms, (at, room.key))
+
+    async def _ring_alarms(self) -> NoReturn:
+        alarms = self._alarms
+        while True:
+            self._earlier_alarm = anyio.Event()
+            with anyio.move_on_after(alarms[0][0] - self.now() if alarms else None):
+                await self._earlier_alarm.wait()
+            now = self.now()
+            while alarms and alarms[0][0] <= now:
+                at, key = heapq.heappop(alarms)
+                if (room := self.rooms.get(key)) and room.alarm == at:
+                    room.tick(now)
+
+    async def _tidy(self, idle: float, retention: float) -> NoReturn:
+        while True:
+            await anyio.sleep(min(idle, retention, 10.0) / 2)
+            cutoff = self.now() - idle
+            unused = [
+                room for room in self.rooms.values() if not room.pins and room.used < cutoff and not room.core.busy
+            ]
+            for room in unused:
+                del self.rooms[room.key]
+            self.metrics.rooms.dec(len(unused))
+            if owned := {room.key: room.epoch for room in unused if room.core.owned}:
+                self.release(owned)
+            with suppress(StoreUnavailable):
+                await self.store.expire(retention)
+
+    # Shutting down
+
+    async def hand_over(self, grace: float) -> None:
+        """Give every conversation up: at once, or when its running tools have ended or had `grace` seconds."""
+        self.closing = True
+        for force, patience in ((False, grace), (True, HANDOVER_SECONDS)):
+            for room in list(self.rooms.values()):
+                room.drain(force=force)
+            with anyio.move_on_after(patience):
+                while any(room.leaving for room in self.rooms.values()):
+                    await anyio.sleep(0.005)
+                return
+        log(logging.WARNING, "shut down before every conversation was handed over")

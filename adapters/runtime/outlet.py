@@ -1,0 +1,54 @@
+"""One viewer's way out. Sending never waits, so a viewer that stops reading slows nobody: it is dropped."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal, TypeAlias
+
+import anyio
+
+MAX_BACKLOG_BYTES = 4 * 2**20
+"""On top of room for three of the viewer's largest sends, since a reconnect brings a list and a replay at once."""
+
+Write: TypeAlias = Callable[[Sequence[bytes]], int]
+"""Writes frames without waiting, and returns how many bytes the peer has yet to take."""
+
+
+class Outlet:
+    """With `write`, frames go straight to the socket. Without, a task collects them with `take`."""
+
+    def __init__(self, write: Write | None = None) -> None:
+        self.closed: Literal["done", "restart", "dropped"] | None = None
+        self.scope = anyio.CancelScope()
+        """Cancelled when the viewer is dropped, to free a task that is stuck in sending."""
+        self._write = write or self._enqueue
+        self._frames: list[bytes] = []
+        self._queued = self._taken = self._largest = 0
+        self._news: anyio.Event | None = None
+
+    def send(self, frames: Sequence[bytes]) -> None:
+        if self.closed is None and (backlog := self._write(frames)):
+            self._largest = max(self._largest, sum(map(len, frames)))
+            if backlog > MAX_BACKLOG_BYTES + 3 * self._largest:
+                self.close("dropped")
+                self._frames = []
+                self.scope.cancel()
+
+    def close(self, how: Literal["done", "restart", "dropped"]) -> None:
+        self.closed = self.closed or how
+        if self._news:
+            self._news.set()
+
+    async def take(self) -> list[bytes]:
+        """The frames since the last call, once there are any. Empty when the outlet is closed and drained."""
+        self._taken = 0
+        while not self._frames and not self.closed:
+            self._news = anyio.Event()
+            await self._news.wait()
+        frames, self._frames, self._taken, self._queued = self._frames, [], self._queued, 0
+        return frames
+
+    def _enqueue(self, frames: Sequence[bytes]) -> int:
+        self._frames += frames
+        self._queued += sum(map(len, frames))
+        if self._news:
+            self._news.set()
+        return self._queued + self._taken

@@ -1,0 +1,109 @@
+"""The runtime as users hold it: agents and a store, running for the length of a `with` block."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
+from types import TracebackType
+from typing import Self
+
+import anyio
+
+from perdure.adapters.agent import Agent
+from perdure.adapters.runtime.chat import Chat
+from perdure.adapters.runtime.node import Node
+from perdure.adapters.telemetry import Metrics
+from perdure.core.policy import check_seconds
+from perdure.core.wire.requests import check_id
+from perdure.storage import Summary, open_store
+
+DEFAULT_STORE = "sqlite:///perdure.db"
+
+
+class Runtime:
+    """Entering resumes unfinished turns. Leaving hands them over, after up to `grace` seconds for running tools."""
+
+    def __init__(
+        self,
+        agents: Agent | Sequence[Agent],
+        store: str = DEFAULT_STORE,
+        *,
+        grace: float = 25.0,
+        lease: float = 10.0,
+        retention: float = 600.0,
+        idle: float = 30.0,
+    ) -> None:
+        listed = [agents] if isinstance(agents, Agent) else list(agents)
+        if not listed or not all(isinstance(agent, Agent) for agent in listed):
+            raise TypeError(f"Expected an Agent or a list of them, not {agents!r}.")
+        self.agents = {agent.name: agent for agent in listed}
+        if len(self.agents) < len(listed):
+            raise ValueError("Two of the agents have the same name.")
+        for name, seconds in {"grace": grace, "lease": lease, "retention": retention, "idle": idle}.items():
+            check_seconds(name, seconds)
+        self.metrics = Metrics()
+        self._store = store
+        self._grace, self._lease, self._retention, self._idle = grace, lease, retention, idle
+        self._node: Node | None = None
+        self._running: AbstractAsyncContextManager[None] | None = None
+
+    @property
+    def running(self) -> bool:
+        return self._node is not None
+
+    @property
+    def node(self) -> Node:
+        if self._node is None:
+            raise RuntimeError("The runtime is not running. Use it in `async with`, or start the app's lifespan.")
+        return self._node
+
+    def chat(self, agent: Agent | str, conversation: str) -> Chat:
+        return Chat(self.node, (self._name(agent), check_id(conversation, "conversation name")))
+
+    async def conversations(self, agent: Agent | str, *, after: str | None = None, limit: int = 100) -> list[Summary]:
+        """A page of an agent's conversations, by name."""
+        name = self._name(agent)
+        return await self.node.store.conversations(name, after=None if after is None else (name, after), limit=limit)
+
+    async def hand_over(self) -> None:
+        """Begin the shutdown early: close every viewer, and give up every conversation."""
+        await self.node.hand_over(self._grace)
+
+    async def __aenter__(self) -> Self:
+        if self._running:
+            raise RuntimeError("The runtime is already running.")
+        running = self._run()
+        await running.__aenter__()
+        self._running = running
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> bool | None:
+        running, self._running = self._running, None
+        assert running
+        if error is None or isinstance(error, Exception):  # so that it does not come out wrapped in a group
+            return await running.__aexit__(None, None, None)
+        return await running.__aexit__(kind, error, traceback)
+
+    def _name(self, agent: Agent | str) -> str:
+        name = agent if isinstance(agent, str) else agent.name
+        if name not in self.agents:
+            raise LookupError(f"There is no agent named {name!r}. The agents are: {', '.join(self.agents)}.")
+        return name
+
+    @asynccontextmanager
+    async def _run(self) -> AsyncIterator[None]:
+        models = {id(agent.model): agent.model for agent in self.agents.values()}.values()
+        async with open_store(self._store, lease=self._lease) as store, anyio.create_task_group() as tasks:
+            self._node = node = Node(self.agents, store, tasks, self.metrics)
+            try:
+                node.start(idle=self._idle, retention=self._retention)
+                for warm in (model.warm for model in models if hasattr(model, "warm")):  # type: ignore[union-attr]
+                    node.spawn("loading a model's SDK", partial(anyio.to_thread.run_sync, warm, abandon_on_cancel=True))
+                yield
+                await self.hand_over()
+                for close in (model.aclose for model in models if hasattr(model, "aclose")):  # type: ignore[union-attr]
+                    await close()
+            finally:
+                self._node = None
+                tasks.cancel_scope.cancel()

@@ -1,0 +1,1 @@
+"""The trio server: HTTP and WebSocket on one port, in front of the ASGI app."""

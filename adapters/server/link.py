@@ -1,0 +1,97 @@
+"""A TCP connection whose writes never wait, and never interleave or tear when a task is cancelled."""
+
+import socket
+from collections import deque
+from contextlib import suppress
+
+import trio
+
+LINGER_SECONDS = 2.0
+PAUSE_ABOVE_BYTES = 2**16
+
+
+class Link(trio.abc.Stream):
+    def __init__(self, stream: trio.SocketStream, nursery: trio.Nursery) -> None:
+        self._stream = stream
+        self._nursery = nursery
+        # Trio's own socket sends only from a task. This one shares its descriptor, and is detached before it closes.
+        self._socket = socket.socket(fileno=stream.socket.fileno())
+        self._socket.setblocking(False)
+        self._unsent: deque[memoryview] = deque()
+        self._flushed: trio.Event | None = None
+        self.backlog = 0
+        self.broken = False
+        self.unread = b""
+        """Bytes to give the next reader first."""
+
+    def write(self, data: bytes) -> int:
+        """Send now what the kernel takes, and the rest in order. Returns the backlog."""
+        if self.broken:
+            return 0
+        sent = 0 if self._unsent else self._send(data)
+        if sent < len(data) and not self.broken:
+            self._unsent.append(memoryview(data)[sent:])
+            self.backlog += len(data) - sent
+            if self._flushed is None:
+                self._flushed = trio.Event()
+                self._nursery.start_soon(self._flush)
+        return self.backlog
+
+    def _send(self, data: bytes | memoryview) -> int:
+        try:
+            return self._socket.send(data)
+        except BlockingIOError:
+            return 0
+        except OSError:
+            self.abort()
+            return 0
+
+    async def _flush(self) -> None:
+        with suppress(trio.ClosedResourceError):
+            while self._unsent:
+                await trio.lowlevel.wait_writable(self._stream.socket)
+                while self._unsent and (sent := self._send(self._unsent[0])):
+                    self.backlog -= sent
+                    if rest := self._unsent.popleft()[sent:]:
+                        self._unsent.appendleft(rest)
+        assert self._flushed is not None
+        self._flushed.set()
+        self._flushed = None
+
+    def abort(self) -> None:
+        if not self.broken:
+            self.broken, self.backlog = True, 0
+            self._unsent.clear()
+            self._socket.detach()
+            self._stream.socket.close()
+
+    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        if self.write(bytes(data)) > PAUSE_ABOVE_BYTES:
+            await self.wait_send_all_might_not_block()
+        if self.broken:
+            raise trio.BrokenResourceError
+
+    async def wait_send_all_might_not_block(self) -> None:
+        if self._flushed is not None:
+            await self._flushed.wait()
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes:
+        if self.unread:
+            data, self.unread = self.unread, b""
+            return data
+        try:
+            return bytes(await self._stream.receive_some(max_bytes))
+        except (trio.BrokenResourceError, trio.ClosedResourceError):
+            return b""
+
+    async def aclose(self) -> None:
+        """Close once the peer has had what was written. Closing over unread bytes would reset it away."""
+        try:
+            with trio.move_on_after(LINGER_SECONDS), suppress(OSError, trio.BusyResourceError):
+                await self.wait_send_all_might_not_block()
+                if not self.broken:
+                    self._socket.shutdown(socket.SHUT_WR)
+                    while await self.receive_some():
+                        pass
+        finally:
+            self.abort()

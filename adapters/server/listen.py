@@ -1,0 +1,62 @@
+"""Accepts connections until a signal says to hand over."""
+
+import gc
+import logging
+import signal
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import trio
+
+from perdure.adapters.server.http import serve_connection
+from perdure.adapters.server.link import Link
+from perdure.adapters.telemetry import log, log_exception
+from perdure.adapters.web.app import App
+
+GOODBYE_SECONDS = 1.0
+
+
+def bind(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, port), family=family, backlog=4096)
+
+
+async def serve(app: App, listen: Callable[[], socket.socket]) -> None:
+    """Run the app. `listen` is called once the store is open, so a port that answers means a working server."""
+    connections: set[Link] = set()
+    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+        async with app.lifespan():
+            listener = trio.SocketListener(trio.socket.from_stdlib_socket(listen()))
+            gc.freeze()  # what start-up loaded is never garbage, so full collections need not walk it
+            async with trio.open_nursery() as handlers:
+                async with trio.open_nursery() as accepting:
+                    accept = partial(trio.serve_listeners, handler_nursery=handlers)
+                    accepting.start_soon(accept, partial(_contained, app, connections), [listener])
+                    await anext(signals)
+                    accepting.cancel_scope.cancel()
+                log(logging.INFO, "handing over")
+                await app.runtime.hand_over()
+                with trio.move_on_after(GOODBYE_SECONDS):
+                    while any(link.backlog for link in connections) or app.runtime.node.watched:
+                        await trio.sleep(0.005)
+                handlers.cancel_scope.cancel()
+
+
+async def _contained(app: App, connections: set[Link], stream: trio.SocketStream) -> None:
+    """Whatever goes wrong with one connection ends with it."""
+    try:
+        async with trio.open_nursery() as nursery:
+            link = Link(stream, nursery)
+            connections.add(link)
+            try:
+                with suppress(OSError):  # it was reset before we could ask its address
+                    client, server = stream.socket.getpeername()[:2], stream.socket.getsockname()[:2]
+                    await serve_connection(app, link, client, server, app.keep_alive)
+                await link.aclose()
+            finally:
+                link.abort()
+                connections.remove(link)
+    except Exception as error:
+        log_exception("connection failed", error)

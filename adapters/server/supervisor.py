@@ -1,0 +1,76 @@
+"""Keeps serving processes alive on one listening socket, for `--workers` and the demo."""
+
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping
+
+from perdure.adapters.telemetry import log
+
+SOCKET_VARIABLE = "PERDURE_LISTENING_FD"
+REFUSED = (1, 2)
+"""Exit statuses of a worker that could not start. Starting it again would only repeat the message."""
+
+
+def inherited_socket() -> socket.socket | None:
+    """In a worker: the socket to serve. The worker then lives no longer than its supervisor."""
+    if (descriptor := os.environ.pop(SOCKET_VARIABLE, None)) is None:
+        return None
+
+    def follow() -> None:
+        os.read(0, 1)
+        os._exit(3)
+
+    threading.Thread(target=follow, daemon=True).start()
+    listener = socket.socket(fileno=int(descriptor))
+    listener.set_inheritable(False)
+    return listener
+
+
+def supervise(listener: socket.socket, workers: int, environment: Mapping[str, str], *, pause: float) -> int:
+    """Run this command line again as each worker, and replace one that dies after `pause` seconds."""
+    command = [sys.executable, "-m", "perdure.adapters", *sys.argv[1:]]
+    env = {**os.environ, **environment, SOCKET_VARIABLE: str(listener.fileno())}
+    running: dict[int, subprocess.Popen[bytes]] = {}
+    status: int | None = None
+
+    def start() -> None:
+        # Its own session keeps a terminal's Ctrl-C from reaching it twice.
+        worker = subprocess.Popen(
+            command, stdin=subprocess.PIPE, env=env, pass_fds=[listener.fileno()], start_new_session=True
+        )
+        running[worker.pid] = worker
+        if status is not None:
+            worker.terminate()
+
+    def stop(code: int) -> None:
+        nonlocal status
+        status = code if status is None else status
+        for pid in running:
+            os.kill(pid, signal.SIGTERM)
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stop(0))
+    for _ in range(workers):
+        start()
+    while running:
+        pid = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT).si_pid  # type: ignore[union-attr]
+        worker = running.pop(pid)
+        worker.communicate()
+        if "PROMETHEUS_MULTIPROC_DIR" in env:
+            from prometheus_client import multiprocess
+
+            multiprocess.mark_process_dead(pid, env["PROMETHEUS_MULTIPROC_DIR"])  # type: ignore[no-untyped-call]
+        if worker.returncode in REFUSED:
+            stop(worker.returncode)
+        elif status is None:
+            log(logging.WARNING, "worker died", worker=pid, status=worker.returncode)
+            time.sleep(pause)
+            if status is None:
+                start()
+    return status or 0

@@ -1,0 +1,158 @@
+"""`@tool`: a Python function that a model may call, with its schema and validation taken from its type hints."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, get_type_hints, overload
+
+import msgspec
+from attrs import frozen
+
+from perdure.adapters.models.model import ToolSchema
+from perdure.core.policy import check_seconds
+from perdure.core.text import dumps, loads
+from perdure.core.wire.requests import BadRequest, shallow
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+DEFAULT_TIMEOUT = 600.0
+_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+
+
+class ToolError(Exception):
+    """A failure that the model and the clients may read. The text of any other exception is kept from both."""
+
+
+class OutcomeUnknown(ToolError):
+    """The call may or may not have taken effect. The tool is refused until the user's next message."""
+
+
+@frozen
+class ToolContext:
+    """Given to a parameter of this type, which the model does not see."""
+
+    idempotency_key: str
+    """The same for every run of this call, and for no other call."""
+    agent: str
+    conversation: str
+    turn: str
+    call_id: str
+    caller: Any
+    """What `authorize` returned for the request that began the turn."""
+    fields: Mapping[str, Any]
+    """The app's fields from that request. The client wrote them, so do not trust them."""
+
+
+class Tool:
+    """A function with the terms on which it runs. Calling it calls the function."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        idempotent: bool = False,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        needs_approval: bool | Callable[..., Any] = False,
+        reconcile: Callable[..., Any] | None = None,
+        client: bool = False,
+    ) -> None:
+        self.function = function
+        self.name = name or getattr(function, "__name__", "")
+        self.description = description or inspect.getdoc(function) or ""
+        self.idempotent = idempotent
+        self.timeout = timeout
+        self.needs_approval = needs_approval
+        self.reconcile = reconcile
+        self.client = client
+        if not _NAME.fullmatch(self.name):
+            raise ValueError(f"A tool's name is 1 to 64 letters, digits, _ or -, not {self.name!r}. Pass name=.")
+        if timeout is not None:
+            check_seconds("timeout", timeout)
+        if inspect.isgeneratorfunction(function):
+            raise TypeError(f"The tool {self.name!r} is a generator. A streaming tool must be `async def`.")
+        for parameter in inspect.signature(function).parameters.values():
+            if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+                raise TypeError(f"The tool {self.name!r} must take {parameter} by name: a model gives only names.")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"<Tool {self.name}>"
+
+    @cached_property
+    def schema(self) -> ToolSchema:
+        parameters = self._arguments.model_json_schema()
+        parameters.pop("title", None)
+        return ToolSchema(self.name, self.description, parameters)
+
+    def validate(self, arguments: str) -> dict[str, Any]:
+        """The function's arguments, from the model's JSON. Raises `ToolError` with what the model must change."""
+        from pydantic import ValidationError
+
+        try:
+            checked = self._arguments.model_validate_json(dumps(json_object(arguments)))
+        except ValidationError as error:
+            faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()[:10])
+            raise ToolError(f"Invalid arguments. {'; '.join(faults)}. Correct them and call again.") from None
+        return {str(field.alias): getattr(checked, name) for name, field in type(checked).model_fields.items()}
+
+    @cached_property
+    def _arguments(self) -> "type[BaseModel]":
+        from typing import Annotated
+
+        from pydantic import ConfigDict, Field, create_model  # not at import: start-up time is recovery time
+
+        hints = get_type_hints(self.function, include_extras=True)
+        # Aliases let a parameter have a name that pydantic keeps for itself, such as `schema` or `_id`.
+        fields: dict[str, Any] = {
+            f"field_{index}": (
+                Annotated[hints.get(name, Any), Field(alias=name)],
+                ... if parameter.default is parameter.empty else parameter.default,
+            )
+            for index, (name, parameter) in enumerate(inspect.signature(self.function).parameters.items())
+            if not _is_context(parameter)
+        }
+        return create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
+
+
+@overload
+def tool(function: Callable[..., Any], /) -> Tool: ...
+@overload
+def tool(
+    *,
+    name: str | None = ...,
+    description: str | None = ...,
+    idempotent: bool = ...,
+    timeout: float | None = ...,
+    needs_approval: bool | Callable[..., Any] = ...,
+    reconcile: Callable[..., Any] | None = ...,
+    client: bool = ...,
+) -> Callable[[Callable[..., Any]], Tool]: ...
+def tool(function: Callable[..., Any] | None = None, /, **terms: Any) -> Tool | Callable[[Callable[..., Any]], Tool]:
+    """Make a tool of a sync, async or async-generator function. See `docs/tools.md` for the terms."""
+    return Tool(function, **terms) if function else lambda function: Tool(function, **terms)
+
+
+def json_object(arguments: str) -> dict[str, Any]:
+    try:
+        return shallow(loads(arguments, dict[str, Any]), "arguments")  # type: ignore[no-any-return]
+    except (msgspec.DecodeError, BadRequest) as error:
+        raise ToolError(f"The arguments are not one complete JSON object ({error}). Call again.") from None
+
+
+def bind(function: Callable[..., Any], arguments: Mapping[str, Any], context: ToolContext) -> dict[str, Any]:
+    """Those of a call's arguments that `function` names, and the context if it asks for one."""
+    parameters = inspect.signature(function).parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    given = {name: value for name, value in arguments.items() if takes_all or name in parameters}
+    return given | {name: context for name, parameter in parameters.items() if _is_context(parameter)}
+
+
+def _is_context(parameter: inspect.Parameter) -> bool:
+    hint = parameter.annotation
+    return hint is ToolContext or (isinstance(hint, str) and hint.rpartition(".")[2] == "ToolContext")
