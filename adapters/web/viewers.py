@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import anyio
 from starlette.types import Receive, Scope, Send
+from starlette.websockets import WebSocketDisconnect
 
 from perdure.adapters.runtime.chat import new_id
 from perdure.adapters.runtime.outlet import Outlet
@@ -37,7 +38,7 @@ async def serve_socket(
     outlet = Outlet(extensions.get(DIRECT_WRITE))
 
     async def write() -> None:
-        with suppress(OSError, RuntimeError):  # how hosts say that the peer is gone
+        with suppress(OSError, RuntimeError, WebSocketDisconnect):  # how hosts say that the peer is gone
             while frames := await outlet.take():
                 for frame in frames:
                     await send({"type": "websocket.send", "text": frame.decode()})
