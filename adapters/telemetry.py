@@ -8,6 +8,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
 
 from perdure.core.text import dumps
+from perdure.storage import StoreError
 
 logger = logging.getLogger("perdure")
 
@@ -23,9 +24,11 @@ def log(level: int, event: str, **fields: Any) -> None:
 
 
 def log_exception(event: str, error: BaseException, **fields: Any) -> None:
-    """An exception's text can quote a prompt or a key, so it is logged only at the debug level."""
+    """An exception's text can quote a prompt or a key, so it is logged only at the debug level. A store's cannot."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
+    if isinstance(error, StoreError):
+        fields["reason"] = str(error)
     if logger.isEnabledFor(logging.DEBUG):
         frames = traceback.format_exception(error)
     else:

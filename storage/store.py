@@ -95,7 +95,7 @@ class Store(Protocol):
     async def expire(self, age: float) -> int:
         """Delete unkept rows that ended turns wrote, once the conversation has been idle for `age` seconds.
 
-        Rows below the floor may also go while it is in use, `age` seconds after the floor moved. Returns the count.
+        Rows below the floor also go while it is in use, one to two `age`s after the floor moved. Returns the count.
         """
 
     async def conversations(self, agent: str | None, *, after: Key | None = None, limit: int = 100) -> list[Summary]:

@@ -98,6 +98,10 @@ class Committer:
             self._appends[room] = append
             self._work.set()
 
+    def probe(self, room: "Room") -> None:
+        """Find out whether a room is still the owner. If it is not, it is fenced."""
+        self.add(room, Append([]))
+
     def discard(self, room: "Room") -> None:
         self._appends.pop(room, None)
 
@@ -123,7 +127,8 @@ class Committer:
             for feed in feeds:
                 feed.drain(now)
             if self._appends:
-                await self._commit()
+                appends, self._appends = self._appends, {}
+                await self._commit(list(appends), [Write(room.key, room.epoch, a) for room, a in appends.items()])
                 if feeds:
                     self._metrics.viewer_lag.observe(self._now() - oldest)
 
@@ -138,11 +143,13 @@ class Committer:
             else:
                 return
 
-    async def _commit(self) -> None:
-        rooms, self._appends = self._appends, {}
-        writes = [Write(room.key, room.epoch, append) for room, append in rooms.items()]
+    async def _commit(self, rooms: list["Room"], writes: list[Write]) -> None:
         began = self._now()
-        fenced = await persistently(lambda: self._store.commit(writes))
+        try:
+            fenced = await persistently(lambda: self._store.commit(writes))
+        except Exception as error:
+            await self._single_out(rooms, writes, error)
+            return
         now = self._now()
         self._metrics.commit_latency.observe(now - began)
         for room, (key, epoch, append) in zip(rooms, writes, strict=True):
@@ -150,5 +157,15 @@ class Committer:
                 continue  # it was fenced while this was in flight
             if fenced and key in fenced:
                 room.fenced()
-            else:
+            elif append.rows:
                 room.handle(Committed(now, append.rows[-1].seq))
+
+    async def _single_out(self, rooms: list["Room"], writes: list[Write], error: Exception) -> None:
+        """Find the write that the store refuses. If it refuses an empty one too, the fault is its own, and fatal."""
+        if half := len(rooms) // 2:
+            await self._commit(rooms[:half], writes[:half])
+            await self._commit(rooms[half:], writes[half:])
+            return
+        await persistently(lambda: self._store.commit([writes[0]._replace(append=Append([]))]))
+        if rooms[0].epoch == writes[0].epoch:
+            rooms[0].abandon(error)

@@ -12,7 +12,7 @@ from anyio.abc import TaskGroup
 
 from perdure.adapters.agent import Agent
 from perdure.adapters.runtime.committer import Committer, persistently
-from perdure.adapters.runtime.room import Room
+from perdure.adapters.runtime.room import UNLOADABLE, Room
 from perdure.adapters.telemetry import Metrics, log, log_exception
 from perdure.core import events as e
 from perdure.storage import Key, Store, StoreUnavailable
@@ -32,6 +32,7 @@ class Node:
         self.metrics = metrics
         self.rooms: dict[Key, Room] = {}
         self.closing = False
+        self._handed_over = False
         self._tasks = tasks
         # Wall time for the log, on a clock that cannot step backwards for the timers.
         self._epoch = time.time() - time.monotonic()
@@ -47,10 +48,21 @@ class Node:
 
     def start(self, *, idle: float, retention: float) -> None:
         for loop in (self.committer.run, self._claim_forever, self._follow_news, self._ring_alarms):
-            self._tasks.start_soon(loop)
-        self._tasks.start_soon(self._tidy, idle, retention)
+            self._tasks.start_soon(self._vital, loop)
+        self._tasks.start_soon(self._vital, self._tidy, idle, retention)
         if self.store.shared:
-            self._tasks.start_soon(self._recheck)
+            self._tasks.start_soon(self._vital, self._recheck)
+
+    async def _vital(self, loop: Callable[..., Coroutine[Any, Any, NoReturn]], *args: Any) -> None:
+        """The node cannot go on without this loop. A host may outlive the node, so say why and free the viewers."""
+        try:
+            await loop(*args)
+        except Exception as error:
+            log_exception("node failed", error)
+            self.closing = True
+            for room in self.rooms.values():
+                room.dismiss()
+            raise
 
     def spawn(self, what: str, job: Callable[..., Coroutine[Any, Any, object]], *args: Any) -> None:
         """Run a job whose failure must harm nothing else."""
@@ -75,9 +87,13 @@ class Node:
         room = self._room(key)
         room.pins += 1
         try:
-            while not room.core.owned:
+            faults = room.faults
+            # Among other nodes even an owner must look: it may have been frozen, and have lost the conversation.
+            while self.store.shared or not room.core.owned:
                 generation = room.generation
                 await self._read([room])
+                if room.faults != faults:
+                    raise StoreUnavailable(UNLOADABLE)
                 if generation == room.generation:
                     break
             yield room
@@ -145,19 +161,20 @@ class Node:
             for key in () if self.closing else news.orphans:
                 self._adopt(self._room(key))
             with suppress(StoreUnavailable):  # both are reported or checked again
-                if changed := [self.rooms[key] for key in news.changed if key in self.rooms]:
-                    await self._read(changed)
+                changed = filter(None, map(self.rooms.get, news.changed))
+                if followed := [room for room in changed if room.pins or room.core.owned or room.core.busy]:
+                    await self._read(followed)
                 if news.mail:
                     for key, inbox in (await self.store.inbox(news.mail)).items():
                         if key in self.rooms:
                             self.rooms[key].handle(e.Posted(self.now(), inbox))
 
     def _adopt(self, room: Room) -> None:
-        if not room.core.owned:
-            self.claim(room)
-        elif self.store.shared:
+        if room.core.owned:
             # Either the report is older than our claim, or another node has owned the conversation since and is gone.
-            self.spawn("recheck", self._read, [room])
+            self.committer.probe(room)
+        elif self.now() >= room.shunned_until:
+            self.claim(room)
 
     async def _recheck(self) -> NoReturn:
         while True:
@@ -205,7 +222,12 @@ class Node:
 
     async def hand_over(self, grace: float) -> None:
         """Give every conversation up: at once, or when its running tools have ended or had `grace` seconds."""
-        self.closing = True
+        if not self._handed_over:
+            self.closing = True
+            await self._drain(grace)
+            self._handed_over = True
+
+    async def _drain(self, grace: float) -> None:
         for force, patience in ((False, grace), (True, HANDOVER_SECONDS)):
             for room in list(self.rooms.values()):
                 room.drain(force=force)

@@ -30,6 +30,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+UNLOADABLE = "the conversation could not be loaded"
+MAX_FAULT_PAUSE = 5.0
+
 _viewer_numbers = itertools.count(1)
 
 
@@ -42,6 +45,9 @@ class Room:
         self.epoch = 0
         self.generation = 0
         """Rises whenever the core forgets the log, so that reads which began before that are not applied."""
+        self.faults = 0
+        self.shunned_until = 0.0
+        """After a fault the conversation is left alone for a while, or the nodes would pass it round at full speed."""
         self.pins = 0
         self.used = node.now()
         self.alarm = 0.0
@@ -58,20 +64,17 @@ class Room:
 
     def handle(self, event: e.Event) -> None:
         try:
-            commands = self.core.handle(event)
+            for command in self.core.handle(event):
+                if type(command) is c.Send:
+                    for viewer in command.viewers:
+                        if outlet := self.outlets.get(viewer):
+                            outlet.send(command.frames)
+                elif type(command) is Append:
+                    self.node.committer.add(self, command)
+                else:
+                    self._perform(command)
         except Exception as error:  # a faulty codec or row must not take the other conversations down
-            log_exception("conversation failed", error, agent=self.key[0], conversation=self.key[1])
-            self._abandon()
-            return
-        for command in commands:
-            if type(command) is c.Send:
-                for viewer in command.viewers:
-                    if outlet := self.outlets.get(viewer):
-                        outlet.send(command.frames)
-            elif type(command) is Append:
-                self.node.committer.add(self, command)
-            else:
-                self._perform(command)
+            self.abandon(error)
         if self._changed:
             self._notify()
 
@@ -170,7 +173,7 @@ class Room:
             self.handle(e.Asked(self.node.now(), input))
             while (receipt := self._receipts[input.id]) is None:
                 if self.generation != generation and not self.core.awaits(input.id):
-                    raise StoreUnavailable("the conversation could not be loaded")
+                    raise StoreUnavailable(UNLOADABLE)
                 await self._change()
             return receipt
         finally:
@@ -212,7 +215,10 @@ class Room:
                 await node.claim(self).wait()
                 tried = True
             else:
-                await persistently(partial(node.store.post, self.key, input.id, dumps(input)))
+                try:
+                    await persistently(partial(node.store.post, self.key, input.id, dumps(input)))
+                except Exception as error:
+                    self.abandon(error)
                 self._routing.popleft()
         self._notify()
 
@@ -235,13 +241,20 @@ class Room:
         self._forget()
         self.handle(e.Fenced(self.node.now()))
 
-    def _abandon(self) -> None:
+    def abandon(self, error: Exception) -> None:
         """Act as if this process had died for this one conversation."""
+        log_exception("conversation failed", error, agent=self.key[0], conversation=self.key[1])
+        self.faults += 1
+        self.used = self.node.now()
+        self.shunned_until = self.used + min(MAX_FAULT_PAUSE, self.faults / 4)
         if self.epoch:
             self.node.release({self.key: self.epoch})
         self._forget()
         self.core = Conversation(*self.key, self.agent.policy)
         self._attempts.cancel_all()
+        self.dismiss()
+
+    def dismiss(self) -> None:
         for outlet in self.outlets.values():
             outlet.close("restart")
         self._notify()

@@ -15,6 +15,8 @@ from perdure.adapters.telemetry import log
 SOCKET_VARIABLE = "PERDURE_LISTENING_FD"
 REFUSED = (1, 2)
 """Exit statuses of a worker that could not start. Starting it again would only repeat the message."""
+REFUSED_PAUSE = 1.0
+"""But a replacement may only have found the store down, which is no reason to stop the workers that still run."""
 
 
 def inherited_socket() -> socket.socket | None:
@@ -40,6 +42,8 @@ def supervise(listener: socket.socket, workers: int, environment: Mapping[str, s
     status: int | None = None
 
     def start() -> None:
+        if status is not None:
+            return
         # Its own session keeps a terminal's Ctrl-C from reaching it twice.
         worker = subprocess.Popen(
             command, stdin=subprocess.PIPE, env=env, pass_fds=[listener.fileno()], start_new_session=True
@@ -51,6 +55,7 @@ def supervise(listener: socket.socket, workers: int, environment: Mapping[str, s
     def stop(code: int) -> None:
         nonlocal status
         status = code if status is None else status
+        listener.close()  # or new connections would wait in its queue for as long as the handover lasts
         for pid in running:
             os.kill(pid, signal.SIGTERM)
 
@@ -58,6 +63,7 @@ def supervise(listener: socket.socket, workers: int, environment: Mapping[str, s
         signal.signal(number, lambda *_: stop(0))
     for _ in range(workers):
         start()
+    originals = set(running)
     while running:
         pid = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT).si_pid  # type: ignore[union-attr]
         worker = running.pop(pid)
@@ -66,11 +72,11 @@ def supervise(listener: socket.socket, workers: int, environment: Mapping[str, s
             from prometheus_client import multiprocess
 
             multiprocess.mark_process_dead(pid, env["PROMETHEUS_MULTIPROC_DIR"])  # type: ignore[no-untyped-call]
-        if worker.returncode in REFUSED:
+        refused = worker.returncode in REFUSED
+        if refused and (pid in originals or not running):
             stop(worker.returncode)
         elif status is None:
             log(logging.WARNING, "worker died", worker=pid, status=worker.returncode)
-            time.sleep(pause)
-            if status is None:
-                start()
+            time.sleep(REFUSED_PAUSE if refused else pause)
+            start()
     return status or 0

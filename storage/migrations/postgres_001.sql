@@ -16,7 +16,9 @@ CREATE TABLE perdure.conversations (
     status text NOT NULL DEFAULT 'empty',
     floor bigint NOT NULL DEFAULT 0,
     updated_at timestamptz NOT NULL DEFAULT now(),
-    swept boolean NOT NULL DEFAULT true,  -- nothing more can expire until the status or the floor changes
+    -- The oldest change that no sweep has covered, and the floor as it then stood. Null: nothing more can expire.
+    marked_at timestamptz,
+    marked_floor bigint NOT NULL DEFAULT 0,
     owner integer,
     epoch bigint NOT NULL DEFAULT 0,
     -- These two expose a statement that arrives late, after its sender gave up on it and went on.
@@ -26,7 +28,7 @@ CREATE TABLE perdure.conversations (
 ) WITH (fillfactor = 80);
 CREATE INDEX running ON perdure.conversations (agent) WHERE status = 'running';
 CREATE INDEX listed ON perdure.conversations (agent, name) WHERE status <> 'empty';
-CREATE INDEX unswept ON perdure.conversations (updated_at) WHERE NOT swept;
+CREATE INDEX unswept ON perdure.conversations (marked_at) WHERE marked_at IS NOT NULL;
 
 CREATE TABLE perdure.log (
     conversation bigint NOT NULL,
@@ -179,7 +181,9 @@ BEGIN
             floor = coalesce(change.floor, floor),
             updated_at = CASE WHEN change.status IS NULL AND change.floor IS NULL THEN updated_at
                 ELSE clock_timestamp() END,
-            swept = swept AND change.status IS NULL AND change.floor IS NULL,
+            marked_at = CASE WHEN change.status IS NULL AND change.floor IS NULL THEN marked_at
+                ELSE coalesce(marked_at, clock_timestamp()) END,
+            marked_floor = CASE WHEN marked_at IS NULL THEN coalesce(change.floor, floor) ELSE marked_floor END,
             sealed = coalesce(
                 change.last, greatest(sealed, (SELECT max(seq) FROM perdure.log WHERE conversation = change.id))
             ),
@@ -230,9 +234,10 @@ DECLARE
 BEGIN
     PERFORM perdure.sign(node);
     FOR due IN
-        SELECT id, CASE WHEN status IN ('running', 'waiting') THEN floor ELSE 1::bigint << 62 END AS below
-        FROM perdure.conversations WHERE NOT swept AND updated_at <= before
-        ORDER BY updated_at LIMIT 128 FOR NO KEY UPDATE SKIP LOCKED
+        SELECT id, CASE WHEN updated_at > before THEN marked_floor
+            WHEN status IN ('running', 'waiting') THEN floor ELSE 1::bigint << 62 END AS below
+        FROM perdure.conversations WHERE marked_at <= before
+        ORDER BY marked_at LIMIT 128 FOR NO KEY UPDATE SKIP LOCKED
     LOOP
         total := coalesce(total, 0);
         DELETE FROM perdure.log WHERE conversation = due.id AND seq = ANY (ARRAY(
@@ -241,7 +246,9 @@ BEGIN
         GET DIAGNOSTICS deleted = ROW_COUNT;
         total := total + deleted;
         EXIT WHEN total = most;
-        UPDATE perdure.conversations SET swept = true WHERE id = due.id;
+        UPDATE perdure.conversations SET marked_at = CASE WHEN updated_at > before THEN updated_at END,
+            marked_floor = floor
+        WHERE id = due.id;
     END LOOP;
     RETURN total;
 END $$;

@@ -9,13 +9,15 @@ CREATE TABLE conversations (
     status TEXT NOT NULL DEFAULT 'empty',
     floor INTEGER NOT NULL DEFAULT 0,
     updated_at REAL NOT NULL DEFAULT 0,
-    swept INTEGER NOT NULL DEFAULT 1,  -- nothing more can expire until the status or the floor changes
+    -- The oldest change that no sweep has covered, and the floor as it then stood. Null: nothing more can expire.
+    marked_at REAL,
+    marked_floor INTEGER NOT NULL DEFAULT 0,
     filed INTEGER NOT NULL DEFAULT 0,  -- its rows in journal entries up to this position are already in the log
     UNIQUE (agent, name)
 );
 CREATE INDEX running ON conversations (agent, name) WHERE status = 'running';
 CREATE INDEX listed ON conversations (agent, name) WHERE status <> 'empty';
-CREATE INDEX unswept ON conversations (updated_at) WHERE NOT swept;
+CREATE INDEX unswept ON conversations (marked_at) WHERE marked_at IS NOT NULL;
 
 -- Not WITHOUT ROWID: there, every search that passes a large row reads all of it.
 CREATE TABLE log (

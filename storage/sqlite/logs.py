@@ -157,7 +157,9 @@ class Logs:
         journal.file([(owned.id, journal.unfiled.get(owned.id, []) + rows) for _, owned, rows, _ in writes])
         run_many(
             "UPDATE conversations SET status = coalesce(column2, status), floor = coalesce(column3, floor), "
-            "updated_at = column4, swept = 0 FROM {given} WHERE id = column1",
+            "updated_at = column4, marked_at = coalesce(marked_at, column4), "
+            "marked_floor = iif(marked_at IS NULL, coalesce(column3, floor), marked_floor) "
+            "FROM {given} WHERE id = column1",
             [(owned.id, a.status, a.floor, now) for _, owned, _, a in writes if a.status or a.floor is not None],
         )
         run_many(
@@ -209,15 +211,17 @@ class Logs:
     def sweep(self, before: float) -> int | None:
         """Expire one bounded batch and return the count of rows, or None if nothing is left to do."""
         due = self._database.select(
-            "id, iif(status IN ('running', 'waiting'), floor, 1 << 62)",
-            "(SELECT * FROM conversations INDEXED BY unswept WHERE NOT swept AND updated_at <= ? "
-            "ORDER BY updated_at LIMIT ?)",
+            "id, CASE WHEN in_use THEN marked_floor WHEN status IN ('running', 'waiting') THEN floor ELSE 1 << 62 END, "
+            "in_use",
+            "(SELECT *, updated_at > ? AS in_use FROM conversations INDEXED BY unswept WHERE marked_at <= ? "
+            "ORDER BY marked_at LIMIT ?)",
+            before,
             before,
             SWEEP_CONVERSATIONS,
         )
         if not due:
             return None
-        if any(id in self._journal.unfiled for id, _ in due):
+        if any(id in self._journal.unfiled for id, *_ in due):
             self._journal.file_all()
         with self._database.transaction():
             [(changes,)] = self._database.run("SELECT total_changes()")
@@ -228,7 +232,11 @@ class Logs:
             )
             deleted: int = self._database.run("SELECT total_changes()")[0][0] - changes
             if deleted < SWEEP_ROWS:
-                self._database.run_many("UPDATE conversations SET swept = 1 FROM {given} WHERE id = column1", due)
+                self._database.run_many(
+                    "UPDATE conversations SET marked_at = iif(column3, updated_at, NULL), marked_floor = floor "
+                    "FROM {given} WHERE id = column1",
+                    due,
+                )
         return deleted
 
     def conversations(self, agent: str | None, after: Key | None, limit: int) -> list[Summary]:
