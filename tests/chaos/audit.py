@@ -1,0 +1,90 @@
+"""Compares what viewers saw, what the store holds and what the tools did."""
+
+from collections import Counter, defaultdict
+from itertools import pairwise
+from typing import NamedTuple
+
+from attrs import Factory, define
+
+STEP_TOKENS = 25
+
+
+class Token(NamedTuple):
+    order: str
+    """The user's message, which names the turn."""
+    step: int
+    place: int
+    pid: int
+    call: int
+
+    def __str__(self):
+        return "/".join(map(str, self))
+
+    @classmethod
+    def parse(cls, word):
+        order, *numbers = word.split("/")
+        return cls(order, *map(int, numbers))
+
+
+class Fault(NamedTuple):
+    kind: str
+    at: float
+    pid: int | None
+
+
+@define
+class Viewing:
+    """What one connection was shown of one reply, from the reply's start."""
+
+    tokens: list[Token] = Factory(list)
+    times: list[float] = Factory(list)
+    ended: bool = False
+    _rest: str = ""
+
+    def add(self, delta, now):
+        *words, self._rest = (self._rest + delta).split(" ")
+        self.tokens += map(Token.parse, words)
+        self.times += [now] * len(words)
+
+
+def count_tokens(replies, viewings):
+    """(lost, duplicated). `replies` has the stored tokens of each turn that completed."""
+    lost = duplicated = 0
+    for tokens in replies.values():
+        places = Counter((token.step, token.place) for token in tokens)
+        steps = max([2, *(token.step + 1 for token in tokens)])
+        lost += sum((step, place) not in places for step in range(steps) for place in range(STEP_TOKENS))
+        duplicated += len(tokens) - len(places)
+    for viewing in viewings:
+        if not viewing.tokens or (stored := replies.get(viewing.tokens[0].order)) is None:
+            continue
+        seen = list(dict.fromkeys(viewing.tokens))
+        duplicated += len(viewing.tokens) - len(seen)
+        due = stored if viewing.ended else stored[: len(seen)]
+        lost += max(len(set(seen) - set(due)), len(set(due) - set(seen)), seen != due)
+    return lost, duplicated
+
+
+def count_repeats(effects):
+    return len(effects) - len(set(effects))
+
+
+def failover_gaps(viewings, faults):
+    """By kind of fault: the silences within a step that viewers sat through without losing their connection.
+
+    One counts if the model call changed across it, or Postgres restarted in it.
+    """
+    gaps = defaultdict(list)
+    for viewing in viewings:
+        for (before, start), (after, end) in pairwise(zip(viewing.tokens, viewing.times, strict=True)):
+            moved = (before.pid, before.call) != (after.pid, after.call)
+            if before.step != after.step or start == end or (not moved and end - start < 0.15):
+                continue
+            causes = [fault for fault in faults if fault.pid == before.pid and fault.at < end][-1:] if moved else []
+            # The last token before a restart may have been stored while Postgres was already on its way down.
+            causes += [f for f in faults if f not in causes and start - 0.1 * (f.pid is None) < f.at < end]
+            if moved or any(fault.pid is None for fault in causes):
+                gaps[causes[0].kind if len(causes) == 1 else "several at once" if causes else "no fault"].append(
+                    end - start
+                )
+    return gaps

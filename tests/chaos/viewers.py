@@ -1,0 +1,84 @@
+"""Each conversation's two clients. Both come back on any node when their link breaks."""
+
+import asyncio
+import itertools
+import json
+import time
+from contextlib import suppress
+
+import httpx2
+import websockets
+
+from tests.chaos.audit import Viewing
+from tests.support.tab import user
+
+RETRY = 0.1
+
+
+class Audience:
+    def __init__(self, nodes, random):
+        self.viewings = []
+        self.orders = []
+        self.leaving = False
+        self.busiest = None
+        """The process that made the latest token."""
+        self._nodes = nodes
+        self._random = random
+
+    async def talk(self, conversation):
+        """Send one message after another over HTTP, and read each reply as an event stream."""
+        await asyncio.sleep(self._random.uniform(0, 3))
+        async with httpx2.AsyncClient(trust_env=False, verify=False, timeout=None) as http:
+            for number in itertools.takewhile(lambda _: not self.leaving, itertools.count()):
+                self.orders.append(order := f"{conversation}-{number}")
+                await self._turn(http, conversation, order)
+
+    async def _turn(self, http, conversation, order):
+        method, path, body = "POST", "", {"id": conversation, "messages": [user(order)], "trigger": "submit-message"}
+        while True:
+            url = f"{self._random.choice(self._nodes).url}/api/chaos/chat{path}"
+            with suppress(httpx2.TransportError):
+                async with http.stream(method, url, json=body) as response:
+                    assert response.status_code in (200, 503), (response.status_code, await response.aread())
+                    if response.status_code == 200:
+                        method, path, body, viewing = "GET", f"/{conversation}/stream", None, self._viewing()
+                        async for line in response.aiter_lines():
+                            if line == "data: [DONE]":
+                                viewing.ended = True
+                                return
+                            if line.startswith("data: "):
+                                self._take(viewing, line[6:])
+            await asyncio.sleep(RETRY)
+
+    async def watch(self, conversation):
+        """A tab that only watches, over a WebSocket."""
+        while True:
+            url = f"{self._random.choice(self._nodes).ws_url}/agents/chaos/{conversation}"
+            with suppress(OSError, websockets.WebSocketException):
+                async with websockets.connect(url, proxy=None, max_size=None, close_timeout=0) as socket:
+                    await self._listen(socket)
+            await asyncio.sleep(RETRY)
+
+    async def _listen(self, socket):
+        viewings = {}
+        async for message in socket:
+            frame = json.loads(message)
+            if frame["type"] == "cf_agent_stream_resuming":
+                viewings.pop(frame["id"], None)
+                await socket.send(json.dumps({"type": "cf_agent_stream_resume_ack", "id": frame["id"]}))
+            elif frame["type"] == "cf_agent_use_chat_response":
+                if frame["id"] not in viewings:
+                    viewings[frame["id"]] = self._viewing()
+                if frame["done"]:
+                    viewings.pop(frame["id"]).ended = frame["outcome"] != "recovering"
+                elif frame["body"]:
+                    self._take(viewings[frame["id"]], frame["body"])
+
+    def _viewing(self):
+        self.viewings.append(Viewing())
+        return self.viewings[-1]
+
+    def _take(self, viewing, line):
+        if (chunk := json.loads(line))["type"] == "text-delta":
+            viewing.add(chunk["delta"], time.monotonic())
+            self.busiest = viewing.tokens[-1].pid if viewing.tokens else self.busiest
