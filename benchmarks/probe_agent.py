@@ -1,13 +1,15 @@
 """The agent that the probe drives. Like the peer's, its model reads a script from the user's message."""
 
 import json
-import re
 from functools import cache
+from urllib.parse import urlencode, urlsplit
 
-import httpx2
+import anyio
 
 from perdure.adapters import Agent, tool
 from perdure.adapters.models import Call, ModelRequest, Pause, ScriptedModel
+
+RETRIES = 2
 
 
 @cache
@@ -15,29 +17,30 @@ def tokens(count: int) -> str:
     return "".join(f"w{i} " for i in range(count))
 
 
-@cache
-def client() -> httpx2.AsyncClient:
-    return httpx2.AsyncClient(trust_env=False, verify=False, timeout=60)  # the probe's ledger is plain HTTP
+async def tell(report: str, **query: object) -> None:
+    """A GET to the probe's ledger. Loading an HTTP client would count toward the time that recovery takes."""
+    url = urlsplit(report)
+    async with await anyio.connect_tcp(url.hostname, url.port) as stream:
+        await stream.send(f"GET {url.path}?{urlencode(query)} HTTP/1.0\r\n\r\n".encode())
+        await stream.receive()
 
 
 @tool
 async def effect(report: str) -> str:
-    """Tell the probe that the side effect happened."""
-    return (await client().get(report, params={"event": "effect"})).text
+    """Have a side effect."""
+    await tell(report, event="effect")
+    return "ok"
 
 
 async def follow_script(request: ModelRequest) -> list[str | Pause] | Call:
     script = json.loads(request.user_text)
     if report := script.get("report"):
-        await client().get(report, params={"event": "model", "from": len(re.findall(r"w\d+", request.prefix))})
-    results = [part["state"] for message in request.reply for part in message["parts"] if "toolCallId" in part]
-    if (
-        "tool" in script
-        and not any(not script["tool"].get("retry") or state == "output-available" for state in results)
-        and len(results) < 3
-    ):
-        return Call("effect", {"report": report})
-    return [tokens(script["tokens"]), Pause(script.get("holdMs", 0) / 1000)]
+        await tell(report, event="model", **{"from": len(request.prefix.split())})
+    if "tool" in script:
+        states = [part["state"] for message in request.reply for part in message["parts"] if "toolCallId" in part]
+        if not states or (script["tool"].get("retry") and "output-available" not in states and len(states) <= RETRIES):
+            return Call("effect", {"report": report})
+    return [tokens(script["tokens"]), *([Pause(script["holdMs"] / 1000)] if "holdMs" in script else [])]
 
 
 class ProbeModel:

@@ -27,6 +27,8 @@ async def serve_connection(app: ASGIApp, link: Link, client: Any, server: Any, k
                 request = await _next_event(http, link)
             if not isinstance(request, h11.Request):
                 return
+            if not all(value.isascii() for name, value in request.headers if name == b"host"):
+                raise h11.RemoteProtocolError("the Host header is not ASCII")
             scope = _scope(request, client, server)
             if (b"upgrade", b"websocket") in ((name, value.lower()) for name, value in request.headers):
                 link.unread = _as_bytes(request) + http.trailing_data[0]

@@ -27,9 +27,9 @@ async def serve(app: App, listen: Callable[[], socket.socket]) -> None:
     """Run the app. `listen` is called once the store is open, so a port that answers means a working server."""
     connections: set[Link] = set()
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
-        async with app.lifespan():
+        async with app.runtime:
             listener = trio.SocketListener(trio.socket.from_stdlib_socket(listen()))
-            gc.freeze()  # what start-up loaded is never garbage, so full collections need not walk it
+            _calm_the_collector()
             async with trio.open_nursery() as handlers:
                 async with trio.open_nursery() as accepting:
                     accept = partial(trio.serve_listeners, handler_nursery=handlers)
@@ -42,6 +42,13 @@ async def serve(app: App, listen: Callable[[], socket.socket]) -> None:
                     while any(link.backlog for link in connections) or app.runtime.node.watched:
                         await trio.sleep(0.005)
                 handlers.cancel_scope.cancel()
+
+
+def _calm_the_collector() -> None:
+    """A group commit holds thousands of short-lived objects at once, which by default sets off collection after
+    collection: a fifth of the CPU, and pauses that every viewer sees. What start-up loaded is never garbage."""
+    gc.freeze()
+    gc.set_threshold(50_000, 10, 10)
 
 
 async def _contained(app: App, connections: set[Link], stream: trio.SocketStream) -> None:

@@ -15,6 +15,7 @@ from perdure.adapters.hooks import Access, Hook
 from perdure.adapters.runtime.runtime import DEFAULT_STORE, Runtime
 from perdure.adapters.web.access import Gate
 from perdure.adapters.web.routes import Routes, json_response
+from perdure.adapters.web.signals import on_shutdown_signal
 from perdure.core.policy import check_count, check_seconds
 from perdure.core.text import dumps
 from perdure.core.wire.requests import BadRequest
@@ -61,7 +62,8 @@ class App:
     async def lifespan(self, _host: object = None) -> AsyncIterator[None]:
         """Runs the runtime. Pass it to the FastAPI or Starlette app that mounts this one."""
         async with self.runtime:
-            yield
+            with on_shutdown_signal(self.runtime.hand_over):
+                yield
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
