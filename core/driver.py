@@ -316,7 +316,7 @@ def _left_to_a_person(turn: Turn) -> list[r.Call]:
             continue
         call = r.Call(part["toolCallId"], tool_name(part), dumps(part.get("input")).decode(), "client")
         if part["state"] == "approval-requested":
-            calls.append(structs.replace(call, runner="producer", approval=part["approval"]["id"]))
+            calls.append(structs.replace(call, runner="producer", approval=str(part["approval"]["id"])))
         elif part["state"] == "input-available":
             calls.append(call)
     return calls[::-1]

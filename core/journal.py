@@ -51,7 +51,9 @@ class Journal:
         self._pack_seq = self._pack_offset = 0
 
     def write(self, record: r.Record) -> None:
-        append = self._add_row(True, dumps(record))
+        # What is applied is what a later process will read. A record that would not load again is never stored.
+        record, _ = r.parse_row(body := dumps(record))
+        append = self._add_row(True, body)
         self._pack_seq = 0
         self._apply(self.head, record)
         if isinstance(record, r.Began):
