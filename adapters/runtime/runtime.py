@@ -98,8 +98,12 @@ class Runtime:
             self._node = node = Node(self.agents, store, tasks, self.metrics)
             try:
                 node.start(idle=self._idle, retention=self._retention)
-                for warm in (model.warm for model in models if hasattr(model, "warm")):  # type: ignore[union-attr]
-                    node.spawn("loading a model's SDK", partial(anyio.to_thread.run_sync, warm, abandon_on_cancel=True))
+                # Now, so that taking over another node's turns does not have to wait for an import.
+                warmers = [model.warm for model in models if hasattr(model, "warm")]  # type: ignore[union-attr]
+                if tools := [tool for agent in self.agents.values() for tool in agent.tools.values()]:
+                    warmers.append(lambda: [tool.schema for tool in tools])
+                for warm in warmers:
+                    node.spawn("warming up", partial(anyio.to_thread.run_sync, warm, abandon_on_cancel=True))
                 yield
                 await self.hand_over()
                 for close in (model.aclose for model in models if hasattr(model, "aclose")):  # type: ignore[union-attr]
