@@ -11,7 +11,7 @@ from msgspec import UNSET, UnsetType
 from perdure.adapters.models.model import Model
 from perdure.adapters.tools import Tool
 from perdure.core import state
-from perdure.core.codecs import Partial
+from perdure.core.codecs import Codec, Partial
 from perdure.core.codecs.codec import Outcome
 from perdure.core.codecs.draft import parsed
 from perdure.core.commands import StartAttempt
@@ -40,11 +40,14 @@ class Turn:
         self,
         agent: str,
         conversation: str,
+        codec: Codec,
         attempt: StartAttempt,
         run_tool: Callable[[Tool, Mapping[str, Any], str], Awaitable[Any]],
     ) -> None:
         self.agent = agent
         self.conversation = conversation
+        self.codec = codec
+        """Writes chunks of the agent's vocabulary."""
         self.id = attempt.turn.turn
         """Also the id of the reply."""
         self.attempt = attempt.number

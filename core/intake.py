@@ -75,6 +75,8 @@ class Intake:
                         raise ValueError(f"a chunk is about the tool call {id!r}, which the reply does not have")
                     else:
                         self._known.add(id)
+                        if role is Role.RESULT:
+                            self._settled.add(id)
                         yield chunk
 
     def _introduces(self, chunk: Chunk, id: str) -> bool:

@@ -3,19 +3,24 @@
 A seam holds output back only while it could still be an echo or a fresh start, so a good join shows at once.
 """
 
+from collections.abc import Iterator
 from typing import Literal, TypeAlias
 
 from attrs import frozen
 
 ANCHOR_CHARS = 24
-OPENING_CHARS = 16
-"""Text that repeats this much of the prefix's start has opened the answer afresh."""
+OPENING_BYTES = 16
+"""Text that repeats this much of the prefix's start has opened the answer afresh. A Chinese character counts three."""
 ECHO_CHARS = 16
 """A shorter repeat of the prefix's end could as well be the text going on."""
 WINDOW_CHARS = 64
 """How far into a new sentence a fresh opening is looked for, behind words such as "Sure! Here it is again"."""
 AMBIGUOUS_CHARS = 4
 """A prefix this short cannot be told from its own continuation."""
+
+_END_TAG = "</cut>"
+_LEADS_ON = ",:;(，：；、（"
+_SENTENCE_ENDS = ".!?。！？"
 
 
 @frozen
@@ -58,8 +63,12 @@ def anchor_note(anchor: str) -> str:
     return (
         "Your last message was cut off. Write the rest of it. Begin by repeating, character for character, the text "
         "between the tags below, which is where it stopped, and carry straight on from there. Do not write the tags, "
-        f"start over, apologise or comment.\n<cut>{anchor}</cut>"
+        f"start over, apologise or comment.\n<cut>{anchor}{_END_TAG}"
     )
+
+
+def _opening(text: str, size: int) -> str:
+    return text[:size].encode()[:size].decode(errors="ignore")
 
 
 class Seam:
@@ -92,18 +101,19 @@ class Seam:
             return Undecided() if body.startswith(said) or self.anchor.startswith(said) else Misfit()
         if said and not ended and body.startswith(said):
             return Undecided()
-        if said and (at := body.rfind(said[:ECHO_CHARS])) > 0 and self._may_echo(at):
-            echo = body[at:]
+        for echo in self._possible_echoes(said):
             if said.startswith(echo):
                 return self._go_on(said[len(echo) :], ended)
             if echo.startswith(said) and not ended:
                 return Undecided()
         return self._go_on(self._held, ended)
 
-    def _may_echo(self, at: int) -> bool:
-        """Whether the prefix's end, from `at`, is long and distinct enough that a repeat of it must be an echo."""
-        echo = self._body[at:]
-        return ECHO_CHARS <= len(echo) <= 4 * WINDOW_CHARS and self._body.find(echo[:ECHO_CHARS]) == at
+    def _possible_echoes(self, said: str) -> Iterator[str]:
+        """Ends of the prefix that begin as `said` does, and are so long and distinct that a repeat is an echo."""
+        body, start = self._body, said[:ECHO_CHARS]
+        for at in range(max(1, len(body) - 4 * WINDOW_CHARS), len(body) - ECHO_CHARS + 1):
+            if body.startswith(start, at) and body.find(body[at : at + ECHO_CHARS]) == at:
+                yield body[at:]
 
     def _go_on(self, rest: str, ended: bool) -> Verdict:
         """Judge what follows any echo."""
@@ -112,20 +122,30 @@ class Seam:
             if not ended:
                 return Undecided()
             # A model that only parrots the anchor of an unfinished sentence has not finished it.
-            return Misfit() if self.anchor and (last.isalnum() or last in ",，") else Joined(self._past_gap(rest))
-        glued = words == rest and (self._trimmed or not self._gap)
-        if glued and words[0].isupper() and (last.islower() or last == ",") and (self._gap or not self.anchor):
+            return Misfit() if self.anchor and (last.isalnum() or last in _LEADS_ON) else Joined(self._past_gap(rest))
+        glued = words == rest and (self._trimmed or not self._gap) and (self._gap or not self.anchor)
+        if glued and words[0].isupper() and (last.islower() or last in ",.!?:;"):
             return Misfit()
-        opening = self._body[:OPENING_CHARS]
-        if self._body.count(opening) == 1:  # text that keeps repeating its opening may do so again
-            if words.startswith(opening):
-                return Misfit()
-            new_sentence = words[0].isalpha() and not words[0].islower()
-            if new_sentence and len(opening) == OPENING_CHARS and opening in words[: WINDOW_CHARS + OPENING_CHARS]:
-                return Misfit()
-            if not ended and (opening.startswith(words) or (new_sentence and len(words) < WINDOW_CHARS + len(opening))):
-                return Undecided()
-        return Joined(self._past_gap(rest))
+        if self.anchor and words.startswith(_END_TAG):
+            return Misfit()
+        if self.anchor and _END_TAG.startswith(words) and not ended:
+            return Undecided()
+        return self._fresh_start(words, ended) or Joined(self._past_gap(rest))
+
+    def _fresh_start(self, words: str, ended: bool) -> Misfit | Undecided | None:
+        """Whether `words` open the answer again, at once or behind a courtesy, or may yet turn out to."""
+        body = self._body
+        # A model that has repeated the anchor knows where it is, so its new sentences get more benefit of the doubt.
+        later = _opening(body, 2 * OPENING_BYTES if self.anchor else OPENING_BYTES)
+        at_once = later if body[-1] in _SENTENCE_ENDS or "\n" in self._gap else _opening(body, OPENING_BYTES)
+        if body.count(at_once) > 1 or not any(map(str.isalnum, at_once)):
+            return None  # text that keeps repeating its opening may do so again, and mere markup says nothing
+        new_sentence = words[0].isalpha() and not words[0].islower() and len(body.encode()) >= OPENING_BYTES
+        window = WINDOW_CHARS + len(later)
+        if words.startswith(at_once) or (new_sentence and later in words[:window]):
+            return Misfit()
+        undecided = at_once.startswith(words) or (new_sentence and len(words) < window)
+        return Undecided() if undecided and not ended else None
 
     def _past_gap(self, rest: str) -> str:
         """`rest` without the whitespace that the prefix already ends in."""

@@ -25,6 +25,11 @@ def check_seconds(name: str, value: object) -> None:
         raise ValueError(f"{name} must be a number of seconds above 0, not {value!r}")
 
 
+def check_choice(name: str, value: object, literal: object) -> None:
+    if value not in (choices := get_args(literal)):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
 def _count(_: object, attribute: "Attribute[Any]", value: object) -> None:
     check_count(attribute.name, value)
 
@@ -34,8 +39,7 @@ def _seconds(_: object, attribute: "Attribute[Any]", value: object) -> None:
 
 
 def _choice(_: object, attribute: "Attribute[Any]", value: object) -> None:
-    if value not in (choices := get_args(attribute.type)):
-        raise ValueError(f"{attribute.name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    check_choice(attribute.name, value, attribute.type)
 
 
 @frozen(kw_only=True)

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from typing import Generic, Literal, TypeVar
 
-from perdure.core.policy import OnToolError, check_count
+from perdure.core.policy import OnToolError, check_choice, check_count
 
 K = TypeVar("K", bound=Hashable)
 
@@ -25,6 +25,7 @@ class Scheduler(Generic[K]):
 
     def __init__(self, limit: int | None = None, on_error: OnToolError = "stop") -> None:
         check_concurrency(limit)
+        check_choice("on_tool_error", on_error, OnToolError)
         self.limit = limit
         self.stops_on_error = on_error == "stop"
         self._queue: dict[K, bool] = {}  # each call, and whether it awaits approval

@@ -105,7 +105,14 @@ class Endpoint:
             send, request["body"] = client.post, loads(dumps(body))  # Azure's client routes by the body's model
         else:
             send, request["content"] = client.post, dumps(body)
-        response: httpx2.Response = await send(path, **request)
+        response: httpx2.Response
+        try:
+            response = await send(path, **request)
+        except Exception as error:
+            if not isinstance(error.__cause__, httpx2.RemoteProtocolError | httpx2.ReadError | httpx2.WriteError):
+                raise
+            # A server may close a kept connection just as it is used again. llama.cpp does after each stream.
+            response = await send(path, **request)
         return response
 
     def _failure(self, error: Exception) -> ModelError | None:

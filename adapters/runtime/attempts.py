@@ -96,7 +96,8 @@ class Attempts:
         return self._settings[submitted.turn]
 
     def _turn(self, command: c.StartAttempt) -> Turn:
-        return Turn(*self._room.key, command, partial(self.tools.effect, command.attempt))
+        room = self._room
+        return Turn(*room.key, room.agent.policy.codec, command, partial(self.tools.effect, command.attempt))
 
     async def _run(self, command: c.StartAttempt, scope: anyio.CancelScope, feed: Feed) -> None:
         room, id, now = self._room, command.attempt, self._room.node.now
