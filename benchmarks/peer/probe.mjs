@@ -10,8 +10,8 @@ import { parseArgs } from "node:util";
 import WebSocket from "ws";
 
 const defaults = { url: "", path: "/agents/chat", cmd: "", pid: "", via: "raw", runs: "5", tokens: "",
-  rate: "50", conns: "50", at: "mid", ledger: "18901", budget: "55", log: "" };
-const flags = ["no-client", "retry", "trace"];
+  rate: "50", conns: "50", at: "mid", ledger: "18901", budget: "55", log: "", vocabulary: "ai-sdk", watch: "", bytes: "2" };
+const flags = ["no-client", "retry", "trace", "sse"];
 const { values: o, positionals: [mode] } = parseArgs({ allowPositionals: true, options: Object.fromEntries([
   ...Object.entries(defaults).map(([k, v]) => [k, { type: "string", default: v }]),
   ...flags.map((k) => [k, { type: "boolean" }])]) });
@@ -78,25 +78,48 @@ async function ledger() {
 }
 
 // ---- one tab ----
+const TEXT_DELTAS = new Set(["text-delta", "TEXT_MESSAGE_CONTENT", "text_delta"]);
+const userMessage = (text) => ({ id: randomUUID(), role: "user", parts: [{ type: "text", text }] });
 class Tab {
   frames = 0; bytes = 0; chunks = 0; idx = []; times = []; acked = new Set();
-  static async open(room = randomUUID(), resume = false) {
+  static async open(room = randomUUID(), resume = false, origin = base.origin) {
     const t = new Tab();
     t.room = room; t.began = now();
-    t.ws = new WebSocket(`${base.origin.replace("http", "ws")}${o.path}/${room}`, { perMessageDeflate: false });
+    if (o.sse) return t;
+    t.ws = new WebSocket(`${origin.replace("http", "ws")}${o.path}/${room}`, { perMessageDeflate: false });
     t.ws.on("message", (d) => t.receive(d)).on("error", () => {}).on("close", () => (t.closed = true));
     await once(t.ws, "open");
     if (resume) t.send({ type: "cf_agent_stream_resume_request" });
     return t;
   }
   send(x) { this.ws.send(JSON.stringify(x)); }
-  ask(script) {
+  ask(script, history = []) {
     const text = JSON.stringify({ ...script, ...(o.via === "sdk" && { via: "sdk" }) });
-    const messages = [{ id: randomUUID(), role: "user", parts: [{ type: "text", text }] }];
+    const messages = [...history, userMessage(text)];
     this.id = randomUUID(); this.asked = now();
+    if (o.sse) return this.post(messages, text);
     this.send({ type: "cf_agent_use_chat_request", id: this.id,
       init: { method: "POST", body: JSON.stringify({ messages, trigger: "submit-message" }) } });
     return this;
+  }
+  post(messages, text) {
+    const [route, body] = o.vocabulary === "ag-ui"
+      ? ["ag-ui", { threadId: this.room, runId: this.id, messages: [{ id: randomUUID(), role: "user", content: text }] }]
+      : ["chat", { id: this.room, messages, trigger: "submit-message" }];
+    let rest = "";
+    http.request(`${base.origin}/api/chat/${route}`, { method: "POST" }, (res) => res.setEncoding("utf8").on("data", (data) => {
+      const t = now(), lines = (rest + data).split("\n");
+      rest = lines.pop();
+      for (const line of lines) if (line.startsWith("data: {")) this.chunk(JSON.parse(line.slice(6)), t);
+    }).on("end", () => (this.done = now()))).end(JSON.stringify(body));
+    return this;
+  }
+  chunk(c, t) {
+    this.chunks++;
+    const event = c.assistantMessageEvent ?? c;
+    // A delta may hold several tokens: a server is free to coalesce.
+    if (TEXT_DELTAS.has(event.type)) for (const w of event.delta.split(" ")) if (w) { this.idx.push(+w.slice(1)); this.times.push(t); }
+    this.onChunk?.(c);
   }
   receive(data) {
     const t = now(), f = JSON.parse(data);
@@ -108,19 +131,13 @@ class Tab {
     }
     if (f.type !== "cf_agent_use_chat_response") return;
     if (f.error) this.error = f.body;
-    else if (f.body) {
-      const c = JSON.parse(f.body);
-      this.chunks++;
-      // A delta may hold several tokens: a server is free to coalesce.
-      if (c.type === "text-delta") for (const w of c.delta.split(" ")) if (w) { this.idx.push(+w.slice(1)); this.times.push(t); }
-      this.onChunk?.(c);
-    }
+    else if (f.body) this.chunk(JSON.parse(f.body), t);
     if (f.replayComplete) this.caughtUp ??= t;
     if (f.done) this.done = t;
   }
   exact(n) { return this.idx.length === n && this.idx.every((v, i) => v === i); }
   async finish() { await until("done", () => this.done); this.close(); return this; }
-  close() { this.ws.terminate(); }
+  close() { this.ws?.terminate(); }
 }
 async function stored(room) {
   const messages = await (await fetch(`${base.origin}${o.path}/${room}/get-messages`)).json();
@@ -133,6 +150,13 @@ async function settle(room, n) { // the stored reply once it is complete, or as 
   return s;
 }
 const warm = async () => { for (let i = 0; i < 3; i++) await (await Tab.open()).ask({ tokens: 1000, rate: 0 }).finish(); };
+
+async function openMany(count, open = () => Tab.open()) {
+  const tabs = [];
+  while (tabs.length < count) tabs.push(...await Promise.all(
+    Array.from({ length: Math.min(25, count - tabs.length) }, (_, i) => open(tabs.length + i))));
+  return tabs;
+}
 
 const modes = {
   async *flat() {
@@ -151,26 +175,28 @@ const modes = {
       const t = await Tab.open(), connectMs = now() - t.began, out = { connectMs };
       for (const key of ["firstTurnMs", "secondTurnMs"]) {
         await sleep(30);
-        t.times = []; t.done = undefined;
+        t.times = []; t.idx = []; t.done = undefined;
         t.ask({ tokens: 3, rate: 50 });
         await until("done", () => t.done);
         out[key] = t.times[0] - t.asked;
+        out.exact = (out.exact ?? true) && t.exact(3);
       }
       t.close();
       yield out;
     }
   },
   async *load() { // one run per invocation, so that RSS is that of a fresh server
-    const n = +o.tokens || 250, step = 1000 / o.rate, tabs = [];
+    const n = +o.tokens || 250, step = 1000 / o.rate;
     await warm();
     const idle = usage();
-    while (tabs.length < o.conns) tabs.push(...await Promise.all(
-      Array.from({ length: Math.min(25, o.conns - tabs.length) }, () => Tab.open())));
+    const senders = await openMany(+o.conns);
+    // With --watch, what is measured is a second tab of each conversation, on that server.
+    const tabs = o.watch ? await openMany(senders.length, (i) => Tab.open(senders[i].room, false, o.watch)) : senders;
     const u = usage(), self = process.cpuUsage(), t0 = now();
     for (const [i, t] of tabs.entries()) { // starts are spread over one second
       const wait = t0 + (i * 1000) / tabs.length - now();
       if (wait > 1) await sleep(wait);
-      t.ask({ tokens: n, rate: +o.rate });
+      t.asked = senders[i].ask({ tokens: n, rate: +o.rate }).asked;
     }
     while (left() > 4000 && !tabs.every((t) => t.done || t.closed)) await sleep(20);
     const wall = (now() - t0) / 1000, v = usage(), { user, system } = process.cpuUsage(self);
@@ -222,6 +248,7 @@ const modes = {
       Object.assign(out, { recovered: from, lost: Math.max(0, seen - from), portOpenMs: up.open - up.spawned, modelCalledMs: again().t - up.spawned });
       if (!out.unattended) {
         await until("last token", () => b.idx.includes(n - 1), 10000);
+        out.exact = b.exact(n);
         const first = b.times[b.idx.findIndex((i) => i >= from)];
         Object.assign(out, { restartToTokenMs: first - up.spawned, portToTokenMs: first - up.open });
       }
@@ -252,10 +279,69 @@ const modes = {
         toolParts: s.parts.filter((p) => p.toolCallId).map((p) => p.state + (p.errorText ? `: ${p.errorText}` : "")) };
     }
   },
+  async *viewers() { // --conns tabs watch one stream
+    const n = +o.tokens || 150, step = 1000 / o.rate;
+    await warm();
+    const owner = await Tab.open(), tabs = await openMany(+o.conns, () => Tab.open(owner.room)), u = usage();
+    await sleep(300);
+    owner.ask({ tokens: n, rate: +o.rate });
+    await until("done", () => tabs.every((t) => t.done || t.closed));
+    const lag = tabs.flatMap((t) => t.times.map((x, k) => x - owner.asked - t.idx[k] * step)), v = usage();
+    yield { conns: tabs.length, exact: tabs.filter((t) => t.exact(n)).length, lagP99: pct(lag, 0.99),
+      cpuPer1k: ((v.cpu - u.cpu) * 1000) / lag.length, peakRssMb: v.peak };
+  },
+  async *idle() { // --conns sockets, each in its own conversation
+    await warm();
+    const u = usage(), t0 = now(), tabs = await openMany(+o.conns), connectMs = (now() - t0) / tabs.length, v = usage();
+    await sleep(3000);
+    const t = await (await Tab.open()).ask({ tokens: 3, rate: 50 }).finish();
+    yield { conns: tabs.length, connectMs, kbEach: ((v.rss - u.rss) * 1024) / tabs.length, idleCores: (usage().cpu - v.cpu) / 3,
+      firstTokenMs: t.times[0] - t.asked, exact: t.exact(3) && tabs.every((tab) => !tab.closed) };
+  },
+  async *history() { // a turn in a chat of --conns messages
+    await warm();
+    const t = await Tab.open(), history = Array.from({ length: +o.conns }, (_, i) => userMessage(`Message ${i}. ${"Some words. ".repeat(15)}`));
+    t.send({ type: "cf_agent_chat_messages", messages: history });
+    const list = async () => (await fetch(`${base.origin}${o.path}/${t.room}/get-messages`)).json();
+    await until("the history", async () => (await list()).length === history.length || (await sleep(100)));
+    for (let r = 0; r < o.runs; r++) {
+      Object.assign(t, { times: [], idx: [], done: undefined }).ask({ tokens: 2000, rate: 0 }, await list());
+      await until("done", () => t.done);
+      yield { firstTokenMs: t.times[0] - t.asked, turnMs: t.done - t.asked, exact: t.exact(2000) };
+      await sleep(300);
+    }
+  },
+  async *recover() { // --conns unfinished turns at start-up
+    const l = await ledger(), tabs = await openMany(+o.conns);
+    for (const t of tabs) t.ask({ tokens: 20, rate: 0, holdMs: 600000, report: l.url(t.room) });
+    await until("all tokens", () => tabs.every((t) => t.exact(20)));
+    await kill();
+    const up = await start();
+    await until("every turn", () => l.events.length === 2 * tabs.length);
+    yield { conns: tabs.length, portToAllMs: l.events.at(-1).t - up.open, peakRssMb: usage().peak,
+      exact: l.events.slice(tabs.length).every((e) => +e.from === 20) };
+  },
+  async *calls() { // one step of --conns tool calls, each returning --bytes
+    await warm();
+    for (let r = 0; r < o.runs; r++) {
+      const t = await Tab.open();
+      let results = 0;
+      t.onChunk = (c) => { results += c.type === "tool-output-available" && c.output.length === +o.bytes; };
+      await t.ask({ tokens: 3, rate: 0, calls: +o.conns, bytes: +o.bytes }).finish();
+      yield { turnMs: t.done - t.asked, peakRssMb: usage().peak, exact: t.exact(3) && results === +o.conns };
+    }
+  },
+  async *startup() {
+    for (let r = 0; r < o.runs; r++) {
+      await kill();
+      const up = await start(), t = await (await Tab.open()).ask({ tokens: 3, rate: 0 }).finish();
+      yield { portOpenMs: up.open - up.spawned, firstTokenMs: t.times[0] - up.spawned, exact: t.exact(3) };
+    }
+  },
 };
 
-if (!modes[mode] || !o.url || (["kill", "tool"].includes(mode) && !o.cmd)) {
-  console.error(`usage: probe.mjs ${Object.keys(modes).join("|")} --url URL [--cmd CMD] (kill and tool need --cmd)`);
+if (!modes[mode] || !o.url || (["kill", "tool", "recover", "startup"].includes(mode) && !o.cmd)) {
+  console.error(`usage: probe.mjs ${Object.keys(modes).join("|")} --url URL [--cmd CMD] (modes that restart the server need --cmd)`);
   process.exit(2);
 }
 base = new URL(o.url);
