@@ -25,6 +25,10 @@ def named(conversation: str, run: Run, alias: str | None = None) -> codec.Run:
     return codec.Run(conversation, alias or run.request, run.turn.id)
 
 
+def has_snapshots(vocabulary: codec.Codec) -> bool:
+    return vocabulary.snapshot([]) is not None
+
+
 def extent(run: Run) -> int:
     """The offset that the run has reached. The last run also carries what happened after it paused."""
     return run.turn.reply.offset if run is run.turn.run else run.stop
@@ -33,17 +37,17 @@ def extent(run: Run) -> int:
 def replay(state: State, run: Run, holds: Holds) -> Replay | None:
     """None if the chunks have expired and the vocabulary has no snapshot to stand in for them."""
     turn, writer = run.turn, state.codec
-    has_snapshots = writer.snapshot([]) is not None
-    if turn.whole and (holds == "request" or not has_snapshots):
+    if turn.whole and (holds == "request" or not has_snapshots(writer)):
         return Replay([], 0 if holds == "unknown" else run.start, extent(run))
-    if not has_snapshots:
+    if not has_snapshots(writer):
         return None
     if not turn.whole or turn is not state.latest or run is not turn.run:
         return Replay(writer.snapshot(state.history()) or [], 0, 0)
     before = [loads(body) for body in state.transcript.bodies[: state.transcript.position(turn.id)]]
     if message := reply_message(turn, run.start):
         before.append(message)
-    return Replay(writer.snapshot(before) or [], run.start, extent(run))
+    shown = [*turn.reply.withdrawn, *turn.reply.chunks(run.start)]
+    return Replay(writer.snapshot(before, shown) or [], run.start, extent(run))
 
 
 def retraction(state: State) -> list[Chunk] | None:

@@ -26,8 +26,9 @@ from perdure.core.policy import MAX_MESSAGE_BYTES
 from perdure.core.replay import Holds
 from perdure.core.text import dumps
 from perdure.core.wire.frames import wrong_vocabulary
-from perdure.core.wire.hydration import hydration
+from perdure.core.wire.hydration import hydration, read_ticket
 from perdure.core.wire.requests import ag_ui_request, ai_sdk_request, check_id, parse
+from perdure.core.wire.sse import run_error
 from perdure.storage import Key
 
 Action: TypeAlias = Literal["connect", "read", "send", "stop", "metrics"]
@@ -108,24 +109,29 @@ class Routes:
 
     async def _ag_ui(self, request: Request) -> Responder:
         cursor, query = request.headers.get("last-event-id"), request.query_params
-        self._agent(request)
+        speaks = self._agent(request).policy.codec.name
         if request.method == "POST":
             thread, input = ag_ui_request(await read_body(request), new_id(), None)
+            if speaks != "ag-ui" and "x-run-id" in request.headers:  # TanStack shows no error response's body
+                await self._admit(request, "send", thread)
+                return Response(run_error(wrong_vocabulary(speaks, "ag-ui")), media_type="text/event-stream")
             if cursor is None:
                 return await self._send(request, thread, input, "ag-ui")
             key, _ = await self._admit(request, "read", thread, "ag-ui")
             return self._stream(key, "ag-ui", input.request, cursor=cursor, alias=input.request)
-        if "threadId" not in query:
+        named, run = read_ticket(query.get("runId", ""), query.get("threadId"))
+        if named is None:
             raise HTTPException(400, "Name the conversation: add `threadId` to the query.")
-        key, _ = await self._admit(request, "read", query["threadId"], "ag-ui")
-        if "runId" in query:
-            return self._stream(key, "ag-ui", query["runId"], cursor=cursor or query.get("offset"))
+        key, _ = await self._admit(request, "read", named, "ag-ui")
+        if run:
+            return self._stream(key, "ag-ui", run, cursor=cursor or query.get("offset"), alias=query["runId"])
         async with self._runtime.node.room(key) as room:
-            return json_response(await room.read(lambda core: dumps(hydration(core.state))))
+            return json_response(await room.read(lambda core: dumps(hydration(core.state, core.name))))
 
     async def _ag_ui_cancel(self, request: Request) -> Response:
         cancel = parse(await read_body(request), _Cancel, "request body")
-        return await self._stop(request, cancel.thread_id, cancel.run_id)
+        _, run = read_ticket(cancel.run_id or "", cancel.thread_id)
+        return await self._stop(request, cancel.thread_id, run or None)
 
     # Operations
 

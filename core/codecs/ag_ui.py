@@ -178,13 +178,17 @@ class AGUICodec(Codec):
         if ending.outcome in ("stopped", "skipped"):
             outcome = {"type": "cancelled"}
         elif ending.approvals:
-            outcome = {"type": "interrupt", "interrupts": interrupts(ending.approvals, run.request)}
+            outcome = {"type": "interrupt", "interrupts": interrupts(ending, run.request)}
         else:
             outcome = given(type="success", pendingToolCallIds=[p["toolCallId"] for p in ending.client_calls] or None)
         return [{"type": "RUN_FINISHED", "threadId": run.conversation, "runId": run.request, "outcome": outcome}]
 
-    def snapshot(self, messages: Sequence[Json]) -> list[Chunk]:
-        return [_snapshot(to_ag_ui(messages))]
+    def snapshot(self, messages: Sequence[Json], shown: Iterable[Chunk] = ()) -> list[Chunk]:
+        history = to_ag_ui(messages)
+        # HttpAgent keeps reasoning and activity that a snapshot leaves out, so first turn those into plain messages.
+        ids = {chunk["messageId"] for chunk in shown if chunk["type"] in _STICKY} - {m["id"] for m in history}
+        plain = [{"id": id, "role": "assistant"} for id in sorted(ids)]
+        return [_snapshot(history + plain), _snapshot(history)] if plain else [_snapshot(history)]
 
     def retract(
         self, kept: Sequence[Chunk], withdrawn: Sequence[Chunk], messages: Callable[[], Sequence[Json]]
@@ -196,12 +200,7 @@ class AGUICodec(Codec):
         calls = {lane: start for lane, start in wanted.items() if lane[0] == "tool"}
         chunks = [end for lane in reversed(current) if lane in calls or lane not in wanted for end in self.close(lane)]
         chunks += [start for lane, start in wanted.items() if lane not in calls and lane not in current]
-        history = to_ag_ui(messages())
-        # HttpAgent keeps reasoning and activity that a snapshot leaves out, so first turn those into plain messages.
-        ids = {chunk["messageId"] for chunk in withdrawn if chunk["type"] in _STICKY} - {m["id"] for m in history}
-        if ids:
-            chunks.append(_snapshot([*history, *({"id": id, "role": "assistant"} for id in sorted(ids))]))
-        chunks.append(_snapshot(history))
+        chunks += self.snapshot(messages(), withdrawn)
         if calls:
             draft = Draft()
             self.fold(draft, kept)

@@ -15,6 +15,13 @@ _YES_OR_NO = {
     "approvalSchemaHash": "sha256:22f76d9a1c618a3cfaa891208a14f6e5e6ab1be4ff1c38cc8a8cd1e8fd0c0e4e",
     "responseSchemaHash": "sha256:ed82fe780755de70bdc8e477ffff9696d7dd16dd9b328a62a9d2d85525ba6b96",
 }
+_ANY_OUTPUT = {
+    "outputSchemaHash": _YES_OR_NO["inputSchemaHash"],
+    "responseSchemaHash": "sha256:44136fa355b3678a1146ad16f7e8649e94fb4fc21fe77e8310c060f61caaff8a",
+}
+
+CLIENT_CALL = "client_tool_"
+"""With a call's id after it, the id of the interrupt that asks the client to run that call."""
 
 
 def to_ag_ui(messages: Sequence[Json]) -> list[Json]:
@@ -59,23 +66,35 @@ def user_message(message: Json) -> Json:
     return given(id=id, role="user", parts=parts, metadata=metadata, agUi=kept or None)
 
 
-def interrupts(approvals: Sequence[Json], run: str) -> list[Json]:
-    """An interrupt for each tool part that awaits a decision at the end of a run."""
-    found = []
-    for part in approvals:
-        id, call, name, input = part["approval"]["id"], part["toolCallId"], tool_name(part), part.get("input")
-        binding = {"v": 1, "kind": "tool-approval", "interruptId": id, "interruptedRunId": run, "generation": 0}
-        binding |= {"toolName": name, "toolCallId": call, "originalArgs": input, **_YES_OR_NO}
-        metadata = {"kind": "approval", "toolName": name, "input": input, "tanstack:interruptBinding": binding}
-        message = f"Approve the call to {name}?"
-        found.append({"id": id, "reason": "tool_call", "message": message, "toolCallId": call, "metadata": metadata})
-    return found
+def interrupts(ending: Ending, run: str) -> list[Json]:
+    """An interrupt for each call that a run waits on. A client runs no tool for an interrupted run unless it is one."""
+    return [*(_approval(part, run) for part in ending.approvals), *(_client_call(p, run) for p in ending.client_calls)]
+
+
+def _approval(part: Json, run: str) -> Json:
+    binding = {"kind": "tool-approval", "originalArgs": part.get("input"), **_YES_OR_NO}
+    asked = {"reason": "tool_call", "message": f"Approve the call to {tool_name(part)}?"}
+    return _interrupt(part["approval"]["id"], "approval", part, run, binding) | asked
+
+
+def _client_call(part: Json, run: str) -> Json:
+    binding = {"kind": "client-tool-execution", **_ANY_OUTPUT}
+    asked = {"reason": "tanstack:client_tool_execution", "responseSchema": {}}
+    return _interrupt(CLIENT_CALL + part["toolCallId"], "client_tool", part, run, binding) | asked
+
+
+def _interrupt(id: str, kind: str, part: Json, run: str, binding: Json) -> Json:
+    call, name = part["toolCallId"], tool_name(part)
+    binding |= {"v": 1, "interruptId": id, "interruptedRunId": run, "generation": 0}
+    binding |= {"toolName": name, "toolCallId": call}
+    metadata = {"kind": kind, "toolName": name, "input": part.get("input"), "tanstack:interruptBinding": binding}
+    return {"id": id, "toolCallId": call, "metadata": metadata}
 
 
 def tanstack_interrupts(ending: Ending, run: str = "") -> Json | None:
     """The `interrupts` field of TanStack's hydrate response. `run` is the id of the request that ended so."""
     run = run or "waiting"
-    return {"runId": run, "pending": interrupts(ending.approvals, run)} if ending.approvals else None
+    return {"runId": run, "pending": interrupts(ending, run)} if ending.approvals else None
 
 
 def result_id(call: str) -> str:

@@ -153,7 +153,7 @@ class AISDKCodec(Codec):
                 reason = ending.reason.replace("_", "-") or "stop"
                 return [{"type": "finish", "finishReason": reason if reason in _FINISH_REASONS else "other"}]
 
-    def snapshot(self, messages: Sequence[Json]) -> None:
+    def snapshot(self, messages: Sequence[Json], shown: Iterable[Chunk] = ()) -> None:
         return None
 
     def retract(

@@ -198,8 +198,8 @@ class Codec(ABC):
     def end(self, run: Run, ending: Ending) -> list[Chunk]: ...
 
     @abstractmethod
-    def snapshot(self, messages: Sequence[Json]) -> list[Chunk] | None:
-        """Chunks that set a client's whole history, or None if the vocabulary has none."""
+    def snapshot(self, messages: Sequence[Json], shown: Iterable[Chunk] = ()) -> list[Chunk] | None:
+        """Chunks that set the whole history of a client that may have applied `shown`. None if there are none."""
 
     @abstractmethod
     def retract(

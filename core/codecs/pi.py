@@ -124,7 +124,7 @@ class PiCodec(Codec):
             return [update_event({"type": "error", "reason": reason, "error": error}), *chunks]
         return chunks
 
-    def snapshot(self, messages: Sequence[Json]) -> None:
+    def snapshot(self, messages: Sequence[Json], shown: Iterable[Chunk] = ()) -> None:
         return None
 
     def retract(

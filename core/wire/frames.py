@@ -7,7 +7,7 @@ from attrs import frozen
 from msgspec import Raw, Struct
 
 from perdure.core import inputs as i
-from perdure.core.codecs.codec import Ending
+from perdure.core.codecs.codec import Chunk, Ending
 from perdure.core.text import Json, dumps
 from perdure.core.wire.requests import (
     BadRequest,
@@ -160,10 +160,13 @@ def notice(type: str, **members: object) -> bytes:
     return dumps({"type": f"cf_agent_{type}"} | {name: value for name, value in members.items() if value is not None})
 
 
-def message_list(bodies: Iterable[bytes], queued: Sequence[Json], *, connect: bool = False) -> bytes:
+def message_list(
+    bodies: Iterable[bytes], queued: Sequence[Json], *, connect: bool = False, snapshot: list[Chunk] | None = None
+) -> bytes:
+    """`snapshot` is our addition: the same messages as chunks, for a client that cannot read UI messages."""
     messages = [*map(Raw, bodies), *queued]
-    queued_ids = [message["id"] for message in queued] or None
-    return notice("chat_messages", messages=messages, queuedMessageIds=queued_ids, connect=connect or None)
+    ids = [message["id"] for message in queued] or None
+    return notice("chat_messages", messages=messages, queuedMessageIds=ids, connect=connect or None, snapshot=snapshot)
 
 
 def chunk_head(request: str, *, replay: bool = False, continues: str | None = None) -> bytes:

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from perdure.core.codecs.ag_ui_fold import read_result
-from perdure.core.codecs.ag_ui_messages import user_message
+from perdure.core.codecs.ag_ui_messages import CLIENT_CALL, user_message
 from perdure.core.inputs import Answer, Respond, Submit
 from perdure.core.policy import MAX_ID_LENGTH, MAX_NESTING
 from perdure.core.text import Json, loads
@@ -162,14 +162,12 @@ def ai_sdk_request(
 
 
 def ag_ui_request(body: bytes | Raw, id: str, caller: Any) -> tuple[str, Submit | Respond]:
-    """The thread that a `RunAgentInput` names, and its input."""
+    """The thread that a `RunAgentInput` names, and its input. One that brings nothing new follows the latest run."""
     if "trigger" in (members := parse(body, dict[str, Raw], "request body")) and "threadId" not in members:
         raise BadRequest("This is an AI SDK request, and this route speaks AG-UI's vocabulary.")
     run = parse(body, _RunAgentInput, "RunAgentInput")
     thread, request = check_id(run.thread_id, "threadId"), check_id(run.run_id, "runId")
-    if not run.messages and not run.resume:
-        raise BadRequest("`messages` is empty, so there is nothing to answer.")
-    answers = [answer for resume in run.resume or () for answer in _resume_answers(resume)]
+    answers: list[Answer] = []
     last = parse(run.messages[-1], dict[str, Any], "message") if run.messages else {}
     from_user = last.get("role") == "user"
     for raw in reversed(run.messages[:-1] if from_user else run.messages):
@@ -178,6 +176,7 @@ def ag_ui_request(body: bytes | Raw, id: str, caller: Any) -> tuple[str, Submit 
             answers += _tool_answers(message)
         elif message.get("role") == "user":
             break
+    answers += map(_resume_answer, run.resume or ())
     if not from_user:
         if last.get("role") in ("system", "developer"):
             raise BadRequest(f"Only a user message can be sent, not a {last['role']} message.")
@@ -244,12 +243,16 @@ def _tool_answers(message: Json) -> list[Answer]:
     return [] if decision or not _fits(value) else [Answer(call, output=value)]
 
 
-def _resume_answers(resume: _Resume) -> list[Answer]:
+def _resume_answer(resume: _Resume) -> Answer:
     id, payload = resume.interrupt_id, shallow(resume.payload, "resume payload")
-    if resume.status == "cancelled":
-        return [Answer(id, approved=False)]
+    cancelled = resume.status == "cancelled"
+    if id.startswith(CLIENT_CALL):
+        call = id.removeprefix(CLIENT_CALL)
+        return Answer(call, error="The client did not run this tool.") if cancelled else Answer(call, output=payload)
+    if cancelled:
+        return Answer(id, approved=False)
     decision = payload.get("approved") if isinstance(payload, dict) else True if payload is None else payload
     if not isinstance(decision, bool):
         raise BadRequest('An approval\'s `payload` must be true, false or {"approved": true or false}.')
     reason = payload.get("reason") if isinstance(payload, dict) else None
-    return [Answer(id, decision, reason if isinstance(reason, str) else None)]
+    return Answer(id, decision, reason if isinstance(reason, str) else None)

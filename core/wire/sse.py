@@ -44,3 +44,8 @@ def empty_run(codec: Codec, conversation: str, request: str, dialect: str) -> li
         return [DONE] if dialect == "ai-sdk" else []
     run = Run(conversation, request, request)
     return [frame(dialect, dumps(chunk)) for chunk in (*codec.begin(run), *codec.end(run, Ending("skipped")))]
+
+
+def run_error(message: str) -> bytes:
+    """A whole AG-UI stream that only fails."""
+    return frame("ag-ui", dumps({"type": "RUN_ERROR", "message": message}))

@@ -1,0 +1,356 @@
+// The scenarios. Each runs once for each client, in a conversation of its own. agents.py has the replies.
+
+import assert from "node:assert/strict";
+import { existsSync, writeFileSync } from "node:fs";
+import { setTimeout as sleep } from "node:timers/promises";
+
+import { ask, eventually, runAll, settings, shows } from "./harness.mjs";
+import { agree, clients } from "./tabs.mjs";
+
+const FIRST = "Here is the first.";
+const FILLER = "after more words than a continuation holds back while it looks for a fresh start of the answer";
+const SECOND = `${FIRST} And then, ${FILLER}, the second.`;
+const STORY = `${SECOND} The end.`;
+
+class Scene {
+  #tabs = [];
+
+  constructor(client, conversation, kill) {
+    Object.assign(this, { client, conversation, kill, agent: client.vocabulary });
+  }
+
+  async open(options) {
+    const { agent, conversation } = this;
+    const tab = await this.client.open({ url: settings.url, agent, conversation, ...options });
+    this.#tabs.push(tab);
+    return tab;
+  }
+
+  /** Send a message from a new tab, and wait until it shows `text`. */
+  async begin(message, text, options) {
+    const tab = await this.open(options);
+    tab.send(message);
+    await shows(tab, text);
+    return tab;
+  }
+
+  /** As `begin`, with a second tab that has the same on screen. */
+  async beginInTwo(message, text) {
+    const early = this.client.watches && (await this.open());
+    const tabs = [await this.begin(message, text), early || (await this.open())];
+    await shows(tabs[1], text);
+    return tabs;
+  }
+
+  release(...gates) {
+    for (const gate of gates) writeFileSync(`${settings.gates}/${this.conversation}.${gate}`, "");
+  }
+
+  stored(format = this.client.format) {
+    return ask("stored", this.agent, this.conversation, format);
+  }
+
+  ended() {
+    return eventually(async () => assert.equal((await this.stored("ui")).at(-1).role, "assistant"));
+  }
+
+  async ends(tabs, text, failure) {
+    for (const tab of tabs) await shows(tab, text);
+    return agree(tabs, () => this.stored(), failure);
+  }
+
+  /** Let the story run on from its first hold, checking what is on screen while it still streams. */
+  async finishStory(tabs, before = "") {
+    this.release("first");
+    for (const tab of tabs) await shows(tab, before + SECOND);
+    this.release("second");
+    await this.ends(tabs, before + STORY);
+  }
+
+  async calls() {
+    const parts = (await this.stored("ui")).flatMap((message) => message.parts);
+    return parts.filter((part) => part.toolCallId).map(({ state, output }) => (output ? [state, output] : [state]));
+  }
+
+  async texts() {
+    const text = ({ parts }) => parts.map((part) => (part.type === "text" ? part.text : "")).join("");
+    return (await this.stored("ui")).map(text);
+  }
+
+  close() {
+    for (const tab of this.#tabs) tab.close();
+  }
+}
+
+const asked = (tab) => eventually(() => assert(tab.asked() && !tab.busy(), "no approval is asked for"));
+
+async function decide(scene, tabs, approved) {
+  await asked(tabs[0]);
+  tabs[0].decide(approved);
+  for (const tab of tabs) await shows(tab, `Paying. ${FIRST}`);
+  await scene.finishStory(tabs, "Paying. ");
+  assert.deepEqual(await scene.calls(), [approved ? ["output-available", { paid: 5 }] : ["output-denied"]]);
+}
+
+async function replaced(scene, tabs, before = "") {
+  for (const tab of tabs) await shows(tab, `${before}A new second.`);
+  scene.release("second");
+  await scene.ends(tabs, `${before}A new second. The end.`);
+}
+
+const scenarios = {
+  async "two plain turns"(scene) {
+    const tab = await scene.begin("hello", "Hello there.");
+    await scene.ends([tab], "Hello there.");
+    tab.send("story");
+    await shows(tab, FIRST);
+    await scene.finishStory([tab]);
+    assert.deepEqual(await scene.texts(), ["hello", "Hello there.", "story", STORY]);
+  },
+
+  async "a reload mid-stream"(scene) {
+    (await scene.begin("tool", `Checking. ${FIRST}`)).close();
+    const tab = await scene.open();
+    await shows(tab, `Checking. ${FIRST}`);
+    await scene.finishStory([tab], "Checking. ");
+  },
+
+  async "a reload after the end"(scene) {
+    (await scene.begin("tool", `Checking. ${FIRST}`)).close();
+    scene.release("first", "second");
+    await scene.ended();
+    await scene.ends([await scene.open()], `Checking. ${STORY}`);
+  },
+
+  async "a late probe"(scene) {
+    (await scene.begin("story", FIRST)).close();
+    const tab = await scene.open({ late: true });
+    await shows(tab, FIRST);
+    await sleep(1500);
+    await scene.finishStory([tab]);
+  },
+
+  async "two tabs"(scene) {
+    await scene.finishStory(await scene.beginInTwo("story", FIRST));
+  },
+
+  async "a kill and a continuation"(scene) {
+    const tabs = await scene.beginInTwo("tool", `Checking. ${FIRST}`);
+    await scene.kill();
+    await scene.finishStory(tabs, "Checking. ");
+  },
+
+  async "a kill and an end before the client is back"(scene) {
+    const tabs = await scene.beginInTwo("story", FIRST);
+    scene.release("second");
+    await scene.kill();
+    await scene.ends(tabs, STORY);
+  },
+
+  async "a kill and a replacement"(scene) {
+    const tabs = await scene.beginInTwo("replace", "An old first.");
+    await scene.kill();
+    await replaced(scene, tabs);
+  },
+
+  async "a stall and a replacement"(scene) {
+    scene.agent = `impatient-${scene.agent}`;
+    const tabs = await scene.beginInTwo("stall", "Checking. An old start.");
+    scene.release("retry");
+    await replaced(scene, tabs, "Checking. ");
+  },
+
+  async "a stop"(scene) {
+    const tabs = await scene.beginInTwo("story", FIRST);
+    await (tabs[0].client ?? tabs[0]).stop();
+    await scene.ended();
+    await scene.ends(tabs, FIRST);
+  },
+
+  async "a stop after a reload"(scene) {
+    (await scene.begin("story", FIRST)).close();
+    const tab = await scene.open();
+    await shows(tab, FIRST);
+    await tab.stop();
+    await scene.ended();
+    await scene.ends([tab], FIRST);
+  },
+
+  async "a tool call"(scene) {
+    await scene.finishStory([await scene.begin("tool", `Checking. ${FIRST}`)], "Checking. ");
+    assert.deepEqual(await scene.calls(), [["output-available", { degrees: 21 }]]);
+  },
+
+  async "a client-side tool"(scene) {
+    await scene.ends([await scene.begin("locate", "Locating. Found.")], "Locating. Found.");
+    assert.deepEqual(await scene.calls(), [["output-available", { city: "Oslo" }]]);
+  },
+
+  async "a client-side tool after a reload"(scene) {
+    const first = await scene.begin("locate", "Locating.", { locates: false });
+    await scene.ended();
+    first.close();
+    await scene.ends([await scene.open()], "Locating. Found.");
+  },
+
+  async "an approval"(scene) {
+    const watchers = scene.client.watches ? [await scene.open()] : [];
+    await decide(scene, [await scene.begin("pay", "Paying."), ...watchers], true);
+  },
+
+  async "a denial"(scene) {
+    await decide(scene, [await scene.begin("pay", "Paying.")], false);
+  },
+
+  async "an approval after a kill and a reload"(scene) {
+    const first = await scene.begin("pay", "Paying.");
+    await asked(first);
+    first.close();
+    await scene.kill();
+    await decide(scene, [await scene.open()], true);
+  },
+
+  async "a kill after an approval"(scene) {
+    const tab = await scene.begin("pay", "Paying.");
+    await asked(tab);
+    tab.decide(true);
+    await shows(tab, `Paying. ${FIRST}`);
+    await scene.kill();
+    await scene.finishStory([tab], "Paying. ");
+  },
+
+  async "an approval beside a client-side tool"(scene) {
+    const tab = await scene.begin("pay-and-locate", "Both.");
+    await asked(tab);
+    tab.decide(true);
+    await scene.ends([tab], "Both. Done.");
+  },
+
+  async "a failure"(scene) {
+    const tabs = await scene.beginInTwo("fail", FIRST);
+    scene.release("first");
+    await scene.ends(tabs, FIRST, /the provider said no/);
+  },
+
+  async "a failure while away"(scene) {
+    (await scene.begin("fail", FIRST)).close();
+    scene.release("first");
+    await scene.ended();
+    await scene.ends([await scene.open()], FIRST, /the provider said no/);
+  },
+
+  async "the wrong vocabulary"(scene) {
+    scene.agent = scene.agent === "ai-sdk" ? "ag-ui" : "ai-sdk";
+    const tab = await scene.open();
+    tab.send("hello");
+    await eventually(() => assert.match(tab.error() ?? "", new RegExp(`speaks the '${scene.agent}' vocabulary`)));
+    assert.deepEqual(await scene.stored("ui"), []);
+  },
+
+  async "a regenerate"(scene) {
+    const tab = await scene.open();
+    tab.send("count");
+    await eventually(() => assert.match(tab.text(), /^Reply .*\.$/));
+    const old = tab.text();
+    await scene.ends([tab], old);
+    void (tab.client?.reload() ?? tab.chat().regenerate());
+    await eventually(() => assert(tab.text().endsWith(".") && tab.text() !== old));
+    assert.equal((await scene.ends([tab], tab.text())).length, 2);
+  },
+
+  async "an edit"(scene) {
+    const tab = await scene.begin("hello", "Hello there.");
+    const [{ id }] = await scene.ends([tab], "Hello there.");
+    void tab.chat().sendMessage({ text: "story", messageId: id });
+    await shows(tab, FIRST);
+    await scene.finishStory([tab]);
+    assert.deepEqual(await scene.texts(), ["story", STORY]);
+  },
+
+  async "a clear"(scene) {
+    const tabs = await scene.beginInTwo("story", FIRST);
+    tabs[0].chat().clearHistory();
+    assert.deepEqual(await scene.ends(tabs, ""), []);
+    tabs[1].send("hello");
+    assert.equal((await scene.ends(tabs, "Hello there.")).length, 2);
+  },
+
+  async "a queued send"(scene) {
+    const tabs = await scene.beginInTwo("story", FIRST);
+    tabs[0].send("hello");
+    await eventually(() => assert(tabs[0].client || tabs[1].messages().length === 3));
+    scene.release("first", "second");
+    await scene.ends(tabs, "Hello there.");
+    assert.deepEqual(await scene.texts(), ["story", STORY, "hello", "Hello there."]);
+  },
+
+  async "a queued send from another tab"(scene) {
+    const tabs = await scene.beginInTwo("story", FIRST);
+    tabs[1].send("hello");
+    await eventually(async () => assert.deepEqual(await scene.texts(), ["story", "hello"]));
+    scene.release("first", "second");
+    await scene.ends(tabs, "Hello there.");
+    assert.deepEqual(await scene.texts(), ["story", STORY, "hello", "Hello there."]);
+  },
+
+  async "a repeated POST"(scene) {
+    let repeats = 0;
+    async function postTwice(url, init) {
+      if (init.method !== "POST") return fetch(url, init);
+      await (await fetch(url, init)).body.cancel();
+      repeats++;
+      return fetch(url, init);
+    }
+    await scene.finishStory([await scene.begin("story", FIRST, { fetch: postTwice })]);
+    assert.deepEqual([repeats, await scene.texts()], [1, ["story", STORY]]);
+  },
+
+  /** A tab opens after each event of the model: inside reasoning, text and a call's input, and between them. */
+  async "a new tab at every point"(scene) {
+    const tabs = [await scene.open()];
+    tabs[0].send("every-point");
+    for (let point = 1; point <= 9; point++) {
+      await eventually(() => assert(existsSync(`${settings.gates}/${scene.conversation}.${point}.reached`)));
+      tabs.push(await scene.open());
+      await eventually(() => assert(tabs.at(-1).busy()));
+      await sleep(100);
+      scene.release(point);
+    }
+    await scene.ends(tabs, "Look here. Mild.");
+  },
+
+  /** The link breaks after every event, and each delta is first cut down to one character. */
+  async "a broken link at every cursor"(scene) {
+    const cursors = [];
+    async function oneEvent(url, init) {
+      const response = await fetch(url, init);
+      if (init.method !== "POST") return response;
+      let [, before, id, data] = (await response.text()).match(/^([^]*?)^id: (.*)\ndata: (.*)$/m);
+      const chunk = JSON.parse(data);
+      if (chunk.delta) {
+        id = id.replace(/\d+$/, (offset) => offset - chunk.delta.length + 1);
+        chunk.delta = chunk.delta[0];
+      }
+      cursors.push(id);
+      return new Response(`${before}id: ${id}\ndata: ${JSON.stringify(chunk)}\n\n`);
+    }
+    const tab = await scene.begin("every-part", "Look. Mild.", { fetch: oneEvent, retryMs: 0 });
+    await scene.ends([tab], "Look. Mild.");
+    const offsets = cursors.slice(2, -1).map((id) => Number(id.split(".")[2]));
+    assert(offsets.length > 35);
+    assert.deepEqual(offsets, offsets.map((_, index) => index + 1));
+  },
+};
+
+const cases = settings.cases.map(([client, scenario], index) => [
+  `${client}: ${scenario}`,
+  async (kill) => {
+    const scene = new Scene(clients[client], `chat-${index}`, kill);
+    try {
+      await scenarios[scenario](scene);
+    } finally {
+      scene.close();
+    }
+  },
+]);
+await runAll(Object.fromEntries(cases), () => ask("restart"));

@@ -1,0 +1,247 @@
+// Each npm client, set up as docs/clients.md says, behind one interface. A "tab" is one mounted client.
+
+import { HttpAgent } from "@ag-ui/client";
+import { useChat } from "@ai-sdk/react";
+import { useAgentChat } from "@cloudflare/ai-chat/react";
+import { toolDefinition } from "@tanstack/ai/client";
+import { ChatClient, fetchServerSentEvents } from "@tanstack/ai-client";
+import { useAgent } from "agents/react";
+import {
+  DefaultChatTransport,
+  lastAssistantMessageIsCompleteWithApprovalResponses,
+  lastAssistantMessageIsCompleteWithToolCalls,
+} from "ai";
+import { createElement, Suspense, useEffect } from "react";
+import { create } from "react-test-renderer";
+import assert from "node:assert/strict";
+
+import { PerdureBridge } from "./bridge/index.ts";
+import { eventually, plain } from "./harness.mjs";
+
+const LOCATE = { name: "locate", description: "Where the user is.", parameters: { type: "object", properties: {} } };
+const PLACE = { city: "Oslo" };
+const RETRY_MS = 250;
+
+/** A socket whose probes are late enough for the server to offer the stream unasked. */
+class LateProbes extends WebSocket {
+  send(data) {
+    if (!data.includes("cf_agent_stream_resume_request")) return super.send(data);
+    setTimeout(() => this.readyState === WebSocket.OPEN && super.send(data), 1000);
+  }
+}
+
+const replyParts = (messages) =>
+  messages.slice(messages.findLastIndex((message) => message.role === "user") + 1).flatMap((m) => m.parts ?? [m]);
+
+async function mountHook(useHook) {
+  let chat;
+  function Page() {
+    const latest = useHook();
+    useEffect(() => void (chat = latest));
+    return null;
+  }
+  const root = create(createElement(Suspense, null, createElement(Page)));
+  await eventually(() => assert(chat, "the hook never rendered"));
+  const asked = () => replyParts(chat.messages).find((part) => part.state === "approval-requested");
+  return {
+    chat: () => chat,
+    messages: () => plain(chat.messages),
+    text: () => replyParts(chat.messages).map((part) => (part.type === "text" ? part.text : "")).join(""),
+    busy: () => chat.status === "submitted" || chat.status === "streaming" || !!chat.isStreaming,
+    error: () => chat.error?.message,
+    send: (text) => void chat.sendMessage({ text }),
+    asked,
+    decide: (approved) => chat.addToolApprovalResponse({ id: asked().approval.id, approved }),
+    stop: () => chat.stop(),
+    close: () => root.unmount(),
+  };
+}
+
+async function agentChat({ url, agent, conversation, late, locates = true }) {
+  const socket = { host: new URL(url).host, agent, name: conversation, minReconnectionDelay: RETRY_MS };
+  let failure;
+  const tab = await mountHook(() =>
+    useAgentChat({
+      agent: useAgent({ ...socket, ...(late && { WebSocket: LateProbes }) }),
+      body: { clientTools: [LOCATE] },
+      onToolCall: ({ toolCall: { toolName, toolCallId }, addToolOutput }) => {
+        if (locates && toolName === "locate") addToolOutput({ toolCallId, output: PLACE });
+      },
+      onTurnEnd: ({ error }) => (failure = error),
+    }),
+  );
+  return { ...tab, error: () => tab.error() ?? failure };
+}
+
+async function aiSdkChat({ url, agent, conversation, locates = true }) {
+  const api = `${url}/api/${agent}/chat`;
+  const page = new AbortController();
+  const messages = await (await fetch(`${url}/agents/${agent}/${conversation}/get-messages`)).json();
+  const transport = new DefaultChatTransport({
+    api,
+    body: { clientTools: [LOCATE] },
+    fetch: (to, init) => fetch(to, { ...init, signal: AbortSignal.any([page.signal, init.signal ?? page.signal]) }),
+  });
+  const tab = await mountHook(() => {
+    const chat = useChat({
+      id: conversation,
+      messages,
+      transport,
+      resume: true,
+      onError: (error) => error instanceof TypeError && setTimeout(() => chat.resumeStream(), RETRY_MS),
+      onToolCall: ({ toolCall: { toolName, toolCallId } }) => {
+        if (locates && toolName === "locate") chat.addToolOutput({ tool: toolName, toolCallId, output: PLACE });
+      },
+      sendAutomaticallyWhen: (state) =>
+        lastAssistantMessageIsCompleteWithToolCalls(state) ||
+        lastAssistantMessageIsCompleteWithApprovalResponses(state),
+    });
+    return chat;
+  });
+  return {
+    ...tab,
+    stop: () => fetch(`${api}/${conversation}/stop`, { method: "POST" }),
+    close: () => (page.abort(), tab.close()),
+  };
+}
+
+/** A client holds the results of one step in the order of their arrival, and the store in that of their calls. */
+function withResultsSorted(items) {
+  const isResult = (item) => item.role === "tool" || item.type === "tool-result";
+  const results = items.filter(isResult).sort((a, b) => a.toolCallId.localeCompare(b.toolCallId));
+  return items.map((item) => (isResult(item) ? results.shift() : item));
+}
+
+/**
+ * TanStack builds slightly different messages from events and from a snapshot of the same events: it puts reasoning
+ * in the message before or after, and a snapshot has no `approval`. So compare the parts in order, less those fields.
+ */
+function tanstackParts(messages) {
+  return plain(messages).flatMap(({ id, role, parts }) =>
+    parts.map(({ createdAt, approval, ...part }) => {
+      if (part.type === "thinking") return part;
+      if (part.type === "tool-result") return { ...part, id: undefined, error: part.outcome ?? part.error };
+      return { ...part, message: id, role };
+    }),
+  );
+}
+
+function tanstackTab(connection, { conversation, locates = true }, options) {
+  const locate = toolDefinition({ name: LOCATE.name, description: LOCATE.description });
+  const tools = [locates ? locate.client(() => PLACE) : locate.client()];
+  const client = new ChatClient({ threadId: conversation, connection, tools, ...options });
+  return {
+    client,
+    messages: () => client.getMessages(),
+    comparable: (messages) => withResultsSorted(tanstackParts(messages)),
+    text: () => replyParts(client.getMessages()).map((part) => (part.type === "text" ? part.content : "")).join(""),
+    busy: () => client.getIsLoading() || client.getSessionGenerating(),
+    error: () => client.getError()?.message,
+    send: (text) => void client.sendMessage(text),
+    asked: () => client.getInterrupts()[0],
+    decide: (approved) => client.getInterrupts()[0].resolveInterrupt(approved),
+    close: () => (client.detach(), client.unsubscribe()),
+  };
+}
+
+async function tanstackChat(place) {
+  const api = `${place.url}/api/${place.agent}/ag-ui`;
+  const reconnect = { budgetMs: 60_000, initialDelayMs: place.retryMs ?? RETRY_MS, maxDelayMs: 500 };
+  const options = { cancelUrl: `${api}/cancel`, reconnect };
+  const connection = fetchServerSentEvents(api, { ...options, fetchClient: place.fetch });
+  const tab = tanstackTab(connection, place, { persistence: true });
+  tab.client.attach();
+  await eventually(() => assert(!tab.client.getSnapshot().isHydrating));
+  return { ...tab, stop: () => tab.client.stop() };
+}
+
+async function bridgedChat(place) {
+  const bridge = new PerdureBridge(`${place.url}/agents/${place.agent}/${place.conversation}`, { maxDelayMs: 500 });
+  const tab = tanstackTab(bridge, place);
+  const stock = WebSocket;
+  if (place.late) globalThis.WebSocket = LateProbes;
+  tab.client.subscribe();
+  globalThis.WebSocket = stock;
+  await eventually(() => assert(bridge.counts.connections));
+  return { ...tab, bridge, stop: () => bridge.stop() };
+}
+
+async function httpAgent({ url, agent: name, conversation, locates = true }) {
+  const api = `${url}/api/${name}/ag-ui`;
+  const agent = new HttpAgent({ url: api, threadId: conversation });
+  let running = 0;
+  let closed = false;
+  let failure;
+  async function run(parameters = {}) {
+    let pending = [];
+    const subscriber = {
+      onRunErrorEvent: ({ event }) => void (failure = event.message),
+      onRunFinishedEvent: ({ event }) => void (pending = event.outcome?.pendingToolCallIds ?? []),
+    };
+    running++;
+    try {
+      await agent.runAgent({ tools: [LOCATE], ...parameters }, subscriber);
+      if (locates && pending.length) {
+        for (const toolCallId of pending) {
+          agent.addMessage({ id: `tool-${toolCallId}`, role: "tool", toolCallId, content: JSON.stringify(PLACE) });
+        }
+        await run();
+      }
+    } catch (error) {
+      if (closed) return;
+      if (error instanceof TypeError) await new Promise((wake) => setTimeout(wake, RETRY_MS)).then(() => run(parameters));
+      else failure = error.message;
+    } finally {
+      running--;
+    }
+  }
+  const loaded = run();
+  return {
+    agent,
+    messages: () => plain(agent.messages),
+    comparable: withResultsSorted,
+    text: () => replyParts(agent.messages).map((m) => (m.role === "assistant" && m.content) || "").join(""),
+    busy: () => running > 0,
+    error: () => failure,
+    send: async (content) => {
+      await loaded;
+      agent.addMessage({ id: crypto.randomUUID(), role: "user", content });
+      void run();
+    },
+    asked: () => running === 0 && agent.pendingInterrupts[0],
+    decide: (approved) => {
+      const answer = ({ id, reason }) => ({
+        interruptId: id,
+        status: "resolved",
+        payload: reason === "tool_call" ? { approved } : PLACE,
+      });
+      void run({ resume: agent.pendingInterrupts.map(answer) });
+    },
+    stop: () => fetch(`${api}/cancel`, { method: "POST", body: JSON.stringify({ threadId: conversation }) }),
+    close: () => ((closed = true), agent.abortRun()),
+  };
+}
+
+/** `format` is that of its messages. One that `watches` follows replies that another tab asks for. */
+export const clients = {
+  useAgentChat: { open: agentChat, vocabulary: "ai-sdk", format: "ui", watches: true },
+  useChat: { open: aiSdkChat, vocabulary: "ai-sdk", format: "ui" },
+  ChatClient: { open: tanstackChat, vocabulary: "ag-ui", format: "tanstack" },
+  bridge: { open: bridgedChat, vocabulary: "ag-ui", format: "tanstack", watches: true },
+  HttpAgent: { open: httpAgent, vocabulary: "ag-ui", format: "ag-ui" },
+};
+
+/** Wait until each tab is at rest and holds exactly what is stored, which is returned. */
+export function agree(tabs, stored, failure) {
+  return eventually(async () => {
+    for (const tab of tabs) {
+      assert(!tab.busy(), `still busy, showing "${tab.text()}"`);
+      failure ? assert.match(tab.error() ?? "", failure) : assert.equal(tab.error(), undefined);
+    }
+    const messages = await stored();
+    for (const { messages: held, comparable = plain } of tabs) {
+      assert.deepEqual(comparable(held()), comparable(messages));
+    }
+    return messages;
+  });
+}

@@ -1,0 +1,83 @@
+"""Each unmodified npm client against each server. A scenario ends with the client holding the stored messages."""
+
+import os
+import subprocess
+
+import pytest
+
+from tests.clients.scripts import once, prepare, result, run_script
+from tests.support.node import find_node
+from tests.support.server import Server
+
+pytestmark = pytest.mark.timeout(400)
+
+ALL = ("useAgentChat", "useChat", "ChatClient", "bridge", "HttpAgent")
+SOCKETS = ("useAgentChat", "bridge")
+SCENARIOS = {
+    "two plain turns": ALL,
+    "a reload mid-stream": ALL,
+    "a reload after the end": ALL,
+    "a late probe": SOCKETS,
+    "two tabs": ALL,
+    "a kill and a continuation": ALL,
+    "a kill and an end before the client is back": ALL,
+    "a kill and a replacement": ALL,
+    "a stall and a replacement": ALL,
+    "a stop": ALL,
+    "a stop after a reload": ALL,
+    "a tool call": ALL,
+    "a client-side tool": ALL,
+    "a client-side tool after a reload": ALL,
+    "an approval": ALL,
+    "a denial": ALL,
+    "an approval after a kill and a reload": ALL,
+    "a kill after an approval": ALL,
+    "an approval beside a client-side tool": ALL,
+    "a failure": ALL,
+    "a failure while away": ALL,
+    "the wrong vocabulary": ALL,
+    "a new tab at every point": ALL,
+    "a regenerate": ("useAgentChat", "useChat", "ChatClient", "bridge"),
+    "an edit": ("useAgentChat", "useChat"),
+    "a clear": ("useAgentChat",),
+    "a queued send": SOCKETS,
+    "a queued send from another tab": SOCKETS,
+    "a repeated POST": ("ChatClient",),
+    "a broken link at every cursor": ("ChatClient",),
+}
+CASES = [(client, scenario) for scenario, clients in SCENARIOS.items() for client in clients]
+
+
+@pytest.fixture(scope="module", params=["trio", "asgi"])
+def outcomes(request, tmp_path_factory):
+    selected = {
+        (item.callspec.params["client"], item.callspec.params["scenario"])
+        for item in request.session.items
+        if getattr(item, "function", None) is test_the_client_ends_with_the_stored_messages
+    }
+
+    def run(folder):
+        store, env = f"sqlite:///{folder}/chat.db", {"GATES": str(folder)}
+        with Server("tests.clients.agents:agents", store, kind=request.param, env=env) as server:
+            return run_script(
+                "conformance.mjs",
+                folder,
+                server,
+                gates=str(folder),
+                cases=sorted(selected),
+                patience=int(os.environ.get("PAT", 40)),
+            )
+
+    find_node()
+    return once(tmp_path_factory, f"conformance-{request.param}", run)
+
+
+@pytest.mark.parametrize(("client", "scenario"), CASES)
+def test_the_client_ends_with_the_stored_messages(outcomes, client, scenario):
+    result(outcomes[f"{client}: {scenario}"])
+
+
+def test_the_bridge_passes_the_strict_type_check(tmp_path):
+    command = [prepare(tmp_path), "node_modules/typescript/bin/tsc", "--project", "bridge"]
+    checked = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert checked.returncode == 0, checked.stdout + checked.stderr
