@@ -48,6 +48,7 @@ def timeline(rows: list[Row]) -> Iterator[Json]:
     """The attempts, joins and tool calls of each turn, in the order in which they were stored."""
     turn, at, steps, entries = "", 0.0, 0, 0
     calls: dict[r.CallKey, r.Call] = {}
+    settled: set[r.CallKey] = set()
     for row in rows:
         record, _ = r.parse_row(row.body) if row.kept else (None, b"")
         at = getattr(record, "at", at)
@@ -81,8 +82,11 @@ def timeline(rows: list[Row]) -> Iterator[Json]:
                 entries += 1
                 continue
             case r.CallStarted() | r.CallSettled() | r.Decided():
-                details = {"turn": record.key.turn, **_call_event(record)}
-                details |= {"tool": calls[record.key].name, "call": calls[record.key].id}
+                call = calls[record.key]
+                details = {"turn": record.key.turn, "tool": call.name, "call": call.id} | _call_event(record)
+                if isinstance(record, r.CallSettled):
+                    details["event"] = "late result" if record.key in settled else details["event"]
+                    settled.add(record.key)
             case r.Paused():
                 details = {"event": "waiting"}
             case r.Resumed():
@@ -99,7 +103,9 @@ def _call_event(record: r.CallStarted | r.CallSettled | r.Decided) -> Json:
         return {"event": "tool reconciling" if record.reconciling else "tool started"}
     if isinstance(record, r.Decided):
         return {"event": "tool approved" if record.approved else "tool denied"}
-    return {"event": "tool settled", "result": record.result.kind, "error": record.result.detail or record.result.error}
+    result = record.result
+    error = result.detail or (result.error if result.kind == "error" else "")
+    return {"event": "tool settled", "result": result.kind, "error": error}
 
 
 def _time(at: float) -> str:

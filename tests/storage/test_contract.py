@@ -1,6 +1,7 @@
 """What every store promises."""
 
 import asyncio
+import itertools
 import os
 import time
 
@@ -163,6 +164,23 @@ async def test_expiry_takes_only_the_chunks_of_ended_turns(store):
     assert await store.expire(0) == 0
     await write(store, B, epochs[B], kept(6), status="idle")
     assert await store.expire(0) == 1
+
+
+async def test_old_chunks_expire_in_a_conversation_that_never_rests(store):
+    epoch = await own(store)
+    await write(store, A, epoch, kept(1) + chunks(2), status="running", floor=1)
+    await write(store, A, epoch, kept(3) + chunks(4), floor=3)
+    for seq in itertools.count(5, 2):
+        await write(store, A, epoch, kept(seq) + chunks(seq + 1), floor=seq)
+        await store.expire(0.3)
+        if chunks(2)[0] not in (left := await log(store, after=1)):
+            break
+        assert seq < 500
+        await anyio.sleep(0.02)
+    assert left[-2:] == kept(seq) + chunks(seq + 1)
+    assert [row for row in left if row.kept] == kept(*range(3, seq + 1, 2))
+    await store.expire(0)
+    assert [row for row in await log(store, after=1) if not row.kept] == chunks(seq + 1)
 
 
 async def test_conversations_are_listed_in_pages(store):

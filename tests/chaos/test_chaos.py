@@ -1,0 +1,38 @@
+"""A short run of the chaos command, and that its audit notices what it is there for."""
+
+import pytest
+
+from tests.chaos.audit import STEP_TOKENS, Token, Viewing, count_repeats, count_tokens
+from tests.chaos.run import run
+
+REPLY = [Token("order", step, place, 1, 0) for step in range(2) for place in range(STEP_TOKENS)]
+
+
+@pytest.mark.usefixtures("postgres")
+def test_one_fault_of_each_kind_loses_repeats_and_strands_nothing():
+    report = run(conversations=5, faults=4, lease=1.0)
+    assert not any(report.failures.values()), report
+    assert len(report.counts["faults"]) == 4
+    assert report.counts["interruptions"]
+    assert report.counts["totals"]["tokens seen"] >= report.counts["totals"]["tokens stored"] > 0
+
+
+@pytest.mark.parametrize(
+    ("stored", "seen", "ended", "expected"),
+    [
+        pytest.param(REPLY, REPLY[:9], False, (0, 0), id="a viewer that was cut off"),
+        pytest.param(REPLY, REPLY[:-1], True, (1, 0), id="an end that came early"),
+        pytest.param(REPLY, REPLY[:3] + REPLY[4:9], False, (1, 0), id="a gap"),
+        pytest.param(REPLY, [REPLY[1], REPLY[0]], False, (1, 0), id="out of order"),
+        pytest.param(REPLY, [REPLY[0]._replace(pid=2)], False, (1, 0), id="shown and never stored"),
+        pytest.param(REPLY, REPLY[:3] + REPLY[2:9], False, (0, 1), id="shown twice"),
+        pytest.param(REPLY[1:], [], False, (1, 0), id="missing from the store"),
+        pytest.param([*REPLY, REPLY[-1]._replace(pid=2)], [], False, (0, 1), id="stored twice"),
+    ],
+)
+def test_the_audit_counts_lost_and_duplicated_tokens(stored, seen, ended, expected):
+    assert count_tokens({"order": stored}, [Viewing(seen, [], ended)]) == expected
+
+
+def test_the_audit_counts_repeated_effects():
+    assert count_repeats(["a", "b", "a"]) == 1
