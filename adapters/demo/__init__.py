@@ -4,6 +4,7 @@ import os
 import signal
 from importlib.resources import files
 
+from starlette.background import BackgroundTask
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -47,5 +48,9 @@ async def _pid(_: Request) -> Response:
 
 
 async def _kill(_: Request) -> Response:
-    os.kill(os.getpid(), signal.SIGKILL)
-    raise AssertionError("a killed process sends no response")
+    """Answers first: a browser repeats a request that dies unanswered, which would kill the next process too."""
+
+    async def die() -> None:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    return Response(status_code=202, background=BackgroundTask(die))

@@ -155,6 +155,6 @@ $("stop").onclick = () => send("chat_request_cancel", { id: request });
 $("clear").onclick = () => { send("chat_clear"); receive({ type: "cf_agent_chat_clear" }); draw(); };
 $("kill").onclick = () => {
   killed = true;
-  fetch("/kill", { method: "POST" }).catch(() => {}); // a killed process sends no response
+  fetch("/kill", { method: "POST" }).catch(() => {});
 };
 connect();
