@@ -1,0 +1,100 @@
+"""Between the history and LangChain's messages."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
+
+from perdure.adapters.frameworks.history import denial
+from perdure.adapters.models.calls import PendingCalls
+from perdure.adapters.runtime.chat import new_id
+from perdure.adapters.runtime.tool_runs import as_json
+from perdure.core.codecs.draft import parsed, tool_name
+from perdure.core.model import ToolCall
+from perdure.core.prompt import is_call, text_of
+from perdure.core.text import Json, dumps
+
+CHECKPOINT_LOST = "This call was approved but not run, because the graph's checkpoint was lost. Call it again."
+
+_KEY = "langchain"
+_CALL_BLOCKS = ("tool_use", "tool_call", "tool_call_chunk", "function_call")
+_CUT_SHORT = ("length", "max_tokens", "content_filter", "model_context_window_exceeded", "refusal")
+
+
+def langchain_messages(history: Iterable[Json]) -> list[BaseMessage]:
+    messages: list[BaseMessage] = []
+    for message in history:
+        id, parts = message["id"], message["parts"]
+        if message["role"] == "system":
+            messages.append(SystemMessage(text_of(message), id=id))
+        elif message["role"] == "user":
+            blocks: list[str | Json] = [_block(part) for part in parts if part["type"] in ("text", "file")]
+            has_files = any(part["type"] == "file" for part in parts)
+            messages.append(HumanMessage(blocks if has_files else text_of(message), id=id))
+        else:
+            calls = [part for part in parts if is_call(part)]
+            native = calls[0].get("callProviderMetadata", {}).get(_KEY, {}) if calls else {}
+            wanted = [{"id": part["toolCallId"], "name": tool_name(part), "args": part["input"]} for part in calls]
+            messages.append(AIMessage(**{"content": text_of(message), **native}, id=id, tool_calls=wanted))
+            messages += [recorded_result(part, part["toolCallId"]) for part in calls]
+    return messages
+
+
+def recorded_result(part: Json, call_id: str) -> ToolMessage:
+    name = tool_name(part)
+    if part["state"] == "output-available":
+        return tool_message(call_id, name, part.get("output"))
+    error = denial(part) if part["state"] == "output-denied" else part.get("errorText", CHECKPOINT_LOST)
+    return tool_message(call_id, name, error, failed=True)
+
+
+def tool_message(call_id: str, name: str, output: Any, *, failed: bool = False) -> ToolMessage:
+    content = output if isinstance(output, str) else dumps(output).decode()
+    status = "error" if failed else "success"
+    return ToolMessage(content, id=new_id(), tool_call_id=call_id, name=name, status=status)
+
+
+def output_of(message: ToolMessage) -> Any:
+    """LangChain has made JSON text of a tool's dict or list, and clients are to get the value."""
+    content = message.content
+    return parsed(content) if isinstance(content, str) and content.startswith(("{", "[")) else as_json(content)
+
+
+def whole_calls(message: AIMessage, streamed: PendingCalls) -> Sequence[ToolCall]:
+    """A response's calls with the arguments as they came, since LangChain mends those that were cut off."""
+    if not streamed.all:
+        for call in message.tool_calls:
+            streamed.open(call["id"] or "", call["name"]).add(dumps(as_json(call["args"])).decode())
+        for invalid in message.invalid_tool_calls:
+            streamed.open(invalid["id"] or "", invalid["name"] or "").add(invalid["args"] or "")
+    if streamed.all and (native := _native(message)):
+        streamed.all[0].data = {_KEY: native}
+    reason = str(message.response_metadata.get("finish_reason") or message.response_metadata.get("stop_reason"))
+    events = streamed.finish("length" if reason.lower() in _CUT_SHORT else "stop", reason)
+    return [event for event in events if isinstance(event, ToolCall)]
+
+
+def _native(message: AIMessage) -> Json:
+    """What a provider needs back with its calls, such as signed thinking."""
+    native: Json = {}
+    if extra := {k: v for k, v in message.additional_kwargs.items() if k not in ("tool_calls", "function_call") and v}:
+        native["additional_kwargs"] = extra
+    blocks = [block for block in message.content if isinstance(block, dict)] if message.content != "" else []
+    if any(block.get("type") not in ("text", *_CALL_BLOCKS) for block in blocks):
+        native["content"] = [block for block in blocks if block.get("type") not in _CALL_BLOCKS]
+        metadata = message.response_metadata
+        native["response_metadata"] = {k: metadata[k] for k in ("model_provider", "output_version") if k in metadata}
+    return as_json(native)  # type: ignore[no-any-return]
+
+
+def _block(part: Json) -> Json:
+    if part["type"] == "text":
+        return {"type": "text", "text": part["text"]}
+    url, media_type = part["url"], part["mediaType"]
+    kind = media_type.partition("/")[0]
+    block = {"type": kind if kind in ("image", "audio", "video") else "file", "mime_type": media_type}
+    if url.startswith(("http://", "https://")):
+        return block | {"url": url}
+    if url.startswith("data:") and ";base64," in url:
+        return block | {"base64": url.partition(";base64,")[2]}
+    return {"type": "text", "text": "[A file that could not be read.]"}  # such as s3://, read with the server's rights

@@ -1,0 +1,61 @@
+"""LangGraph's interrupts as waits for a person.
+
+Those of LangChain's `HumanInTheLoopMiddleware` become approvals. Any other is shown as a call of the client tool
+`interrupt`, whose output is what `interrupt()` returns.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from langgraph.types import Interrupt
+
+from perdure.adapters.frameworks.history import denial
+from perdure.adapters.frameworks.relay import OpenCall, Relay
+from perdure.adapters.frameworks.tool_calls import signature
+from perdure.adapters.models.model import ModelError
+from perdure.adapters.runtime.tool_runs import as_json
+from perdure.core.codecs.draft import parsed
+from perdure.core.model import ToolCall
+from perdure.core.text import Json, dumps
+
+
+def ask(relay: Relay, interrupts: Sequence[Interrupt]) -> None:
+    approvals: dict[OpenCall, str] = {}
+    questions = []
+    for interrupt in interrupts:
+        for index, action in enumerate(_actions(interrupt)):
+            wanted = signature(action["name"], as_json(action["args"]))
+            same = (c for c in relay.open if c not in approvals and signature(c.name, parsed(c.arguments)) == wanted)
+            if (call := next(same, None)) is None:
+                raise ModelError("The graph asked for approval of a call that its model did not make whole.")
+            approvals[call] = f"{interrupt.id}-{index}"
+        if not _actions(interrupt):
+            arguments = dumps({"value": as_json(interrupt.value)}).decode()
+            questions.append(ToolCall(len(questions), interrupt.id, "interrupt", arguments))
+    relay.wait_for_person(approvals, relay.end_response(questions))
+
+
+def answers(reply: Json, interrupts: Sequence[Interrupt]) -> dict[str, Any] | None:
+    """What to resume the graph with, if a person has answered each interrupt and nothing has come of that yet."""
+    calls = [part for part in reply["parts"] if "toolCallId" in part]
+    by_id = {part.get("approval", {}).get("id") or part["toolCallId"]: part for part in calls}
+    resume: dict[str, Any] = {}
+    for interrupt in interrupts:
+        if actions := _actions(interrupt):
+            decided = [by_id.get(f"{interrupt.id}-{index}", {}) for index in range(len(actions))]
+            if any(part.get("state") not in ("approval-responded", "output-denied") for part in decided):
+                return None
+            resume[interrupt.id] = {"decisions": [_decision(part) for part in decided]}
+        elif (part := by_id.get(interrupt.id, {})).get("state") == "output-available":
+            resume[interrupt.id] = part.get("output")
+        else:
+            return None
+    return resume or None
+
+
+def _actions(interrupt: Interrupt) -> list[Json]:
+    return list(interrupt.value.get("action_requests", ())) if isinstance(interrupt.value, dict) else []
+
+
+def _decision(part: Json) -> Json:
+    return {"type": "reject", "message": denial(part)} if part["state"] == "output-denied" else {"type": "approve"}

@@ -1,0 +1,228 @@
+"""A producer that runs a Pydantic AI agent."""
+
+from collections.abc import AsyncIterable, Awaitable, Callable, Collection, Mapping
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_ai import DeferredToolRequests, DeferredToolResults, RunContext, ToolDefinition
+from pydantic_ai import exceptions as x
+from pydantic_ai import messages as m
+from pydantic_ai.agent import AbstractAgent
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, ReinjectSystemPrompt
+
+from perdure.adapters.agent import Producer
+from perdure.adapters.frameworks.history import history
+from perdure.adapters.frameworks.pydantic_ai_messages import model_messages, provider_data
+from perdure.adapters.frameworks.relay import NOT_RUN, Relay
+from perdure.adapters.frameworks.tool_calls import Deferred, Terms, running_tool
+from perdure.adapters.hooks import Hook, Turn, call_hook
+from perdure.adapters.models.model import ModelError
+from perdure.adapters.runtime.tool_runs import as_json
+from perdure.adapters.telemetry import log_exception
+from perdure.adapters.tools import DEFAULT_TIMEOUT, ToolError
+from perdure.core.model import ProviderToolCall, Reasoning, ReasoningEnd, ToolCall, ToolInput
+from perdure.core.text import Json, dumps
+
+_FEEDBACK = (x.ToolRetryError, x.ToolFailedError, x.ModelRetry, x.ToolFailed)
+"""Their text was written for the model."""
+_PERMANENT = (x.UserError, x.UsageLimitExceeded, x.UnexpectedModelBehavior, x.RunCancelled)
+
+
+def pydantic_ai_producer(
+    agent: AbstractAgent[Any, Any],
+    *,
+    idempotent: Collection[str] = (),
+    options: Hook[Turn, Mapping[str, Any]] | None = None,
+    tool_timeout: float | None = DEFAULT_TIMEOUT,
+) -> Producer:
+    """Every tool goes through the ledger. `options(turn)` gives further arguments of `agent.run`, such as `deps`."""
+    if not isinstance(agent, AbstractAgent):
+        raise TypeError(f"pydantic_ai_producer takes a pydantic_ai.Agent, not {agent!r}.")
+    terms = Terms.checked(idempotent, tool_timeout)
+
+    def produce(turn: Turn) -> AsyncIterable[Json]:
+        relay = Relay(turn, terms)
+
+        async def run() -> None:
+            given = dict(await call_hook(options, turn)) if options else {}
+            approved = [call.id for call in relay.open]
+            # An agent adds its system prompt only to an empty history, and ours never holds it.
+            ours = [_Relaying(relay), ReinjectSystemPrompt(), _Pausing(relay)]
+            try:
+                await agent.run(
+                    message_history=model_messages(history(turn, approved)),
+                    deferred_tool_results=DeferredToolResults(approvals=dict.fromkeys(approved, True))
+                    if approved
+                    else None,
+                    capabilities=[*given.pop("capabilities", ()), *ours],
+                    **given,
+                )
+            except _Paused:
+                pass
+            except _PERMANENT as error:
+                log_exception("attempt failed", error, agent=turn.agent, conversation=turn.conversation, turn=turn.id)
+                raise ModelError(f"The agent raised {type(error).__name__}.") from None
+
+        return relay.chunks(run)
+
+    return produce
+
+
+class _Paused(Exception):
+    """Ends a run that waits for a person, whatever the agent's output type allows."""
+
+
+@dataclass
+class _Pausing(AbstractCapability[Any]):
+    """Comes last, so that it gets only the calls that the agent's own handlers leave."""
+
+    relay: Relay
+
+    def get_ordering(self) -> CapabilityOrdering:
+        return CapabilityOrdering(position="innermost")
+
+    async def handle_deferred_tool_calls(self, ctx: RunContext[Any], *, requests: DeferredToolRequests) -> None:
+        gated, external = ({call.tool_call_id for call in calls} for calls in (requests.approvals, requests.calls))
+        self.relay.wait_for_person(
+            {call: f"approve-{call.id}" for call in self.relay.open if call.framework_id in gated},
+            [call for call in self.relay.open if call.framework_id in external],
+        )
+        raise _Paused
+
+
+@dataclass
+class _Relaying(AbstractCapability[Any]):
+    """Comes first, so that what it stores has passed the agent's own hooks."""
+
+    relay: Relay
+
+    def get_ordering(self) -> CapabilityOrdering:
+        return CapabilityOrdering(position="outermost")
+
+    async def wrap_run_event_stream(
+        self, ctx: RunContext[Any], *, stream: AsyncIterable[m.AgentStreamEvent]
+    ) -> AsyncIterable[m.AgentStreamEvent]:
+        relay, response = self.relay, _Response(self.relay)
+        async with aclosing(aiter(stream)) as events:  # type: ignore[type-var]
+            async for event in events:
+                if type(event) is m.PartDeltaEvent and type(event.delta) is m.TextPartDelta:
+                    if relay.add(event.delta.content_delta):
+                        await relay.taken()
+                elif isinstance(event, m.FunctionToolResultEvent | m.OutputToolResultEvent):
+                    self._show_result(event.part)
+                else:
+                    response.take(event)
+                yield event
+        response.end()
+
+    async def after_model_request(
+        self, ctx: RunContext[Any], *, request_context: Any, response: m.ModelResponse
+    ) -> m.ModelResponse:
+        if response.finish_reason not in (None, "stop", "tool_call"):  # no arguments may then mean none yet
+            for part in response.tool_calls:
+                if not part.args and (call := self.relay.claim(part.tool_call_id)):
+                    call.arguments, call.claimed = "", False
+        return response
+
+    def _show_result(self, part: m.ToolReturnPart | Any) -> None:
+        """For a call that never came to the ledger: an invalid one, or the agent's structured output."""
+        if (call := self.relay.claim(part.tool_call_id)) is None:
+            return
+        if part.outcome == "success":
+            self.relay.succeed(call, as_json(part.content))
+        elif part.outcome == "denied":
+            self.relay.deny(call)
+        else:
+            self.relay.fail(call, part.model_response_str(wrap_if_error=False))
+
+    async def wrap_tool_execute(
+        self,
+        ctx: RunContext[Any],
+        *,
+        call: m.ToolCallPart,
+        tool_def: ToolDefinition,
+        args: dict[str, Any],
+        handler: Callable[[dict[str, Any]], Awaitable[Any]],
+    ) -> Any:
+        if running_tool.get():  # the tool that made this call is in the ledger, and answers for it
+            return await handler(args)
+        shown = self.relay.claim(call.tool_call_id, call.tool_name)
+        shown = shown or self.relay.show(call.tool_call_id, call.tool_name, _arguments(call))
+        results: list[Any] = []
+        signals: list[Exception] = []
+
+        async def execute() -> Any:
+            try:
+                results.append(result := await handler(args))
+            except x.SkipToolExecution as skip:
+                results.append(result := skip.result)
+            except (x.ApprovalRequired, x.CallDeferred) as signal:
+                signals.append(signal)
+                raise Deferred from None
+            except _FEEDBACK as signal:
+                signals.append(signal)
+                raise ToolError(str(signal)) from None
+            except (*_PERMANENT, ValidationError) as signal:
+                signals.append(signal)
+                raise
+            return result.return_value if isinstance(result, m.ToolReturn) else result
+
+        try:
+            output = await self.relay.run_tool(shown, execute)
+        except (ToolError, Deferred) as error:
+            raise (signals[0] if signals else x.ToolFailed(str(error))) from None
+        return results[0] if results else output
+
+
+class _Response:
+    """One model response's events, other than more text."""
+
+    def __init__(self, relay: Relay) -> None:
+        self._relay = relay
+        self._calls: dict[int, m.ToolCallPart] = {}
+        self._native: dict[str, m.NativeToolCallPart] = {}
+
+    def take(self, event: m.AgentStreamEvent) -> None:
+        add = self._relay.add
+        match event:
+            case m.PartStartEvent(part=m.TextPart(content=text)):
+                add(text)
+            case m.PartStartEvent(part=m.ThinkingPart(content=thought)):
+                add(Reasoning(thought))
+            case m.PartDeltaEvent(delta=m.ThinkingPartDelta(content_delta=more)):
+                add(Reasoning(more or ""))
+            case m.PartEndEvent(part=m.ThinkingPart() as thinking):
+                add(ReasoningEnd(provider_data(thinking)))
+            case m.PartStartEvent(index=index, part=m.ToolCallPart() as call):
+                if call.ui_visibility not in (None, "public"):
+                    raise ModelError("A tool has a ui_visibility, but clients are sent every stored call.")
+                self._calls[index] = call
+                add(ToolInput(index, call.tool_call_id, call.tool_name, call.args if type(call.args) is str else ""))
+            case m.PartDeltaEvent(index=index, delta=m.ToolCallPartDelta() as delta) if index in self._calls:
+                call = self._calls[index] = delta.apply(self._calls[index])  # type: ignore[assignment]
+                if isinstance(delta.args_delta, str):
+                    add(ToolInput(index, call.tool_call_id, call.tool_name, delta.args_delta))
+            case m.PartEndEvent(part=m.NativeToolCallPart() as native):
+                self._native[native.tool_call_id] = native
+            case m.PartStartEvent(part=m.NativeToolReturnPart() as result) if result.tool_call_id in self._native:
+                input = self._native.pop(result.tool_call_id).args_as_dict()
+                add(ProviderToolCall(result.tool_call_id, result.tool_name, input, as_json(result.content)))
+            case m.ModelResponseRejectedEvent():
+                self.end()
+                for rejected in self._relay.open.copy():
+                    self._relay.fail(rejected, NOT_RUN)
+
+    def end(self) -> None:
+        calls, self._calls = self._calls, {}
+        self._relay.end_response(
+            [
+                ToolCall(index, call.tool_call_id, call.tool_name, _arguments(call), provider_data(call))
+                for index, call in calls.items()
+            ]
+        )
+
+
+def _arguments(call: m.ToolCallPart) -> str:
+    return call.args if call.args and isinstance(call.args, str) else dumps(call.args or {}).decode()

@@ -1,0 +1,222 @@
+"""Turns what a framework does in one attempt into chunks of the agent's vocabulary.
+
+The framework runs in a task of its own and calls in from there, in order: a model's events, the end of its response,
+then that response's tools.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Mapping, Sequence
+from typing import Any
+
+import anyio
+from attrs import define
+
+from perdure.adapters.frameworks.tool_calls import CALLS_BEFORE_WAIT, WAITING, Terms, ToolCalls, running_tool
+from perdure.adapters.hooks import Turn
+from perdure.adapters.models.failures import from_status
+from perdure.adapters.models.model import ModelError
+from perdure.adapters.tools import ToolError
+from perdure.core.codecs.draft import tool_name
+from perdure.core.model import ModelEvent, ToolCall
+from perdure.core.records import Call
+from perdure.core.scribe import Scribe
+from perdure.core.text import Json, dumps
+
+BACKLOG = 256
+"""The framework is held up once this many events or chunks wait to be taken."""
+
+NOT_RUN = "The agent did not run this call."
+
+
+@define(eq=False)
+class OpenCall:
+    """A call that clients have been shown, and that has no result yet."""
+
+    id: str
+    framework_id: str
+    """Differs from `id` if the provider's was empty or had been used before."""
+    name: str
+    arguments: str
+    claimed: bool = False
+
+
+class Relay:
+    def __init__(self, turn: Turn, terms: Terms) -> None:
+        self.turn = turn
+        self._codec = turn.codec
+        self._tools = ToolCalls(turn, terms)
+        self._ids = {p["toolCallId"] for m in (*turn.messages, turn.reply) for p in m["parts"] if "toolCallId" in p}
+        calls = [part for part in turn.reply["parts"] if "toolCallId" in part]
+        self._count = len(calls)
+        self.open = [
+            OpenCall(part["toolCallId"], part["toolCallId"], tool_name(part), dumps(part.get("input")).decode())
+            for part in calls
+            if part["state"] == "approval-responded" and part["approval"].get("approved")
+        ]
+        """At first, the calls that a person has just approved."""
+        self._scribe: Scribe | None = None
+        self._steps = 0
+        self._events: list[ModelEvent] = []
+        self._chunks: list[Json] = []
+        self._ready = asyncio.Event()
+        self._takers: list[asyncio.Future[None]] = []
+        self._running: set[asyncio.Event] = set()
+
+    async def chunks(self, work: Callable[[], Coroutine[Any, Any, None]]) -> AsyncGenerator[Json, None]:
+        """Run the framework, and yield what it writes."""
+        task = asyncio.get_running_loop().create_task(self._finish(work))
+        task.add_done_callback(lambda _: self._ready.set())
+        try:
+            while True:
+                await self._ready.wait()
+                self._ready.clear()
+                done = task.done()
+                self._write_events()
+                chunks, takers, self._chunks, self._takers = self._chunks, self._takers, [], []
+                for chunk in chunks:
+                    yield chunk
+                for taker in takers:
+                    if not taker.done():
+                        taker.set_result(None)
+                if done:
+                    task.result()
+                    return
+        finally:
+            task.cancel()
+            with anyio.CancelScope(shield=True):
+                await asyncio.gather(task, return_exceptions=True)
+
+    # A model's response
+
+    def add(self, event: ModelEvent) -> bool:
+        """Returns whether the caller must await `taken` before it adds more."""
+        if self._scribe is None:
+            self._begin_response()
+        self._events.append(event)
+        self._ready.set()
+        return len(self._events) >= BACKLOG
+
+    async def taken(self) -> None:
+        """Wait until all that was written has been yielded."""
+        self._takers.append(taker := asyncio.get_running_loop().create_future())
+        self._ready.set()
+        await taker
+
+    def end_response(self, calls: Sequence[ToolCall] = ()) -> list[OpenCall]:
+        if self._scribe is None and not calls:
+            return []
+        scribe = self._scribe or self._begin_response()
+        self._write_events()
+        chunks, shown = scribe.finish([(call, Call(call.id, call.name, call.arguments)) for call in calls])
+        self._scribe = None
+        self._write(chunks)
+        opened = [OpenCall(s.id, call.id, s.name, s.arguments) for call, s in zip(calls, shown, strict=True)]
+        self._ids.update(call.id for call in opened)
+        self._count += len(opened)
+        self.open += opened
+        return opened
+
+    # Its calls
+
+    def claim(self, framework_id: str, name: str | None = None) -> OpenCall | None:
+        """The open call that the framework means by this id, unless it is being dealt with."""
+        for call in self.open:
+            if call.framework_id == framework_id and name in (None, call.name) and not call.claimed:
+                call.claimed = True
+                return call
+        return None
+
+    def show(self, framework_id: str, name: str, arguments: str) -> OpenCall:
+        """Show and claim a call that no streamed response held."""
+        self.end_response()
+        (call,) = self.end_response([ToolCall(0, framework_id, name, arguments)])
+        call.claimed = True
+        return call
+
+    async def run_tool(self, call: OpenCall, execute: Callable[[], Awaitable[Any]]) -> Any:
+        """As `ToolCalls.run`, and the result is shown."""
+        self._running.add(ended := asyncio.Event())
+        try:
+            await self.taken()  # the call is stored before its start is
+            output = await self._tools.run(call.id, call.name, call.arguments, execute)
+        except ToolError as error:
+            self.fail(call, str(error))
+            raise
+        else:
+            self.succeed(call, output)
+            return output
+        finally:
+            call.claimed = False
+            self._running.remove(ended)
+            ended.set()
+
+    def succeed(self, call: OpenCall, output: Any) -> None:
+        self._settle(call, self._codec.output(call.id, call.name, output))
+
+    def fail(self, call: OpenCall, error: str) -> None:
+        self._settle(call, self._codec.output_error(call.id, call.name, error))
+
+    def deny(self, call: OpenCall) -> None:
+        self._settle(call, self._codec.output_denied(call.id, call.name))
+
+    async def tools_ended(self) -> None:
+        while self._running:
+            await next(iter(self._running)).wait()
+
+    def wait_for_person(self, approvals: Mapping[OpenCall, str], client_calls: Sequence[OpenCall]) -> None:
+        """End on these questions, which pauses the turn. `approvals` gives each approval its id."""
+        for call in self.open.copy():
+            if call in approvals:
+                self._write(self._codec.approval_request(call.id, approvals[call]))
+            elif call not in client_calls:
+                self.fail(call, WAITING)
+        self.open.clear()
+        self._write(self._codec.metadata({CALLS_BEFORE_WAIT: self._count}))
+
+    async def _finish(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        running_tool.set(None)  # a tool may have started this turn
+        try:
+            await work()
+        except Exception as error:
+            if failure := _provider_failure(error):
+                raise failure from None
+            raise
+        self.end_response()
+        await self.tools_ended()
+        for call in self.open.copy():  # or a client would be asked to run it
+            self.fail(call, NOT_RUN)
+        if self._steps:
+            self._write(self._codec.step_end())
+
+    def _begin_response(self) -> Scribe:
+        if self._steps:
+            self._write(self._codec.step_end())
+        self._steps += 1
+        self._scribe = Scribe(
+            self._codec, f"{self.turn.id}-{self.turn.attempt}-{self._steps}", self._ids, resumes=False
+        )
+        return self._scribe
+
+    def _settle(self, call: OpenCall, chunks: list[Json]) -> None:
+        if call in self.open:
+            self.open.remove(call)
+            self._write(chunks)
+
+    def _write(self, chunks: list[Json]) -> None:
+        self._write_events()
+        self._chunks += chunks
+        self._ready.set()
+
+    def _write_events(self) -> None:
+        if self._events and self._scribe:
+            self._chunks += self._scribe.take(self._events)
+            self._events = []
+
+
+def _provider_failure(error: Exception) -> ModelError | None:
+    """Pydantic AI and the providers' SDKs all name an HTTP error's status alike. It tells whether to try again."""
+    status = getattr(error, "status_code", None)
+    if not isinstance(status, int) or status < 400:
+        return None
+    headers = getattr(error, "headers", None) or getattr(getattr(error, "response", None), "headers", None) or {}
+    return from_status(status, headers, getattr(error, "body", None))
