@@ -67,6 +67,8 @@ class Intake:
                     role, (lane_kind, id), text = codec.sense(chunk)
                     if role is Role.ERROR:
                         raise ProducerFailed(text)
+                    if not isinstance(id, str):
+                        raise ValueError(f"a {lane_kind} id must be a string, not {type(id).__name__}")
                     if lane_kind != "tool":
                         yield chunk
                     elif id in self._settled:
