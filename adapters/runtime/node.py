@@ -23,6 +23,8 @@ CLAIMS_AT_ONCE = 200
 HANDOVER_SECONDS = 5.0
 """How long a shutdown waits for its last commit, once tools have had their grace."""
 TOOL_THREADS = 1024
+COLD_DELAY = 0.25
+"""A node that is still importing leaves orphans to the others for this long, since they can go on at once."""
 
 
 class Node:
@@ -33,6 +35,7 @@ class Node:
         self.rooms: dict[Key, Room] = {}
         self.closing = False
         self._handed_over = False
+        self._warming: anyio.Event | None = None
         self._tasks = tasks
         # Wall time for the log, on a clock that cannot step backwards for the timers.
         self._epoch = time.time() - time.monotonic()
@@ -63,6 +66,18 @@ class Node:
             for room in self.rooms.values():
                 room.dismiss()
             raise
+
+    def warm_up(self, jobs: Collection[Callable[[], object]]) -> None:
+        async def run() -> None:
+            try:
+                for job in jobs:
+                    await anyio.to_thread.run_sync(job, abandon_on_cancel=True)
+            finally:
+                self._warming = None
+                warmed.set()
+
+        warmed = self._warming = anyio.Event()
+        self.spawn("warming up", run)
 
     def spawn(self, what: str, job: Callable[..., Coroutine[Any, Any, object]], *args: Any) -> None:
         """Run a job whose failure must harm nothing else."""
@@ -158,8 +173,8 @@ class Node:
     async def _follow_news(self) -> NoReturn:
         while True:
             news = await persistently(lambda: self.store.news(self.agents))
-            for key in () if self.closing else news.orphans:
-                self._adopt(self._room(key))
+            if news.orphans:
+                self.spawn("adopting", self._adopt, news.orphans)
             with suppress(StoreUnavailable):  # both are reported or checked again
                 changed = filter(None, map(self.rooms.get, news.changed))
                 if followed := [room for room in changed if room.pins or room.core.owned or room.core.busy]:
@@ -169,12 +184,16 @@ class Node:
                         if key in self.rooms:
                             self.rooms[key].handle(e.Posted(self.now(), inbox))
 
-    def _adopt(self, room: Room) -> None:
-        if room.core.owned:
-            # Either the report is older than our claim, or another node has owned the conversation since and is gone.
-            self.committer.probe(room)
-        elif self.now() >= room.shunned_until:
-            self.claim(room)
+    async def _adopt(self, orphans: Collection[Key]) -> None:
+        if self._warming and self.store.shared:
+            with anyio.move_on_after(COLD_DELAY):
+                await self._warming.wait()
+        for room in map(self._room, () if self.closing else orphans):
+            if room.core.owned:
+                # The report is older than our claim, or another node has owned the conversation since and is gone.
+                self.committer.probe(room)
+            elif self.now() >= room.shunned_until:
+                self.claim(room)
 
     async def _recheck(self) -> NoReturn:
         while True:

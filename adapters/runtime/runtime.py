@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from functools import partial
 from types import TracebackType
 from typing import Self
 
@@ -102,8 +101,8 @@ class Runtime:
                 warmers = [model.warm for model in models if hasattr(model, "warm")]  # type: ignore[union-attr]
                 if tools := [tool for agent in self.agents.values() for tool in agent.tools.values()]:
                     warmers.append(lambda: [tool.schema for tool in tools])
-                for warm in warmers:
-                    node.spawn("warming up", partial(anyio.to_thread.run_sync, warm, abandon_on_cancel=True))
+                if warmers:
+                    node.warm_up(warmers)
                 yield
                 await self.hand_over()
                 for close in (model.aclose for model in models if hasattr(model, "aclose")):  # type: ignore[union-attr]

@@ -39,7 +39,7 @@ def rerun_cut_tools():
 
 
 def never_adopt():
-    Node._adopt = lambda node, room: None
+    Node._adopt = lambda node, orphans: anyio.sleep(0)
 
 
 PLANTS = {plant.__name__: plant for plant in (send_before_commit, send_twice, rerun_cut_tools, never_adopt)}

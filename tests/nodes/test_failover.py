@@ -128,8 +128,9 @@ def test_a_woken_owner_takes_back_what_its_dead_heirs_left(cluster):
     assert texts(owner, "echo") == [*"aAbB"]
 
 
-def test_sigterm_hands_a_reply_over_at_once_and_lets_a_tool_finish_at_no_cost(cluster):
-    owner, heir = cluster.nodes(2, lease=NEVER)
+@pytest.mark.parametrize("kind", ["trio", "asgi"])
+def test_sigterm_hands_a_reply_over_at_once_and_lets_a_tool_finish_at_no_cost(cluster, kind):
+    owner, heir = cluster.node(lease=NEVER, kind=kind), cluster.node(lease=NEVER)
     start(owner, "work", "tool")
     until(lambda: cluster.notes("effects", "tool"))
     with Tab(owner, "count", "c") as leaving, Tab(heir, "count", "c") as tab:
@@ -140,7 +141,7 @@ def test_sigterm_hands_a_reply_over_at_once_and_lets_a_tool_finish_at_no_cost(cl
         hear(tab, heir)
         assert owner.process.poll() is None, "it must wait for its tool"
         cluster.go("tool")
-        assert owner.process.wait(30) == 0
+        assert owner.process.wait(30) == (0 if kind == "trio" else -signal.SIGTERM)
         cluster.go()
         assert tab.done()["outcome"] == "completed"
     assert writers(tab.text) == pids(owner, heir)
