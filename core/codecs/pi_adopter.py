@@ -1,7 +1,7 @@
 """A pi producer's events as a log that says each thing once."""
 
 from perdure.core.codecs.codec import Chunk, given
-from perdure.core.codecs.pi_fold import block_end, block_of, execution_end, signatures
+from perdure.core.codecs.pi_fold import KINDS, block_end, block_of, execution_end, signatures
 from perdure.core.codecs.shapes import PI, PI_UPDATE
 from perdure.core.text import Json
 
@@ -41,6 +41,8 @@ class PiAdopter:
 
     def __call__(self, event: Chunk) -> list[Chunk]:
         event = stripped(PI.checked(event))
+        if "assistantMessageEvent" in event and event["type"] != "message_update":
+            raise ValueError(f"only a 'message_update' has an `assistantMessageEvent`, not {event['type']!r}")
         match event["type"]:
             case "message_update":
                 return list(map(update_event, self._update(PI_UPDATE.checked(event["assistantMessageEvent"]))))
@@ -54,6 +56,8 @@ class PiAdopter:
                 self._settled.add(event["toolCallId"])
             case "tool_approval_request" | "tool_approval_response" if not isinstance(event.get("toolCallId"), str):
                 raise ValueError(f"`toolCallId` of the pi chunk {event['type']!r} must be a string")
+            case type if type in ("done", "start") or type.partition("_")[0] in KINDS:
+                raise ValueError(f"the pi update {type!r} belongs in a 'message_update', as `assistantMessageEvent`")
         return [event]
 
     def _update(self, update: Json) -> list[Json]:
