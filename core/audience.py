@@ -1,5 +1,6 @@
 """A conversation's open sockets, and what is on its way to them: live chunks, held-back ends and the message list."""
 
+from bisect import insort
 from collections.abc import Iterable, Sequence
 from math import inf
 from typing import Any
@@ -15,7 +16,9 @@ from perdure.core.text import dumps, loads
 from perdure.core.wire import frames as f
 
 SETTLE = 0.1
-"""A tab applies chunks asynchronously. An end right behind a replay, or a list right behind an end, overtakes them."""
+"""A tab applies chunks asynchronously, so a list right behind an end overtakes them."""
+CATCH_UP = 0.5
+"""A tab that gets a replay and its end between two renders keeps showing the error of its lost connection."""
 
 
 @frozen
@@ -41,19 +44,27 @@ class Socket:
     vocabulary: str | None
     reads_snapshots: bool
     """Whether it learns the history from chunks, and not from the list's UI messages."""
+    opened_at: float
     wait: Greeting | Pending | None = None
     offer: Offer | None = None
     sent: dict[str, Input] = Factory(dict)
     """Its inputs that have no receipt yet."""
     own: set[str] = Factory(set)
     """Its requests that have not ended."""
+    lost: Sequence[str] = ()
+    """The requests that its last probe asked for. It reads no stream of those, even if it sent them."""
     holds: Run | None = None
     """The resumed run whose earlier chunks it has, so that it needs only the rest."""
     attached: bool = False
     """Whether it reads the live run as a stream of its own, rather than watching."""
     acked: bool = False
     """Whether it took an offer of the live run. A tab ignores a second one."""
-    acked_at: float = -SETTLE
+    acked_at: float = -inf
+    probed: bool = False
+
+    def reads(self, request: str) -> bool:
+        """Whether it sent the request, and still reads the answer as a stream of its own."""
+        return request in self.own and request not in self.lost
 
 
 class Audience:
@@ -69,6 +80,9 @@ class Audience:
     def send(self, viewers: Iterable[int], frames: list[bytes]) -> None:
         if frames and (viewers := tuple(viewers)):
             self._journal.emit(Send(viewers, frames))
+
+    def tell(self, viewers: Iterable[int], type: str, **members: object) -> None:
+        self.send(viewers, [f.notice(type, **members)])
 
     def send_chunks(self, viewers: Sequence[int], head: bytes, chunks: Iterable[Chunk]) -> None:
         self.send(viewers, f.chunks(head, map(dumps, chunks)))
@@ -96,13 +110,16 @@ class Audience:
 
     # Ends
 
-    @property
-    def holds_ends(self) -> bool:
-        return bool(self._ends)
-
-    def end_later(self, viewer: int, frame: bytes) -> None:
-        self._ends.append((self._journal.now + SETTLE, viewer, frame))
-        self._journal.wake(self._journal.now + SETTLE)
+    def end(self, viewers: Iterable[int], frame: bytes) -> None:
+        """Send a run's last frame, later to those that have only just had its replay."""
+        ready = []
+        for viewer in viewers:
+            if (due := self.sockets[viewer].acked_at + CATCH_UP) <= self._journal.now:
+                ready.append(viewer)
+            else:
+                insort(self._ends, (due, viewer, frame))
+                self._journal.wake(due)
+        self.send(ready, [frame])
 
     def send_ends(self, until: float = inf) -> None:
         while self._ends and self._ends[0][0] <= until:
@@ -125,10 +142,12 @@ class Audience:
             snapshot = state.codec.snapshot([*map(loads, bodies), *queued]) if as_chunks else None
             self.send(group, [f.message_list(bodies, queued, connect=connect, snapshot=snapshot)])
 
-    def list_soon(self, delay: float = 0.0) -> None:
-        self._list_at = self._journal.now + delay
-        if delay:
-            self._journal.wake(self._list_at)
+    def list_now(self) -> None:
+        self._list_at = self._journal.now
+
+    def list_after_ends(self) -> None:
+        self._list_at = (self._ends[-1][0] if self._ends else self._journal.now) + SETTLE
+        self._journal.wake(self._list_at)
 
     def cancel_list(self) -> None:
         self._list_at = None

@@ -5,25 +5,24 @@ all live. Otherwise it is offered the run and hears nothing of it until it acks;
 live sockets are then settled in one step, so there is no gap and no overlap.
 """
 
-from msgspec import Raw
-
 from perdure.core import inputs as i
 from perdure.core import records as r
-from perdure.core.audience import SETTLE, Audience, Greeting, Offer, Pending, Socket
+from perdure.core.audience import Audience, Greeting, Offer, Pending, Socket
 from perdure.core.codecs.codec import Ending
 from perdure.core.commands import Send
 from perdure.core.events import FrameReceived, SocketOpened
 from perdure.core.journal import Journal
-from perdure.core.replay import ending, has_snapshots, named, replay, retraction
+from perdure.core.replay import ending, has_snapshots, named, replay, resumed_from, retraction
 from perdure.core.reply import Piece
 from perdure.core.state import Run, Turn, reply_message
-from perdure.core.text import dumps
 from perdure.core.wire import frames as f
 
 GRACE = 0.25
 """How long a socket has to probe before it is offered a run unasked. Two offers would make some clients ack twice."""
 REMIND = 20.0
 """A tab gives up on a pending probe after 60 s of silence."""
+RECENT = 120.0
+"""A tab that lost a resumed run does not name it, so one that ended this lately is offered to any new socket."""
 
 
 class Handshake:
@@ -38,6 +37,7 @@ class Handshake:
         self._run: Run | None = None
         """The run that live sockets are getting."""
         self._recovering = False
+        self._answered = False
 
     # Sockets
 
@@ -46,8 +46,8 @@ class Handshake:
             self._run, self._audience.live = self._showing(), {}
             self._recovering = bool(self._state.active and self._state.active.recovering)
         reads_snapshots = event.vocabulary == self._codec.name and has_snapshots(self._codec)
-        socket = self.viewers[event.viewer] = Socket(event.caller, event.vocabulary, reads_snapshots)
-        self._audience.send([event.viewer], [f.notice("identity", name=self._conversation, agent=self._agent)])
+        socket = self.viewers[event.viewer] = Socket(event.caller, event.vocabulary, reads_snapshots, event.now)
+        self._audience.tell([event.viewer], "identity", name=self._conversation, agent=self._agent)
         # A tab fetches the history only when it mounts, so a reconnect is its chance to learn what it missed.
         self._audience.send_list([event.viewer], connect=True)
         self._audience.send([event.viewer], [self._recovering_notice()] * self._recovering)
@@ -73,7 +73,7 @@ class Handshake:
             case f.Malformed(request=str(request)):
                 self._audience.send([viewer], [f.done(request, Ending("failed", frame.reason))])
             case f.Malformed():
-                self._audience.send([viewer], [f.notice("error", error=frame.reason)])
+                self._audience.tell([viewer], "error", error=frame.reason)
             case None:
                 pass
             case _:
@@ -99,15 +99,30 @@ class Handshake:
                     self._answer(viewer, socket, probe)
 
     def flush(self) -> None:
+        """End an event. An answer that resumed the turn comes with the run; any other changes the message."""
+        answered, self._answered, turn = self._answered, False, self._state.active
+        if answered and turn and turn.phase == "paused" and (message := reply_message(turn)):
+            self._audience.send(self.viewers, [f.message_updated(message)])
         self._audience.flush()
 
     # Offers
 
     def _probe(self, viewer: int, socket: Socket, probe: f.Probe) -> None:
+        now, turn = self._journal.now, self._state.active
+        first, socket.probed = not socket.probed, True
+        last = self._state.latest.run if self._state.latest else None
+        if first and not probe.requests and last and last.resumed and now < last.ended_at + RECENT:
+            probe = f.Probe(probe.id, [last.request])
+        if probe.id is not None:
+            socket.lost = probe.requests
+            socket.attached &= not (self._run and self._run.request in socket.own.intersection(socket.lost))
         if self._audience.is_live(viewer) and (socket.attached or socket.acked or probe.id is None):
-            self._audience.send(
-                [viewer], [f.notice("stream_resume_none", probeId=probe.id)]
-            )  # it has the stream already
+            self._audience.tell([viewer], "stream_resume_none", probeId=probe.id)  # it has the stream already
+        elif probe.id is not None and turn and turn.phase == "paused" and now < socket.opened_at + GRACE:
+            # A decision made while connecting is right behind, and our list has just undone it in the tab. Hearing
+            # "idle" now, the tab would resume from that copy, to which no continuation applies.
+            socket.wait = Pending(probe, socket.opened_at + GRACE)
+            self._journal.wake(socket.wait.remind_at)
         elif socket.offer is None or probe.id is not None:  # otherwise the probe crossed our offer, which answers it
             self._audience.go_quiet(viewer)
             socket.wait = None
@@ -117,7 +132,7 @@ class Handshake:
         state = self._state
         coming = state.streaming or next((turn.run for turn in state.queue if turn.phase == "queued"), None)
         ended = next((run for id in probe.requests if (run := state.runs.get(id)) and run.ending), None)
-        applying = any(isinstance(input, i.Respond) and not input.request for input in socket.sent.values())
+        applying = any(_bears_on(probe, input) for input in socket.sent.values())
         if not applying and (run := self._showing()):
             self._offer(viewer, socket, run, probe)
         elif applying or coming:
@@ -127,21 +142,20 @@ class Handshake:
             if not isinstance(socket.wait, Pending) or socket.wait.probe != probe:
                 socket.wait = Pending(probe, self._journal.now + REMIND)
                 self._journal.wake(socket.wait.remind_at)
-                self._audience.send([viewer], [f.notice("stream_pending", id=request, probeId=probe.id)])
+                self._audience.tell([viewer], "stream_pending", id=request, probeId=probe.id)
         elif run := ended or (None if probe.requests else self._news(socket)):
             self._offer(viewer, socket, run, probe)
         else:
             socket.wait = None
-            self._audience.send([viewer], [f.notice("stream_resume_none", reason="idle", probeId=probe.id)])
+            self._audience.tell([viewer], "stream_resume_none", reason="idle", probeId=probe.id)
 
     def _offer(self, viewer: int, socket: Socket, run: Run, probe: f.Probe | None) -> None:
         socket.wait, socket.offer = None, Offer(run.request, probe is not None)
-        # A replay doubles the parts of a message that the tab holds with an unsettled call, so take that away first.
-        if run.resumed and not run.ending and socket.holds is not run:
+        # A replay doubles the parts of a message that the tab holds with a decided call, so take that away first.
+        decided = any(entry.call.approval for entry in run.turn.ledger.entries.values())
+        if run.resumed and decided and not run.ending and socket.holds is not run:
             self._audience.send_list([viewer], reply=False)
-        self._audience.send(
-            [viewer], [f.notice("stream_resuming", id=run.request, probeId=probe.id if probe else None)]
-        )
+        self._audience.tell([viewer], "stream_resuming", id=run.request, probeId=probe.id if probe else None)
 
     def _ack(self, viewer: int, socket: Socket, request: str) -> None:
         if socket.offer is None or socket.offer.request != request:
@@ -160,13 +174,12 @@ class Handshake:
             self._audience.send_list([viewer])
         else:
             chunks = [*self._codec.begin(name), *needed.snapshot, *turn.reply.chunks(needed.start, needed.stop)]
-            self._audience.send_chunks(
-                [viewer], head, chunks + (self._codec.end(name, ending(run)) if run.ending else [])
-            )
+            chunks += self._codec.end(name, ending(run)) if run.ending else []
+            self._audience.send_chunks([viewer], head, chunks)
         socket.holds = None
         if run.ending:
-            self._audience.end_later(viewer, f.done(request, run.ending, asked=turn.message_id, replay=True))
-            self._audience.list_soon(2 * SETTLE)
+            self._audience.end([viewer], f.done(request, run.ending, asked=turn.message_id, replay=True))
+            self._audience.list_after_ends()
         else:
             socket.attached, socket.acked = probed, True
             self._audience.send([viewer], [f.replay_complete(head)])
@@ -178,7 +191,7 @@ class Handshake:
         if not self.viewers:
             return
         if turn.phase == "paused":
-            self._audience.send(self.viewers, [f.notice("message_updated", message=Raw(dumps(reply_message(turn))))])
+            self._answered = True
             return
         if self._recovering:
             self._announce(False)
@@ -195,7 +208,7 @@ class Handshake:
         state = self._state
         match record:
             case r.Submitted() | r.Began() | r.Rewritten():
-                self._audience.list_soon()
+                self._audience.list_now()
             case r.Interrupted():
                 self._announce(True)
             case r.Withdrawn():
@@ -205,11 +218,11 @@ class Handshake:
             case r.Paused() | r.Ended() if state.latest:
                 if isinstance(record, r.Paused) or not state.latest.run.paused:
                     self._end(state.latest.run)
-                self._audience.list_soon(2 * SETTLE if self._audience.holds_ends else SETTLE)
+                self._audience.list_after_ends()
             case r.Passed():
                 turn = state.turns[record.turn]
                 self._end_own(turn.run.request, Ending(record.outcome), turn.message_id)
-                self._audience.list_soon()
+                self._audience.list_now()
             case r.Receipt():
                 self._receipt(record)
             case r.Cleared():
@@ -218,7 +231,7 @@ class Handshake:
                 others = [
                     v for v, s in self.viewers.items() if not any(isinstance(x, i.Clear) for x in s.sent.values())
                 ]
-                self._audience.send(others, [f.notice("chat_clear")])
+                self._audience.tell(others, "chat_clear")
         if isinstance(record, r.Paused | r.Ended | r.Passed | r.Receipt):
             self._review()
 
@@ -229,14 +242,14 @@ class Handshake:
 
     def _show(self, run: Run, offset: int) -> None:
         """The run has something to show, beyond `offset`. Sockets that are listening get it all live."""
-        self.flush()
+        self._audience.flush()
         self._audience.send_ends()
         self._run = run
         listeners = []
         for viewer, socket in self.viewers.items():
-            socket.attached, socket.acked = run.request in socket.own, False
+            socket.attached, socket.acked = socket.reads(run.request), False
             if socket.attached and isinstance(socket.wait, Pending):
-                self._audience.send([viewer], [f.notice("stream_resume_none", probeId=socket.wait.probe.id)])
+                self._audience.tell([viewer], "stream_resume_none", probeId=socket.wait.probe.id)
             if socket.attached or socket.wait is None:
                 socket.wait, socket.holds = None, None
                 listeners.append(viewer)
@@ -253,10 +266,14 @@ class Handshake:
 
     def _resume(self, turn: Turn) -> None:
         self._audience.cancel_list()
-        for socket in self.viewers.values():
-            socket.holds = turn.run
-            if socket.wait is None and any(isinstance(input, i.Respond) for input in socket.sent.values()):
+        for viewer, socket in self.viewers.items():
+            answers = [a for input in socket.sent.values() if isinstance(input, i.Respond) for a in input.answers]
+            if answers and socket.wait is None:
                 self._greet(socket)  # the tab that answered is about to probe
+            decides = any(answer.approved is not None for answer in answers)
+            if answers and (message := resumed_from(turn, decides)):
+                socket.holds = turn.run
+                self._audience.send([viewer], [f.message_updated(message)])
         self._show(turn.run, turn.reply.offset)
 
     def _retract(self) -> None:
@@ -275,28 +292,27 @@ class Handshake:
 
     def _end(self, run: Run) -> None:
         self._announce(False)
-        how, now = ending(run), self._journal.now
+        how = ending(run)
         if self._run is None and has_snapshots(self._codec):
             self._show(run, run.start)  # such a vocabulary needs a run's start even for an empty run
         chunks = self._codec.end(named(self._conversation, run), how)
         for head, viewers in self._audience.live.items():
             self._audience.send_chunks(viewers, head, chunks)
-        done = f.done(run.request, how, asked=run.turn.message_id)
         told = []
         for viewer, socket in self.viewers.items():
-            own = run.request in socket.own
+            own = socket.reads(run.request)
             socket.own.discard(run.request)
             if (socket.wait and not own) or (socket.offer and socket.offer.request == run.request):
                 continue  # it hears of the end through an offer
-            self._audience.end_later(viewer, done) if now < socket.acked_at + SETTLE else told.append(viewer)
-        self._audience.send(told, [done])
+            told.append(viewer)
+        self._audience.end(told, f.done(run.request, how, asked=run.turn.message_id))
         self._run, self._audience.live = None, {}
 
     def _receipt(self, receipt: r.Receipt) -> None:
         for viewer, socket in self.viewers.items():
             input = socket.sent.pop(receipt.input, None)
             if isinstance(input, i.SetMessages):
-                self._audience.list_soon()  # it may have listed what the server refuses
+                self._audience.list_now()  # it may have listed what the server refuses
             if not isinstance(input, i.Submit | i.Respond) or input.request not in socket.own:
                 continue
             assert input.request
@@ -308,7 +324,8 @@ class Handshake:
                 self._audience.send_list([viewer])
             elif run.ending or (run is self._run and not self._audience.is_live(viewer)):
                 socket.own.discard(input.request)  # a request sent twice attaches to the first
-                self._offer(viewer, socket, run, None)
+                if not isinstance(socket.wait, Pending):
+                    self._offer(viewer, socket, run, None)
 
     def _end_own(self, request: str, how: Ending, asked: str | None) -> None:
         """End a request that never ran, for the sockets that sent it."""
@@ -342,3 +359,10 @@ class Handshake:
     def _recovering_notice(self) -> bytes:
         request = self._state.latest.run.request if self._state.latest else None
         return f.notice("chat_recovering", recovering=self._recovering, id=request)
+
+
+def _bears_on(probe: f.Probe, input: i.Input) -> bool:
+    """Whether a probe's answer must wait for the receipt of an input from the same socket."""
+    if isinstance(input, i.Respond) and not input.request:
+        return True
+    return isinstance(input, i.Submit | i.Respond) and input.request in probe.requests

@@ -5,9 +5,9 @@ from typing import Literal, TypeAlias
 from attrs import frozen
 
 from perdure.core.codecs import codec
-from perdure.core.codecs.codec import Chunk, Ending
-from perdure.core.state import Run, State, reply_message
-from perdure.core.text import loads
+from perdure.core.codecs.codec import Chunk, Ending, Role
+from perdure.core.state import Run, State, Turn, reply_message
+from perdure.core.text import Json, loads
 
 Holds: TypeAlias = Literal["request", "message", "unknown"]
 
@@ -48,6 +48,19 @@ def replay(state: State, run: Run, holds: Holds) -> Replay | None:
         before.append(message)
     shown = [*turn.reply.withdrawn, *turn.reply.chunks(run.start)]
     return Replay(writer.snapshot(before, shown) or [], run.start, extent(run))
+
+
+def resumed_from(turn: Turn, decides: bool) -> Json | None:
+    """The copy of the reply that a tab extends after its answer, or None if it starts from nothing and needs a replay.
+
+    The AI SDK keeps a copy only if a call is decided and has no result. That holds for a tab that has just denied one.
+    """
+    reply, stop = turn.reply, None
+    if decides:
+        marks = [end for end, chunk in reply.pieces(turn.run.start) if reply.codec.sense(chunk)[0] is Role.TOOL]
+        stop = max(marks, default=None)
+    message = reply_message(turn, stop)
+    return message if message and any(part.get("state") == "approval-responded" for part in message["parts"]) else None
 
 
 def retraction(state: State) -> list[Chunk] | None:

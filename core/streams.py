@@ -46,7 +46,9 @@ class Streams:
             event.holds == "message" and run is not None and event.dialect == "ai-sdk" and run.request != event.alias
         )
         if run is None or (stale and (run.ending or not run.resumed)):
-            nothing = sse.empty_run(self._codec, self._conversation, event.alias or event.request or "", event.dialect)
+            request = event.alias or event.request or ""
+            history = self._state.history() if event.dialect == "ag-ui" else []
+            nothing = sse.empty_run(self._codec, self._conversation, request, event.dialect, history)
             self._journal.emit(Send((event.viewer,), nothing))
             self._journal.emit(Close(event.viewer, "done"))
             return

@@ -169,6 +169,10 @@ def message_list(
     return notice("chat_messages", messages=messages, queuedMessageIds=ids, connect=connect or None, snapshot=snapshot)
 
 
+def message_updated(message: Json) -> bytes:
+    return notice("message_updated", message=message)
+
+
 def chunk_head(request: str, *, replay: bool = False, continues: str | None = None) -> bytes:
     """The start of each chunk frame of one run, up to its body."""
     flags = {"replay": replay or None, "continuation": True if continues else None, "messageId": continues}

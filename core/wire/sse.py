@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from perdure.core.codecs.codec import Codec, Ending, Run
-from perdure.core.text import dumps
+from perdure.core.text import Json, dumps
 
 DONE = b"data: [DONE]\n\n"
 """Ends an AI SDK stream. AG-UI clients fail on it."""
@@ -38,12 +38,13 @@ def frame(dialect: str, line: bytes, event_id: str | None = None) -> bytes:
     return b"id: %b\ndata: %b\n\n" % (event_id.encode(), line)
 
 
-def empty_run(codec: Codec, conversation: str, request: str, dialect: str) -> list[bytes]:
-    """A well-formed stream that changes nothing."""
+def empty_run(codec: Codec, conversation: str, request: str, dialect: str, history: list[Json]) -> list[bytes]:
+    """A well-formed stream with no reply. An AG-UI client gets the history from it."""
     if dialect != "ag-ui":
         return [DONE] if dialect == "ai-sdk" else []
     run = Run(conversation, request, request)
-    return [frame(dialect, dumps(chunk)) for chunk in (*codec.begin(run), *codec.end(run, Ending("skipped")))]
+    chunks = (*codec.begin(run), *(codec.snapshot(history) or ()), *codec.end(run, Ending("skipped")))
+    return [frame(dialect, dumps(chunk)) for chunk in chunks]
 
 
 def run_error(message: str) -> bytes:

@@ -15,7 +15,7 @@ from perdure.adapters.models import Call, ModelError, Pause, ScriptedModel
 from perdure.core.model import Reasoning
 from perdure.core.policy import Budget
 
-HOLDS = ("first.", "second.")
+HOLDS = ("first.", "second.", "third.")
 FILLER = "after more words than a continuation holds back while it looks for a fresh start of the answer"
 THOUGHT = Reasoning("Let me think.")
 STORY = [THOUGHT, f"Here is the first. And then, {FILLER}, the second. The end."]
@@ -42,13 +42,14 @@ def script(name, turn, again):
     return {
         "hello": ["Hello there."],
         "count": [f"Reply {turn.id}."],
+        "next": ["Now the third. Done."],
         "story": [STORY],
         "tool": [[THOUGHT, "Checking. ", WEATHER], STORY],
         "every-part": [[Reasoning("Hm, so."), "Look. ", WEATHER], "Mild."],
         "every-point": [[Reasoning("Hm, so."), "Look here. ", WEATHER], "Mild."],
         "pay": [["Paying. ", PAY], STORY],
-        "locate": [["Locating. ", LOCATE], "Found."],
-        "pay-and-locate": [["Both. ", PAY, LOCATE], "Done."],
+        "locate": [["Locating. ", LOCATE], STORY],
+        "pay-and-locate": [["Both. ", PAY, LOCATE], STORY],
         "fail": [["Here is the first. ", ModelError("the provider said no")]],
         "replace": [NEW if again else OLD],
         "stall": [["Checking. ", WEATHER], NEW if again else [OLD[0], "An old start.", Pause(math.inf)]],

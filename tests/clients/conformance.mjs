@@ -4,7 +4,7 @@ import assert from "node:assert/strict";
 import { existsSync, writeFileSync } from "node:fs";
 import { setTimeout as sleep } from "node:timers/promises";
 
-import { ask, eventually, runAll, settings, shows } from "./harness.mjs";
+import { ask, eventually, plain, runAll, settings, shows } from "./harness.mjs";
 import { agree, clients } from "./tabs.mjs";
 
 const FIRST = "Here is the first.";
@@ -61,7 +61,13 @@ class Scene {
 
   /** Let the story run on from its first hold, checking what is on screen while it still streams. */
   async finishStory(tabs, before = "") {
+    for (const tab of tabs) await shows(tab, before + FIRST);
     this.release("first");
+    await this.finishFromSecond(tabs, before);
+  }
+
+  /** A continuation does not stop at the first hold again. */
+  async finishFromSecond(tabs, before) {
     for (const tab of tabs) await shows(tab, before + SECOND);
     this.release("second");
     await this.ends(tabs, before + STORY);
@@ -87,9 +93,15 @@ const asked = (tab) => eventually(() => assert(tab.asked() && !tab.busy(), "no a
 async function decide(scene, tabs, approved) {
   await asked(tabs[0]);
   tabs[0].decide(approved);
-  for (const tab of tabs) await shows(tab, `Paying. ${FIRST}`);
   await scene.finishStory(tabs, "Paying. ");
   assert.deepEqual(await scene.calls(), [approved ? ["output-available", { paid: 5 }] : ["output-denied"]]);
+}
+
+async function decideWithLateProbes(scene, approved) {
+  const other = await scene.begin("pay", "Paying.");
+  await asked(other);
+  other.close();
+  await decide(scene, await Promise.all([scene.open({ late: true }), scene.open({ late: true })]), approved);
 }
 
 async function replaced(scene, tabs, before = "") {
@@ -98,12 +110,24 @@ async function replaced(scene, tabs, before = "") {
   await scene.ends(tabs, `${before}A new second. The end.`);
 }
 
+async function runQueued(scene, tabs) {
+  scene.release("first", "second");
+  for (const tab of tabs) {
+    await shows(tab, "Now the third.");
+    const earlier = await scene.stored();
+    const { comparable = plain } = tab;
+    await eventually(() => assert.deepEqual(comparable(tab.messages().slice(0, -1)), comparable(earlier)));
+  }
+  scene.release("third");
+  await scene.ends(tabs, "Now the third. Done.");
+  assert.deepEqual(await scene.texts(), ["story", STORY, "next", "Now the third. Done."]);
+}
+
 const scenarios = {
   async "two plain turns"(scene) {
     const tab = await scene.begin("hello", "Hello there.");
     await scene.ends([tab], "Hello there.");
     tab.send("story");
-    await shows(tab, FIRST);
     await scene.finishStory([tab]);
     assert.deepEqual(await scene.texts(), ["hello", "Hello there.", "story", STORY]);
   },
@@ -111,7 +135,6 @@ const scenarios = {
   async "a reload mid-stream"(scene) {
     (await scene.begin("tool", `Checking. ${FIRST}`)).close();
     const tab = await scene.open();
-    await shows(tab, `Checking. ${FIRST}`);
     await scene.finishStory([tab], "Checking. ");
   },
 
@@ -137,7 +160,7 @@ const scenarios = {
   async "a kill and a continuation"(scene) {
     const tabs = await scene.beginInTwo("tool", `Checking. ${FIRST}`);
     await scene.kill();
-    await scene.finishStory(tabs, "Checking. ");
+    await scene.finishFromSecond(tabs, "Checking. ");
   },
 
   async "a kill and an end before the client is back"(scene) {
@@ -182,7 +205,7 @@ const scenarios = {
   },
 
   async "a client-side tool"(scene) {
-    await scene.ends([await scene.begin("locate", "Locating. Found.")], "Locating. Found.");
+    await scene.finishStory([await scene.begin("locate", `Locating. ${FIRST}`)], "Locating. ");
     assert.deepEqual(await scene.calls(), [["output-available", { city: "Oslo" }]]);
   },
 
@@ -190,7 +213,7 @@ const scenarios = {
     const first = await scene.begin("locate", "Locating.", { locates: false });
     await scene.ended();
     first.close();
-    await scene.ends([await scene.open()], "Locating. Found.");
+    await scene.finishStory([await scene.open()], "Locating. ");
   },
 
   async "an approval"(scene) {
@@ -210,20 +233,53 @@ const scenarios = {
     await decide(scene, [await scene.open()], true);
   },
 
+  "an approval while a probe is late": (scene) => decideWithLateProbes(scene, true),
+
+  "a denial while a probe is late": (scene) => decideWithLateProbes(scene, false),
+
+  async "a client-side tool in two tabs"(scene) {
+    const other = await scene.open({ locates: false });
+    await scene.finishStory([await scene.begin("locate", `Locating. ${FIRST}`), other], "Locating. ");
+  },
+
+  async "an approval while the server is down"(scene) {
+    const tabs = await scene.beginInTwo("pay", "Paying.");
+    await asked(tabs[0]);
+    await scene.kill(() => tabs[0].decide(true));
+    await scene.finishStory(tabs, "Paying. ");
+  },
+
+  async "a send while the server is down"(scene) {
+    const tab = await scene.begin("hello", "Hello there.");
+    await scene.ends([tab], "Hello there.");
+    await scene.kill(() => tab.send("story"));
+    await scene.finishStory([tab]);
+  },
+
   async "a kill after an approval"(scene) {
     const tab = await scene.begin("pay", "Paying.");
     await asked(tab);
     tab.decide(true);
     await shows(tab, `Paying. ${FIRST}`);
     await scene.kill();
-    await scene.finishStory([tab], "Paying. ");
+    await scene.finishFromSecond([tab], "Paying. ");
+  },
+
+  async "a kill after an approval, and an end before the client is back"(scene) {
+    const tab = await scene.begin("pay", "Paying.");
+    await asked(tab);
+    tab.decide(true);
+    await shows(tab, `Paying. ${FIRST}`);
+    scene.release("second");
+    await scene.kill();
+    await scene.ends([tab], `Paying. ${STORY}`);
   },
 
   async "an approval beside a client-side tool"(scene) {
     const tab = await scene.begin("pay-and-locate", "Both.");
     await asked(tab);
     tab.decide(true);
-    await scene.ends([tab], "Both. Done.");
+    await scene.finishStory([tab], "Both. ");
   },
 
   async "a failure"(scene) {
@@ -262,7 +318,6 @@ const scenarios = {
     const tab = await scene.begin("hello", "Hello there.");
     const [{ id }] = await scene.ends([tab], "Hello there.");
     void tab.chat().sendMessage({ text: "story", messageId: id });
-    await shows(tab, FIRST);
     await scene.finishStory([tab]);
     assert.deepEqual(await scene.texts(), ["story", STORY]);
   },
@@ -277,20 +332,16 @@ const scenarios = {
 
   async "a queued send"(scene) {
     const tabs = await scene.beginInTwo("story", FIRST);
-    tabs[0].send("hello");
+    tabs[0].send("next");
     await eventually(() => assert(tabs[0].client || tabs[1].messages().length === 3));
-    scene.release("first", "second");
-    await scene.ends(tabs, "Hello there.");
-    assert.deepEqual(await scene.texts(), ["story", STORY, "hello", "Hello there."]);
+    await runQueued(scene, tabs);
   },
 
   async "a queued send from another tab"(scene) {
     const tabs = await scene.beginInTwo("story", FIRST);
-    tabs[1].send("hello");
-    await eventually(async () => assert.deepEqual(await scene.texts(), ["story", "hello"]));
-    scene.release("first", "second");
-    await scene.ends(tabs, "Hello there.");
-    assert.deepEqual(await scene.texts(), ["story", STORY, "hello", "Hello there."]);
+    tabs[1].send("next");
+    await eventually(async () => assert.deepEqual(await scene.texts(), ["story", "next"]));
+    await runQueued(scene, tabs);
   },
 
   async "a repeated POST"(scene) {
@@ -353,4 +404,9 @@ const cases = settings.cases.map(([client, scenario], index) => [
     }
   },
 ]);
-await runAll(Object.fromEntries(cases), () => ask("restart"));
+await runAll(Object.fromEntries(cases), async (whileDown) => {
+  await ask("kill");
+  await sleep(200);
+  whileDown();
+  await ask("start");
+});

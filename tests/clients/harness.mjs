@@ -32,20 +32,21 @@ export async function eventually(check, seconds = settings.patience ?? 40) {
 
 export const plain = (value) => JSON.parse(JSON.stringify(value));
 
-export const shows = (tab, text) => eventually(() => assert.equal(tab.text().trim(), text));
+export const shows = (tab, text) =>
+  eventually(() => assert.equal(tab.text().trim(), text, `"${tab.text()}" is not "${text}" (${tab.error()})`));
 
 /** Run each of `{name: async (kill) => result}`. `kill()` waits for all that are still running, then kills once. */
-export async function runAll(cases, killServer) {
+export async function runAll(cases, restart) {
   const running = new Set(Object.keys(cases));
   let arrivals = [];
   const review = async () => {
     if (arrivals.length === 0 || arrivals.length < running.size) return;
     const released = arrivals;
     arrivals = [];
-    await killServer();
-    released.forEach((release) => release());
+    await restart(() => released.forEach(({ whileDown }) => whileDown?.()));
+    released.forEach(({ resolve }) => resolve());
   };
-  const kill = () => new Promise((resolve) => (arrivals.push(resolve), review()));
+  const kill = (whileDown) => new Promise((resolve) => (arrivals.push({ resolve, whileDown }), review()));
   await Promise.all(
     Object.entries(cases).map(async ([name, run]) => {
       const outcome = await run(kill).then(

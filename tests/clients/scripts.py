@@ -30,7 +30,8 @@ def run_script(name, folder, server, **settings):
     outcomes, log = {}, folder / "node.log"
     answers = {
         "stored": lambda agent, conversation, format: FORMATS[format](server.messages(agent, conversation)),
-        "restart": server.restart,
+        "kill": server.kill,
+        "start": lambda: server.start().port,
         "report": outcomes.__setitem__,
     }
     command = [prepare(folder), "--experimental-strip-types", name, json.dumps({"url": server.url, **settings})]

@@ -172,7 +172,8 @@ async function httpAgent({ url, agent: name, conversation, locates = true }) {
   let running = 0;
   let closed = false;
   let failure;
-  async function run(parameters = {}) {
+  async function run(given = {}) {
+    const parameters = { runId: crypto.randomUUID(), tools: [LOCATE], ...given };
     let pending = [];
     const subscriber = {
       onRunErrorEvent: ({ event }) => void (failure = event.message),
@@ -180,7 +181,7 @@ async function httpAgent({ url, agent: name, conversation, locates = true }) {
     };
     running++;
     try {
-      await agent.runAgent({ tools: [LOCATE], ...parameters }, subscriber);
+      await agent.runAgent(parameters, subscriber);
       if (locates && pending.length) {
         for (const toolCallId of pending) {
           agent.addMessage({ id: `tool-${toolCallId}`, role: "tool", toolCallId, content: JSON.stringify(PLACE) });
