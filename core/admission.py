@@ -32,7 +32,7 @@ class Admission:
                 self._stop(input.request)
             case i.Clear():
                 self._stop_all()
-                self._journal.write(r.Cleared(self._journal.now))
+                self._journal.write(r.Cleared(self._journal.now, [*self._state.receipts.values()]))
             case i.SetMessages():
                 self._set_messages(input.messages)
             case i.Import():
@@ -65,7 +65,8 @@ class Admission:
             return self._start(submit, message, keep=at)
         last = at == len(transcript) - 1
         under_way = state.active if last else None
-        if submit.regenerate_after or (under_way is None and (submit.rerun or last)):
+        unanswered = last and not state.active and not state.queue
+        if submit.regenerate_after or unanswered or (submit.rerun and not last):
             return self._start(submit, None, keep=at + 1)
         turn = under_way or asker  # the same message again: it is answered already
         return r.Receipt(submit.id, turn.run.request if turn else None)

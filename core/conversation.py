@@ -134,10 +134,9 @@ class Conversation:
             case e.Acquired():
                 journal.learn(event.rows)
                 self.owned = True
-                cut = self.state.active
+                cut = driver.under_way
                 self._take_mail(event.inbox)  # first, as it may hold a stop or a tool's result
-                if self.state.active is cut:
-                    driver.take_over()
+                driver.take_over(cut)
             case e.Posted():
                 self._take_mail(event.inbox)
             case e.Drain():
@@ -205,7 +204,9 @@ class Conversation:
         held = journal.revoke(lambda command: isinstance(command, c.Close))
         commands += [c.Close(close.viewer, "restart") for close in held if isinstance(close, c.Close)]
         commands += self._dismiss()
+        held = journal.revoke(lambda command: isinstance(command, c.Acknowledge))
+        unacknowledged = {ack.receipt.input for ack in held if isinstance(ack, c.Acknowledge)}
         inputs = journal.unstored()
         self._forget()
-        self._journal.awaited = journal.awaited | {input.id for input in inputs}
+        self._journal.awaited = journal.awaited | unacknowledged | {input.id for input in inputs}
         return commands + [c.Route(input) for input in inputs]

@@ -52,11 +52,16 @@ class Driver:
         self._enrolled = False
         self._starved_since: float | None = None
 
-    def take_over(self) -> None:
-        """Work that the log shows as under way belonged to a process that is gone."""
+    @property
+    def under_way(self) -> Turn | None:
+        """The turn that the log shows some process to be working on."""
         turn = self._state.active
-        if turn and turn.phase in ("generating", "tools") and turn.interruption is None:
-            self._interrupt(turn, "crash")
+        return turn if turn and turn.phase in ("generating", "tools") and turn.interruption is None else None
+
+    def take_over(self, cut: Turn | None) -> None:
+        """Recover the turn that a process which is gone had under way, unless it has been ended since."""
+        if cut and cut is self.under_way:
+            self._interrupt(cut, "crash")
 
     def advance(self) -> None:
         while not self.draining and self._wait is None and self._step():
@@ -289,17 +294,17 @@ class Driver:
         if outcome != "completed" and reply_message(turn):
             journal.output(turn, codec.metadata({"outcome": outcome}))
         message = dumps(reply_message(turn))
-        journal.write(r.Ended(journal.now, outcome, turn.reply.offset, Raw(message), reason, usage or {}))
+        unplanned = [id for id in turn.reply.calls if id not in self._state.call_ids]
+        journal.write(r.Ended(journal.now, outcome, turn.reply.offset, Raw(message), reason, usage or {}, unplanned))
         journal.emit(c.TurnEnded(turn, None if message == b"null" else message))
 
     def hand_over(self, *, force: bool) -> bool:
         """Stop working, unless tools still run. Returns whether the conversation can be released."""
-        turn = self._state.active
         if self.calls.scheduler.running and not force:
             return False
         self._drop_attempt()
         self.calls.cancel()
-        if turn and turn.phase in ("generating", "tools") and turn.interruption is None:
+        if self.under_way:
             self._journal.write(r.Interrupted(self._journal.now, "handover"))
         return True
 

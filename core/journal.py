@@ -92,7 +92,11 @@ class Journal:
         for seq, _, body in rows:
             if seq > self.head:
                 self.head = self.committed = seq
-                self._apply(seq, *r.parse_row(body))
+                record, lines = r.parse_row(body)
+                if isinstance(record, r.Cleared):
+                    for missed in self.state.missed_before(record):
+                        self._apply(seq, missed)
+                self._apply(seq, record, lines)
         self._status = self.state.status
 
     def consume(self, input_id: str) -> None:

@@ -189,6 +189,8 @@ class Ended(Stored):
     """The reply as a message, or `null` if it is empty."""
     reason: str = ""
     usage: dict[str, int] = {}
+    unplanned: list[str] = []
+    """The ids of calls in the message that no `Planned` names, such as one that was cut. They too are taken."""
 
 
 class Rewritten(Stored):
@@ -200,7 +202,10 @@ class Rewritten(Stored):
 
 
 class Cleared(Stored):
+    """Every earlier row is deleted. Its receipts live on here, for inputs that are awaited or will be repeated."""
+
     at: float
+    receipts: list[Receipt] = []
 
 
 TurnRecord: TypeAlias = (

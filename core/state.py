@@ -3,6 +3,7 @@
 from typing import Literal, assert_never
 
 from attrs import Factory, define
+from msgspec import Raw
 
 from perdure.core import records as r
 from perdure.core.codecs.codec import Codec, Ending
@@ -148,6 +149,13 @@ class State:
     def queued_messages(self) -> list[Json]:
         return [turn.submitted.message for turn in self.queue if turn.submitted.message]
 
+    def missed_before(self, cleared: r.Cleared) -> list[r.Record]:
+        """Stand-ins for the rows that a clearing deleted before this process had read them."""
+        missed: list[r.Record] = [r.Passed(t.id, cleared.at, "stopped") for t in self.queue if t.phase == "queued"]
+        if self.active:
+            missed.append(r.Ended(cleared.at, "stopped", self.active.reply.offset, Raw(b"null")))
+        return missed + [receipt for receipt in cleared.receipts if receipt.input not in self.receipts]
+
     def apply(self, seq: int, record: r.Record, lines: bytes = b"") -> None:
         match record:
             case r.Receipt():
@@ -272,6 +280,7 @@ class State:
         turn.run.ending = Ending(record.outcome, record.reason)
         turn.phase, turn.recovering, self.active = "ended", False, None
         turn.whole &= turn.reply.offset == record.length
+        self.call_ids.update(record.unplanned)
         _count_usage(turn, record.usage)
         if (body := bytes(record.message)) != b"null":
             self.transcript.add_encoded(turn.id, body)
