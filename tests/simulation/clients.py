@@ -1,0 +1,88 @@
+"""Model clients: a tab on the WebSocket protocol, and a reader of one run's event stream."""
+
+from msgspec.json import decode
+
+from perdure.core.codecs.codec import Codec
+from perdure.core.text import Json
+from tests.simulation.audit import Audit
+from tests.simulation.tape import Shown, Tape, Violation, play, shown
+
+_BEGINS = ("start", "RUN_STARTED", "agent_start")
+_OUTCOMES = {"aborted": "stopped", "error": "failed"}
+
+
+class Tab:
+    def __init__(self, node: int) -> None:
+        self.node = node
+        self.offer: str | None = None
+        self.probing = False
+        self.own: list[str] = []
+        """Its requests that have had no end."""
+        self.tapes: dict[str, Tape] = {}
+        self.messages: list[tuple[str, Shown | None]] = []
+
+    def receive(self, frames: list[bytes], codec: Codec, audit: Audit) -> None:
+        for frame in map(decode, frames):
+            match frame["type"].removeprefix("cf_agent_"):
+                case "use_chat_response":
+                    self._response(frame, codec, audit)
+                case "stream_resuming":
+                    audit.turn_of(frame["id"])
+                    self.tapes.pop(frame["id"], None)  # the replay takes its place
+                    self.offer, self.probing = frame["id"], False
+                case "stream_pending":  # by probing, it gave up what it was only watching
+                    self.tapes = {request: tape for request, tape in self.tapes.items() if request in self.own}
+                case "stream_resume_none":
+                    self.probing = False
+                case "chat_messages":
+                    self.messages = audit.check_listed(frame["messages"])
+                case "message_updated":
+                    [new] = audit.check_listed([frame["message"]])
+                    self.messages = [new if old[0] == new[0] else old for old in self.messages]
+                case "chat_clear":
+                    self.messages = []
+        for request, tape in self.tapes.items():
+            audit.check_shown(audit.turn_of(request), shown(tape))
+
+    def _response(self, frame: Json, codec: Codec, audit: Audit) -> None:
+        request = frame["id"]
+        if frame["done"]:
+            tape = self.tapes.pop(request, None)
+            if frame["outcome"] != "recovering":
+                self.own = [other for other in self.own if other != request]
+                if request in audit.runs and (tape is not None or frame["outcome"] != "skipped"):
+                    if audit.turn_of(request).expired:
+                        tape = None  # its node may have missed chunks for good. The list that follows makes up for it.
+                    audit.check_end(request, _OUTCOMES.get(frame["outcome"], frame["outcome"]), tape)
+        elif frame["body"]:
+            chunk, turn = decode(frame["body"]), audit.turn_of(request)
+            id, start, _ = audit.runs[request]
+            if chunk["type"] in _BEGINS:  # a continuation builds on the message that the tab holds
+                self.tapes[request] = turn.tape[:start] if frame.get("continuation") else []
+            elif request not in self.tapes:
+                raise Violation(2, f"a tab got {chunk} of {request} with no start")
+            else:
+                play(self.tapes[request], codec, chunk, id)
+
+
+class Reader:
+    """Follows one run. After a broken link it goes on from its cursor if it has one, and else starts again."""
+
+    def __init__(self, request: str) -> None:
+        self.node: int | None = None
+        self.request = request
+        self.tape: Tape = []
+        self.cursor: str | None = None
+        self.gave_up = False
+        """It was told that the run cannot be replayed."""
+
+    def receive(self, frames: list[bytes], codec: Codec, audit: Audit) -> None:
+        turn = audit.turn_of(self.request)
+        for frame in frames:
+            if frame.startswith(b"id: "):
+                id, _, frame = frame.partition(b"\n")
+                self.cursor = id[4:].decode()
+            if b"[DONE]" not in frame:
+                self.gave_up |= b"can no longer be replayed" in frame
+                play(self.tape, codec, decode(frame.removeprefix(b"data: ")), audit.runs[self.request][0])
+        audit.check_shown(turn, shown(self.tape))

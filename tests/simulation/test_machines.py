@@ -1,0 +1,109 @@
+"""Hypothesis drives the world, and shrinks a failure to a few steps. `PERDURE_EXAMPLES=5000` makes it a long run.
+
+The oracles check guarantees 1, 2 and 5 at every write and frame. Each example ends with the faults stopped, where 3
+and the rest of 2 are checked.
+"""
+
+import os
+import sys
+
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+
+from perdure.core.policy import Policy
+from tests.simulation.scenario import TOOLS, Scenario
+from tests.simulation.world import ASKS, World
+
+picks = st.integers(0, 59)
+policies = st.builds(
+    Policy,
+    codec=st.sampled_from(["ai-sdk", "ag-ui", "pi"]),
+    source=st.sampled_from(["model", "producer"]),
+    continuation=st.sampled_from(["prefill", "restart"]),
+    overlap=st.sampled_from(["queue", "latest", "drop"]),
+    persist=st.booleans(),
+)
+scripts = st.lists(st.lists(st.sampled_from(TOOLS), min_size=1, max_size=2).map(tuple), max_size=2).map(tuple)
+
+
+class OneNode(RuleBasedStateMachine):
+    """Connects, acks, commits, stops and crashes."""
+
+    nodes = 1
+    world: World | None = None
+
+    @initialize(policy=policies, script=scripts)
+    def first_message(self, policy, script):
+        self.world = World(Scenario(policy, script, nodes=self.nodes))
+        for step in ("connect", 0, 0, True), ("ask", 0, "send"), ("route", 0), ("write", 0), ("hear", 0):
+            self.world.do(step)
+
+    def _one_of(self, steps, pick, *names):
+        if steps := [step for step in steps if not names or step[0] in names]:
+            self.world.do(steps[pick % len(steps)])
+
+    @rule(picks=st.lists(picks, min_size=1, max_size=8))
+    def go_on(self, picks):
+        for pick in picks:
+            self._one_of(self.world.due() or self.world.alarms(within=5), pick)
+
+    @rule(pick=picks)
+    def produce(self, pick):
+        self._one_of(self.world.due(), pick, "produce", "work")
+
+    @rule(pick=picks)
+    def commit(self, pick):
+        self._one_of(self.world.due(), pick, "write", "hear")
+
+    @rule(pick=picks)
+    def connect_probe_or_leave(self, pick):
+        self._one_of(self.world.moves(pick), pick)
+
+    @precondition(lambda self: any(step[0] == "ack" for step in self.world.due()))
+    @rule(pick=picks)
+    def ack(self, pick):
+        self._one_of(self.world.due(), pick, "ack")
+
+    @precondition(lambda self: self.world.tabs())
+    @rule(pick=picks, what=st.sampled_from(["send", "stop"]))
+    def send_or_stop(self, pick, what):
+        self._one_of([("ask", at, what, pick) for at in self.world.tabs()], pick)
+
+    @rule(pick=picks)
+    def crash_or_shut_down(self, pick):
+        self._one_of(self.world.faults(), pick, "crash", "drain")
+
+    def teardown(self):
+        if self.world and not sys.exception():
+            self.world.settle()
+
+
+class TwoNodes(OneNode):
+    """The same, with every fault and every kind of input."""
+
+    nodes = 2
+
+    @rule(pick=picks)
+    def fault(self, pick):
+        self._one_of(self.world.faults(), pick)
+
+    @precondition(lambda self: self.world.tabs())
+    @rule(pick=picks, what=st.sampled_from(ASKS))
+    def ask(self, pick, what):
+        self._one_of([("ask", at, what, pick) for at in self.world.tabs()], pick)
+
+    @precondition(lambda self: self.world.audit.questions)
+    @rule(pick=picks)
+    def answer(self, pick):
+        self._one_of([("answer", n, pick) for n in self.world.serving()], pick)
+
+
+TestOneNode, TestTwoNodes = OneNode.TestCase, TwoNodes.TestCase
+TestOneNode.settings = TestTwoNodes.settings = settings(
+    max_examples=int(os.environ.get("PERDURE_EXAMPLES", 40)),
+    stateful_step_count=40,
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
