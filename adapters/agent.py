@@ -8,7 +8,7 @@ from msgspec import UNSET, UnsetType
 
 from perdure.adapters.hooks import Access, CallSettings, Hook, Interruption, Recovery, Turn, TurnResult
 from perdure.adapters.models.model import Model
-from perdure.adapters.tools import Tool
+from perdure.adapters.tools import Tool, check_function
 from perdure.core.codecs import Codec
 from perdure.core.model import Strategy
 from perdure.core.policy import Budget, OnToolError, Overlap, Policy
@@ -19,6 +19,11 @@ Producer: TypeAlias = Callable[[Turn], AsyncIterable[Json | str]]
 """Yields chunks of the agent's vocabulary, or plain text. It is called again after an interruption."""
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
+
+
+def check_model(model: object) -> None:
+    if model is not None and not (hasattr(model, "stream") and hasattr(model, "continuation")):
+        raise TypeError(f"model= takes a model such as OpenAIChat(name), not {model!r}.")
 
 
 def by_name(tools: Sequence[Tool]) -> dict[str, Tool]:
@@ -61,8 +66,14 @@ class Agent:
             raise ValueError(f"An agent's name is part of its URL: 1 to 64 letters, digits, - _ or ., not {name!r}.")
         if (model is None) == (producer is None):
             raise ValueError("Give an agent either model= or producer=.")
-        if model is not None and not hasattr(model, "stream"):
-            raise TypeError(f"model= takes a model such as OpenAIChat(name), not {model!r}.")
+        check_model(model)
+        check_function("producer", producer)
+        check_function("authorize", authorize)
+        check_function("prepare_call", prepare_call)
+        check_function("on_recovery", on_recovery)
+        check_function("on_turn_end", on_turn_end)
+        if not isinstance(budget, Budget | None):
+            raise TypeError(f"budget= takes a Budget, not {budget!r}.")
         if model is not None and continuation is not None:
             raise ValueError("continuation= on an agent is for a producer. Set it on the model.")
         if producer is not None and (tools or instructions):

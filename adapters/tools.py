@@ -4,12 +4,12 @@ import inspect
 import re
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, get_type_hints, overload
+from typing import TYPE_CHECKING, Any, get_args, get_type_hints, overload
 
 import msgspec
 from attrs import frozen
 
-from perdure.adapters.models.model import ToolSchema
+from perdure.adapters.models.model import ModelError, ToolSchema
 from perdure.core.policy import check_seconds
 from perdure.core.text import dumps, loads
 from perdure.core.wire.requests import BadRequest, shallow
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 DEFAULT_TIMEOUT = 600.0
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_CONTEXT_HINT = re.compile(r"\bToolContext\b")
 
 
 class ToolError(Exception):
@@ -70,6 +71,7 @@ class Tool:
         self.client = client
         if not _NAME.fullmatch(self.name):
             raise ValueError(f"A tool's name is 1 to 64 letters, digits, _ or -, not {self.name!r}. Pass name=.")
+        check_function("reconcile", reconcile)
         if timeout is not None:
             check_seconds("timeout", timeout)
         if inspect.isgeneratorfunction(function):
@@ -86,7 +88,11 @@ class Tool:
 
     @cached_property
     def schema(self) -> ToolSchema:
-        parameters = self._arguments.model_json_schema()
+        try:
+            parameters = self._arguments.model_json_schema()
+        except Exception as error:  # pydantic's own errors, or a name in a hint that cannot be found
+            cause = f"The tool {self.name!r} has a type hint that gives no JSON schema ({type(error).__name__})."
+            raise ModelError(cause) from error
         parameters.pop("title", None)
         return ToolSchema(self.name, self.description, parameters)
 
@@ -138,6 +144,11 @@ def tool(function: Callable[..., Any] | None = None, /, **terms: Any) -> Tool | 
     return Tool(function, **terms) if function else lambda function: Tool(function, **terms)
 
 
+def check_function(name: str, value: object) -> None:
+    if value is not None and not callable(value):
+        raise TypeError(f"{name}= takes a function, not {value!r}.")
+
+
 def json_object(arguments: str) -> dict[str, Any]:
     try:
         return shallow(loads(arguments, dict[str, Any]), "arguments")  # type: ignore[no-any-return]
@@ -155,4 +166,4 @@ def bind(function: Callable[..., Any], arguments: Mapping[str, Any], context: To
 
 def _is_context(parameter: inspect.Parameter) -> bool:
     hint = parameter.annotation
-    return hint is ToolContext or (isinstance(hint, str) and hint.rpartition(".")[2] == "ToolContext")
+    return bool(_CONTEXT_HINT.search(hint)) if isinstance(hint, str) else ToolContext in (hint, *get_args(hint))

@@ -20,7 +20,7 @@ AMBIGUOUS_CHARS = 4
 
 _END_TAG = "</cut>"
 _LEADS_ON = ",:;(，：；、（"
-_SENTENCE_ENDS = ".!?。！？"
+_SENTENCE_ENDS = ".!?:。！？："
 
 
 @frozen
@@ -126,11 +126,19 @@ class Seam:
         glued = words == rest and (self._trimmed or not self._gap) and (self._gap or not self.anchor)
         if glued and words[0].isupper() and (last.islower() or last in ",.!?:;"):
             return Misfit()
-        if self.anchor and words.startswith(_END_TAG):
+        return self._only_quotes(rest, ended) or self._fresh_start(words, ended) or Joined(self._past_gap(rest))
+
+    def _only_quotes(self, rest: str, ended: bool) -> Misfit | Undecided | None:
+        """Whether the model closed the anchor off as a quotation, with a tag, a full stop or a break, or may yet."""
+        if not self.anchor:
+            return None
+        words = rest.lstrip()
+        broke_off = self._body[-1] == "," and not self._gap and rest[0] == "\n" and words[0].isupper()
+        if broke_off or words.startswith(_END_TAG):
             return Misfit()
-        if self.anchor and _END_TAG.startswith(words) and not ended:
-            return Undecided()
-        return self._fresh_start(words, ended) or Joined(self._past_gap(rest))
+        if words.rstrip() == "." or _END_TAG.startswith(words):
+            return Misfit() if ended else Undecided()
+        return None
 
     def _fresh_start(self, words: str, ended: bool) -> Misfit | Undecided | None:
         """Whether `words` open the answer again, at once or behind a courtesy, or may yet turn out to."""

@@ -5,7 +5,7 @@ more for each token than the rest of the server, and its accumulators repair cut
 """
 
 import importlib
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -98,6 +98,7 @@ class Endpoint:
     async def _send(self, client: Any, path: str, body: Json | None) -> "httpx2.Response":
         import httpx2
 
+        send: Callable[..., Awaitable[httpx2.Response]]
         request: Json = {"cast_to": httpx2.Response, "stream": True, "options": self._options}
         if body is None:
             send = client.get
@@ -105,15 +106,13 @@ class Endpoint:
             send, request["body"] = client.post, loads(dumps(body))  # Azure's client routes by the body's model
         else:
             send, request["content"] = client.post, dumps(body)
-        response: httpx2.Response
         try:
-            response = await send(path, **request)
+            return await send(path, **request)
         except Exception as error:
             if not isinstance(error.__cause__, httpx2.RemoteProtocolError | httpx2.ReadError | httpx2.WriteError):
                 raise
             # A server may close a kept connection just as it is used again. llama.cpp does after each stream.
-            response = await send(path, **request)
-        return response
+            return await send(path, **request)
 
     def _failure(self, error: Exception) -> ModelError | None:
         import httpx2

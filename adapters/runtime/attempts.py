@@ -9,13 +9,13 @@ import anyio
 from attrs import frozen
 from msgspec import UNSET
 
-from perdure.adapters.agent import by_name
+from perdure.adapters.agent import by_name, check_model
 from perdure.adapters.hooks import CallSettings, Turn, call_hook
 from perdure.adapters.models.model import ContinuationRefused, Model, ModelError, ModelRequest, ToolSchema
 from perdure.adapters.runtime.committer import Feed
-from perdure.adapters.runtime.tool_runs import NEEDS_ASYNCIO, ToolRuns, needs_asyncio
+from perdure.adapters.runtime.tool_runs import NEEDS_ASYNCIO, ToolRuns, is_fault, needs_asyncio, root_of
 from perdure.adapters.telemetry import log_exception
-from perdure.adapters.tools import Tool
+from perdure.adapters.tools import Tool, ToolError
 from perdure.core import commands as c
 from perdure.core import events as e
 from perdure.core.merge import anchor_note
@@ -23,7 +23,7 @@ from perdure.core.model import Finish, ToolCall
 from perdure.core.prompt import repair
 from perdure.core.records import Submitted
 from perdure.core.scheduler import check_concurrency
-from perdure.core.text import Json
+from perdure.core.text import Json, mend
 from perdure.core.wire.requests import text_message
 
 if TYPE_CHECKING:
@@ -45,6 +45,7 @@ class Attempts:
         self._room = room
         self._running: dict[str, tuple[anyio.CancelScope, Feed]] = {}
         self._settings: dict[str, Settings] = {}
+        self._preparing = anyio.Lock(fast_acquire=True)
         self.tools = ToolRuns(room, self)
 
     def start(self, command: c.StartAttempt) -> None:
@@ -77,6 +78,12 @@ class Attempts:
         """A turn's settings. `prepare_call` runs once for it in each process."""
         if known := self._settings.get(submitted.turn):
             return known
+        async with self._preparing:  # recovered calls all ask at once
+            if submitted.turn not in self._settings:
+                self._settings = {submitted.turn: await self._prepare(submitted, turn)}
+            return self._settings[submitted.turn]
+
+    async def _prepare(self, submitted: Submitted, turn: Turn | None) -> Settings:
         agent, chosen = self._room.agent, None
         if agent.prepare_call:
             chosen = await call_hook(agent.prepare_call, turn or self._turn(self._room.core.standing(submitted)))
@@ -85,15 +92,15 @@ class Attempts:
         chosen = chosen or CallSettings()
         limits = (submitted.concurrency, chosen.tool_call_concurrency, agent.tool_call_concurrency)
         limit = next(limit for limit in limits if limit is not UNSET)
+        model = agent.model if chosen.model is UNSET else chosen.model
         try:
+            check_model(model)
             check_concurrency(limit)
             tools = agent.tools if chosen.tools is UNSET else by_name(chosen.tools)
         except (TypeError, ValueError) as error:
             raise ModelError(f"prepare_call chose invalid settings: {error}") from None
-        model = agent.model if chosen.model is UNSET else chosen.model
         instructions = agent.instructions if chosen.instructions is UNSET else chosen.instructions
-        self._settings = {submitted.turn: Settings(model, instructions, tools, limit)}
-        return self._settings[submitted.turn]
+        return Settings(model, instructions, tools, limit)
 
     def _turn(self, command: c.StartAttempt) -> Turn:
         room = self._room
@@ -112,8 +119,10 @@ class Attempts:
                     end = e.Finished(now(), id)
                 else:
                     end = await self._generate(command, turn, settings, feed)
-            except Exception as error:
-                end = self._failure(command, error)
+            except BaseException as error:
+                if not is_fault(error):
+                    raise
+                end = self._failure(command, root_of(error))
             if scope.cancel_called:
                 return
             feed.drain(now())
@@ -169,10 +178,10 @@ class Attempts:
             return e.Failed(0, id, "the model's stream ended with no finish reason.")
         return e.Finished(0, id, finish, [(call, await self.tools.terms(call, command.turn)) for call in calls])
 
-    def _failure(self, command: c.StartAttempt, error: Exception) -> e.Failed:
+    def _failure(self, command: c.StartAttempt, error: BaseException) -> e.Failed:
         id = command.attempt
-        while isinstance(error, ExceptionGroup):
-            error = error.exceptions[0]
+        if isinstance(error, ToolError):  # another attempt would get the same answer from the ledger
+            return e.Failed(0, id, mend(str(error)), "permanent")
         if isinstance(error, ContinuationRefused):
             return e.Failed(0, id, error.cause, "misfit")
         if isinstance(error, ModelError):

@@ -62,6 +62,8 @@ class Chat:
         """Start a turn, and return its request's id once it is stored. A `request` that is known starts nothing."""
         if tool_call_concurrency is not UNSET:
             check_concurrency(tool_call_concurrency)
+        if not isinstance(message, str | dict):
+            raise TypeError(f"A message is text, or a UI message as a dict, not {type(message).__name__}.")
         id = new_id()
         given = text_message(new_id(), message) if isinstance(message, str) else {"id": new_id()} | message
         submit = i.Submit(
@@ -77,7 +79,9 @@ class Chat:
 
     async def approve(self, call_id: str, approved: bool = True, *, reason: str | None = None) -> str | None:
         """Decide on a call that awaits approval. Returns the request to follow."""
-        return (await self._ask(i.Respond(new_id(), [i.Answer(call_id, bool(approved), reason)]))).request
+        if not isinstance(approved, bool):
+            raise TypeError(f"A decision is True or False, not {approved!r}.")
+        return (await self._ask(i.Respond(new_id(), [i.Answer(call_id, approved, reason)]))).request
 
     async def answer(self, call_id: str, output: Any = None, *, error: str | None = None) -> str | None:
         """Give a client tool's output. Returns the request to follow."""
@@ -91,6 +95,8 @@ class Chat:
     async def follow(self, request: str | None = None) -> AsyncGenerator[Json, None]:
         """A run's chunks from its start to its end: those of `request`, or of the latest turn."""
         async with self._node.room(self._key) as room:
+            if request is not None and request not in room.core.state.runs:
+                raise LookupError(f"This conversation has no request {request!r}.")
             outlet, now = Outlet(), self._node.now()
             with room.viewer(outlet) as viewer:
                 room.handle(StreamOpened(now, viewer, "chunks", request or room.core.resumable(), "request"))

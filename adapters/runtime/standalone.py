@@ -56,15 +56,17 @@ class Standalone:
     @asynccontextmanager
     async def _turn(self) -> AsyncIterator[tuple[Chat, str]]:
         """The runtime lives in a detached task, since a generator must not yield from inside a task group."""
-        runtime, scope = Runtime(self._agent, "sqlite://"), anyio.CancelScope()
+        runtime = Runtime(self._agent, "sqlite://")
         ready, finished, gone = anyio.Event(), anyio.Event(), anyio.Event()
+        unfinished = True
 
         async def host() -> None:
             try:
-                with scope:
-                    async with runtime:
-                        ready.set()
-                        await finished.wait()
+                async with runtime:
+                    ready.set()
+                    await finished.wait()
+                    if unfinished:
+                        await runtime.chat(self._agent, "standalone").stop()
             finally:
                 ready.set()
                 gone.set()
@@ -76,10 +78,9 @@ class Standalone:
             if self._history:
                 await chat.import_messages(self._history)
             yield chat, await chat.send(self._message, **self._options)
-            finished.set()
-            await gone.wait()
+            unfinished = False
         finally:
-            scope.cancel()
+            finished.set()
             with anyio.CancelScope(shield=True):
                 await gone.wait()
             del task

@@ -36,7 +36,25 @@ _ASYNCIO_SIGNS = ("no running event loop", "no current event loop", "trio.run re
 _tickets = itertools.count(1)
 
 
-def needs_asyncio(error: Exception) -> bool:
+def root_of(error: BaseException) -> BaseException:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
+def is_fault(error: BaseException) -> bool:
+    """Whether a user's code failed. A `sys.exit`, or another task's cancellation, must not stop the node."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(is_fault, error.exceptions))
+    if type(error).__module__ == "asyncio.exceptions" and isinstance(error, anyio.get_cancelled_exc_class()):
+        import asyncio  # not at import: the trio server never needs it
+
+        task = asyncio.current_task()
+        return task is not None and not task.cancelling()
+    return isinstance(error, Exception | SystemExit)
+
+
+def needs_asyncio(error: BaseException) -> bool:
     if not isinstance(error, RuntimeError | TypeError) or not any(sign in str(error) for sign in _ASYNCIO_SIGNS):
         return False
     return getattr(anyio.get_cancelled_exc_class(), "__module__", "").startswith("trio")
@@ -87,6 +105,9 @@ class ToolRuns:
                 raise ToolError(f"There is no tool named {mend(call.name)[:64]!r}. The tools are: {known}.")
         except ToolError as error:
             terms.invalid = str(error)
+        except Exception as error:  # from a validator or `needs_approval`: asking the model again would not mend it
+            log_exception("checking a call failed", error, **self._room.named(turn.turn), tool=call.name)
+            terms.invalid = f"Not run: checking the call failed with {type(error).__name__}."
         return terms
 
     async def effect(self, attempt: str, tool: Tool, arguments: Mapping[str, Any], call_id: str) -> Any:
@@ -152,8 +173,10 @@ class ToolRuns:
                 output = await self._invoke(command, invoke, tool.timeout)
                 return Report("missing") if command.reconcile and output is None else Report("ok", as_json(output))
             return Report("timeout")
-        except Exception as error:
-            return self._failure(command, error)
+        except BaseException as error:
+            if not is_fault(error):
+                raise
+            return self._failure(command, root_of(error))
 
     async def _invoke(self, command: c.RunTool, invoke: "partial[Any]", timeout: float | None) -> Any:
         room = self._room
@@ -180,7 +203,7 @@ class ToolRuns:
                 outcome.extend(
                     [await anyio.to_thread.run_sync(invoke, abandon_on_cancel=True, limiter=node.threads), None]
                 )
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 outcome.extend([None, error])
             finally:
                 done.set()
@@ -198,9 +221,7 @@ class ToolRuns:
             raise outcome[1]
         return outcome[0]
 
-    def _failure(self, command: c.RunTool, error: Exception) -> Report:
-        while isinstance(error, ExceptionGroup):
-            error = error.exceptions[0]
+    def _failure(self, command: c.RunTool, error: BaseException) -> Report:
         detail = mend(f"{type(error).__name__}: {error}")
         if not isinstance(error, ToolError):
             log_exception("tool failed", error, **self._room.named(command.key.turn), tool=command.call.name)

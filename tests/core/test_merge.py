@@ -14,6 +14,11 @@ TEXTS = {
 }
 
 
+def cuts(text):
+    """Every place but just before a last full stop, where going on cannot be told from giving up."""
+    return [cut for cut in range(1, len(text) + 1) if text[cut:] != "."]
+
+
 def judged(strategy, prefix, said, size):
     """The final text, or None for a misfit, when `said` arrives `size` characters at a time."""
     seam = Seam(strategy, prefix)
@@ -64,6 +69,8 @@ def test_a_continuation_joins(strategy, prefix, said, added, size):
         pytest.param("anchor", "The steps are these:", "The steps are these:", id="only the anchor of a lead-in"),
         pytest.param("anchor", PREFIX, f"{ANCHOR}\n\n{PREFIX} plants.", id="the anchor, and then starts over"),
         pytest.param("anchor", PREFIX, f"{ANCHOR}</cut> plants.", id="the note's tag"),
+        pytest.param("anchor", PREFIX, f"{ANCHOR}.", id="only the anchor and a full stop"),
+        pytest.param("anchor", "Once upon a time,", "Once upon a time,\n\nA keeper lived", id="the anchor as a title"),
         pytest.param("anchor", PREFIX, "", id="nothing"),
     ],
 )
@@ -79,7 +86,7 @@ def test_a_good_join_is_not_held_back():
 @pytest.mark.parametrize("kind", TEXTS)
 def test_a_model_that_follows_the_note_joins_at_every_character(kind, size):
     text = TEXTS[kind]
-    for cut in range(1, len(text) + 1):
+    for cut in cuts(text):
         prefix, body = text[:cut], text[:cut].rstrip()
         assert body.count(anchor_of(prefix)) == 1
         assert judged("anchor", prefix, anchor_of(prefix) + text[len(body) :], size) == text, prefix
