@@ -151,6 +151,7 @@ class Handshake:
 
     def _offer(self, viewer: int, socket: Socket, run: Run, probe: f.Probe | None) -> None:
         socket.wait, socket.offer = None, Offer(run.request, probe is not None)
+        self._audience.go_quiet(viewer)
         # A replay doubles the parts of a message that the tab holds with a decided call, so take that away first.
         decided = any(entry.call.approval for entry in run.turn.ledger.entries.values())
         if run.resumed and decided and not run.ending and socket.holds is not run:
@@ -183,6 +184,7 @@ class Handshake:
         else:
             socket.attached, socket.acked = probed, True
             self._audience.send([viewer], [f.replay_complete(head)])
+            self._audience.go_quiet(viewer)  # an ack that crossed a probe may find it listening already
             self._audience.go_live(f.chunk_head(request, continues=continues), [viewer])
 
     # The log
@@ -286,7 +288,6 @@ class Handshake:
                 if chunks is not None and (socket.attached or self._codec.watchers_retract):
                     self._audience.send_chunks([viewer], head, chunks)
                 else:
-                    self._audience.go_quiet(viewer)
                     self._audience.send([viewer], [f.detach(run.request)])
                     self._offer(viewer, socket, run, None)
 
@@ -302,7 +303,8 @@ class Handshake:
         for viewer, socket in self.viewers.items():
             own = socket.reads(run.request)
             socket.own.discard(run.request)
-            if (socket.wait and not own) or (socket.offer and socket.offer.request == run.request):
+            waits = (socket.wait and not own) or (socket.offer and socket.offer.request == run.request)
+            if waits and not self._audience.is_live(viewer):
                 continue  # it hears of the end through an offer
             told.append(viewer)
         self._audience.end(told, f.done(run.request, how, asked=run.turn.message_id))
@@ -313,6 +315,8 @@ class Handshake:
             input = socket.sent.pop(receipt.input, None)
             if isinstance(input, i.SetMessages):
                 self._audience.list_now()  # it may have listed what the server refuses
+            elif isinstance(input, i.Clear):
+                self._audience.send_list([viewer])  # an older list may have crossed its frame
             if not isinstance(input, i.Submit | i.Respond) or input.request not in socket.own:
                 continue
             assert input.request

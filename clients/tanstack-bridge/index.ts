@@ -18,11 +18,13 @@ interface Frame {
   done?: boolean;
   error?: boolean | string;
   outcome?: string;
+  reason?: string;
   replay?: boolean;
   snapshot?: StreamChunk[];
 }
 
 const FIRST_DELAY_MS = 100;
+const MAX_SENDS = 5;
 const TOO_LARGE = 1009;
 
 export class PerdureBridge implements SubscribeConnectionAdapter {
@@ -39,7 +41,7 @@ export class PerdureBridge implements SubscribeConnectionAdapter {
   /** Runs that were sent or seen, and whose last event TanStack has not had. */
   readonly #unfinished = new Set<string>();
   /** Frames to send again on each connection, until their run is heard from. The server acts on each once. */
-  readonly #unconfirmed = new Map<string, object>();
+  readonly #unconfirmed = new Map<string, { frame: object; sends: number }>();
   readonly #stops = new Set<string>();
   readonly #acked = new Set<string>();
 
@@ -88,7 +90,7 @@ export class PerdureBridge implements SubscribeConnectionAdapter {
     const frame = { type: "tanstack-run", runId, input };
     this.#threadId = threadId;
     this.#unfinished.add(runId);
-    this.#unconfirmed.set(runId, frame);
+    this.#unconfirmed.set(runId, { frame, sends: 1 });
     this.#write(frame);
   };
 
@@ -124,7 +126,10 @@ export class PerdureBridge implements SubscribeConnectionAdapter {
       this.counts.connections++;
       this.#acked.clear();
       this.#probe();
-      for (const frame of this.#unconfirmed.values()) this.#write(frame);
+      for (const [runId, run] of this.#unconfirmed) {
+        if (run.sends++ < MAX_SENDS) this.#write(run.frame);
+        else this.#end(runId, "The connection broke each time this message was sent. It may be too large.");
+      }
       for (const runId of this.#stops) void this.cancelRun({ runId });
     };
     socket.onmessage = (event) => socket === this.#socket && this.#receive(JSON.parse(event.data));
@@ -144,9 +149,12 @@ export class PerdureBridge implements SubscribeConnectionAdapter {
     if (error) this.#options.onError?.(new Error(error));
   }
 
+  #awaited(): string[] {
+    return [...this.#unfinished].filter((id) => !this.#unconfirmed.has(id));
+  }
+
   #probe(): void {
-    const requestIds = [...this.#unfinished].filter((id) => !this.#unconfirmed.has(id));
-    this.#write({ type: "cf_agent_stream_resume_request", requestIds });
+    this.#write({ type: "cf_agent_stream_resume_request", requestIds: this.#awaited() });
   }
 
   #write(frame: object): void {
@@ -161,6 +169,11 @@ export class PerdureBridge implements SubscribeConnectionAdapter {
         this.#acked.add(frame.id);
         this.counts.acks++;
         return this.#write({ type: "cf_agent_stream_resume_ack", id: frame.id });
+      case "cf_agent_stream_pending":
+        return void this.#unconfirmed.delete(frame.id);
+      case "cf_agent_stream_resume_none":
+        if (frame.reason === "idle") for (const id of this.#awaited()) this.#end(id, undefined);
+        return;
       case "cf_agent_chat_messages":
         // During a run this would take away the reply, or a message that the server has not stored yet.
         if (this.#unfinished.size === 0) frame.snapshot?.forEach((chunk) => this.#deliver?.(chunk));
@@ -179,7 +192,9 @@ export class PerdureBridge implements SubscribeConnectionAdapter {
     if (replay) this.counts.replayedFrames++;
     if (done) {
       this.#acked.delete(id);
-      if (outcome !== "recovering") this.#end(id, error ? body : undefined);
+      if (outcome === "recovering") return;
+      this.#end(id, error ? body : undefined);
+      if (this.#awaited().length > 0) this.#probe(); // a run that ended while this tab was away
     } else if (body) {
       const chunk: StreamChunk = JSON.parse(body);
       if (chunk.type === "RUN_FINISHED" || chunk.type === "RUN_ERROR") this.#unfinished.delete(id);
@@ -189,7 +204,7 @@ export class PerdureBridge implements SubscribeConnectionAdapter {
     }
   }
 
-  /** A run that was refused or skipped has no events, and TanStack waits for one. */
+  /** A run that was refused, skipped or cleared has no events, and TanStack waits for one. */
   #end(runId: string, error: string | undefined): void {
     this.#unconfirmed.delete(runId);
     this.#stops.delete(runId);

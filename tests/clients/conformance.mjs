@@ -344,6 +344,26 @@ const scenarios = {
     await runQueued(scene, tabs);
   },
 
+  async "a return during a later turn"(scene) {
+    const [tab, other] = await scene.beginInTwo("story", FIRST);
+    tab.client.unsubscribe();
+    await scene.finishStory([other]);
+    other.send("next");
+    await shows(other, "Now the third.");
+    tab.client.subscribe();
+    await shows(tab, "Now the third.");
+    scene.release("third");
+    await eventually(() => assert.equal(tab.bridge.counts.acks, 2, "it never asked how its own run ended"));
+    await scene.ends([tab, other], "Now the third. Done.");
+  },
+
+  async "a refused message"(scene) {
+    const tab = await scene.open();
+    void tab.client.sendMessage({ content: "hello", id: "x".repeat(300) });
+    await eventually(() => assert.match(tab.error() ?? "", /message id must be 1 to 256/));
+    await eventually(() => assert(!tab.busy()));
+  },
+
   async "a repeated POST"(scene) {
     let repeats = 0;
     async function postTwice(url, init) {

@@ -57,13 +57,13 @@ async function mountHook(useHook) {
   };
 }
 
-async function agentChat({ url, agent, conversation, late, locates = true }) {
+async function agentChat({ url, agent, conversation, late, locates = true, tools = [LOCATE] }) {
   const socket = { host: new URL(url).host, agent, name: conversation, minReconnectionDelay: RETRY_MS };
   let failure;
   const tab = await mountHook(() =>
     useAgentChat({
       agent: useAgent({ ...socket, ...(late && { WebSocket: LateProbes }) }),
-      body: { clientTools: [LOCATE] },
+      body: { clientTools: tools },
       onToolCall: ({ toolCall: { toolName, toolCallId }, addToolOutput }) => {
         if (locates && toolName === "locate") addToolOutput({ toolCallId, output: PLACE });
       },

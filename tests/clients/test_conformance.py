@@ -48,6 +48,8 @@ SCENARIOS = {
     "a clear": ("useAgentChat",),
     "a queued send": SOCKETS,
     "a queued send from another tab": SOCKETS,
+    "a return during a later turn": ("bridge",),
+    "a refused message": ("bridge",),
     "a repeated POST": ("ChatClient",),
     "a broken link at every cursor": ("ChatClient",),
 }
