@@ -18,7 +18,8 @@ CHECKPOINT_LOST = "This call was approved but not run, because the graph's check
 
 _KEY = "langchain"
 _CALL_BLOCKS = ("tool_use", "tool_call", "tool_call_chunk", "function_call")
-_CUT_SHORT = ("length", "max_tokens", "content_filter", "model_context_window_exceeded", "refusal")
+_END_MARKS = ("finish_reason", "stop_reason", "status")
+_CUT_SHORT = ("length", "incomplete", "max_tokens", "content_filter", "model_context_window_exceeded", "refusal")
 
 
 def langchain_messages(history: Iterable[Json]) -> list[BaseMessage]:
@@ -69,9 +70,16 @@ def whole_calls(message: AIMessage, streamed: PendingCalls) -> Sequence[ToolCall
             streamed.open(invalid["id"] or "", invalid["name"] or "").add(invalid["args"] or "")
     if streamed.all and (native := _native(message)):
         streamed.all[0].data = {_KEY: native}
-    reason = str(message.response_metadata.get("finish_reason") or message.response_metadata.get("stop_reason"))
+    reason = str(next(filter(None, map(message.response_metadata.get, _END_MARKS)), ""))
     events = streamed.finish("length" if reason.lower() in _CUT_SHORT else "stop", reason)
     return [event for event in events if isinstance(event, ToolCall)]
+
+
+def was_cut(pieces: Sequence[AIMessage]) -> bool:
+    """Whether a stream lacks the end that its provider always marks. LangChain takes it for a whole answer."""
+    if pieces[0].response_metadata.get("model_provider") not in ("openai", "anthropic"):
+        return False
+    return not any(piece.response_metadata.get(key) for piece in reversed(pieces) for key in _END_MARKS)
 
 
 def _native(message: AIMessage) -> Json:

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
+from attrs import frozen
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, ToolCall, ToolMessage
 from langchain_core.messages.ai import add_ai_message_chunks
@@ -25,9 +26,10 @@ from perdure.adapters.frameworks.langchain_messages import (
     output_of,
     recorded_result,
     tool_message,
+    was_cut,
     whole_calls,
 )
-from perdure.adapters.frameworks.relay import OpenCall, Relay
+from perdure.adapters.frameworks.relay import NO_FINISH_REASON, OpenCall, Relay
 from perdure.adapters.frameworks.tool_calls import Deferred, Terms, has_run, running_tool, signature
 from perdure.adapters.hooks import Hook, Turn, call_hook
 from perdure.adapters.models.calls import PendingCall, PendingCalls
@@ -89,16 +91,24 @@ async def _run_call(unhooked: Callable[..., Awaitable[Any]], call: ToolCall, kin
     return await run.call(call, runtime, partial(unhooked, call, kind, runtime))
 
 
-class _Guard(BaseCallbackHandler):
-    """Refuses a tool that a node calls by hand, since a crash would run it again."""
+class _Watch(BaseCallbackHandler):
+    """Sees what the graph's stream does not show."""
 
     raise_error = run_inline = True
-    ignore_llm = ignore_chat_model = ignore_chain = True
+    ignore_chain = True
 
     def __init__(self, terms: Terms) -> None:
         self._idempotent = terms.idempotent
+        self.model_failed = False
+
+    def on_llm_error(self, error: BaseException, **_: Any) -> None:
+        self.model_failed = True
+
+    def on_chat_model_start(self, *_: Any, **__: Any) -> None:
+        """Without this, LangChain would render the whole history as text for `on_llm_start`."""
 
     def on_tool_start(self, serialized: dict[str, Any], input_str: str, **_: Any) -> None:
+        """Refuse a tool that a node calls by hand, since a crash would run it again."""
         if running_tool.get() is None and (name := serialized.get("name")) not in self._idempotent:
             raise ModelError(
                 f"The graph ran the tool {name!r} outside a ToolNode, where the ledger cannot see it. "
@@ -110,12 +120,24 @@ class _CaughtUp(asyncio.Event):
     """Sent down the graph's own stream, and set once all before it has been relayed."""
 
 
+@frozen
+class _Response:
+    origin: object
+    """The stream's metadata, one object for each model call. A message's id may change from chunk to chunk."""
+    pieces: list[AIMessage]
+
+    @property
+    def ended(self) -> bool:
+        last = self.pieces[-1]
+        return not isinstance(last, AIMessageChunk) or last.chunk_position == "last"
+
+
 class _Run:
     def __init__(self, relay: Relay, terms: Terms) -> None:
         self._relay = relay
-        self._terms = terms
-        self._responses: dict[str | None, list[AIMessage]] = {}
-        """Those under way, by id. The first is relayed, and those of parallel nodes wait for it to end."""
+        self._watch = _Watch(terms)
+        self._responses: list[_Response] = []
+        """Those under way. The first is relayed, and those of parallel nodes wait for it to end."""
         self._calls = PendingCalls()
         self._streamed: dict[int, PendingCall] = {}
         self._resumed = False
@@ -128,7 +150,7 @@ class _Run:
         # A deleted conversation begins again with another first message, and so with none of its old state.
         thread = f"{turn.agent}/{turn.conversation}/{messages[0].id if messages else turn.id}"
         config = merge_configs(
-            {"configurable": {"thread_id": thread}, "callbacks": [_Guard(self._terms)]}, options.pop("config", None)
+            {"configurable": {"thread_id": thread}, "callbacks": [self._watch]}, options.pop("config", None)
         )
         state = options.pop("input", {})
         input: Any = {**state, "messages": Overwrite(messages) if graph.checkpointer else messages}
@@ -145,7 +167,7 @@ class _Run:
             async with aclosing(stream):
                 async for _, mode, data in stream:
                     if mode == "messages":
-                        if "lc_tool_call_id" not in data[1] and self._take(data[0]):  # else it is a tool's own model
+                        if "lc_tool_call_id" not in data[1] and self._take(*data):  # else it is a tool's own model
                             await relay.taken()
                     elif isinstance(data, _CaughtUp):
                         data.set()
@@ -153,6 +175,7 @@ class _Run:
                         raised |= {interrupt.id: interrupt for interrupt in data.get("__interrupt__", ())}
         except GraphRecursionError:
             raise ModelError("The graph reached its recursion limit.") from None
+        self._refuse_splice()
         while self._responses:
             self._end_response()
         if raised and not graph.checkpointer:
@@ -163,7 +186,7 @@ class _Run:
 
     # Messages
 
-    def _take(self, message: BaseMessage) -> bool:
+    def _take(self, message: BaseMessage, origin: object) -> bool:
         """Returns whether the graph must be held up."""
         if isinstance(message, ToolMessage):
             if call := self._relay.claim(message.tool_call_id):  # answered by a middleware, not by a tool
@@ -174,13 +197,23 @@ class _Run:
             return False
         if not isinstance(message, AIMessage):
             return False
-        self._responses.setdefault(message.id, []).append(message)
-        if next(iter(self._responses)) != message.id:
+        response = next((r for r in self._responses if r.origin is origin and not r.ended), None)
+        if response is None:
+            self._refuse_splice()
+            self._responses.append(response := _Response(origin, []))
+        response.pieces.append(message)
+        if response is not self._responses[0]:
             return False
         full = self._write(message)
-        while self._responses and _is_last(next(iter(self._responses.values()))[-1]):
+        while self._responses and self._responses[0].ended:
             self._end_response()
         return full
+
+    def _refuse_splice(self) -> None:
+        """The graph's own retry would write a second answer after half of the first. A new attempt replaces it."""
+        failed, self._watch.model_failed = self._watch.model_failed, False
+        if failed and self._responses:
+            raise ModelError("the model failed mid-response.", transient=True)
 
     def _write(self, message: AIMessage) -> bool:
         add, full = self._relay.add, False
@@ -201,12 +234,14 @@ class _Run:
         return full
 
     def _end_response(self) -> None:
-        first, *rest = self._responses.pop(next(iter(self._responses)))
+        first, *rest = pieces = self._responses.pop(0).pieces
+        if isinstance(first, AIMessageChunk) and was_cut(pieces):
+            raise ModelError(NO_FINISH_REASON, transient=True)
         if self._calls.all and isinstance(first, AIMessageChunk):
             first = add_ai_message_chunks(first, *(chunk for chunk in rest if isinstance(chunk, AIMessageChunk)))
         self._relay.end_response(whole_calls(first, self._calls))
         self._calls, self._streamed, self._resumed = PendingCalls(), {}, False
-        for held in next(iter(self._responses.values()), ()):
+        for held in self._responses[0].pieces if self._responses else ():
             self._write(held)
 
     # Tools
@@ -259,10 +294,6 @@ class _Run:
             if "toolCallId" in part and signature(tool_name(part), part.get("input")) == wanted:
                 return part if has_run(part) else None
         return None
-
-
-def _is_last(message: AIMessage) -> bool:
-    return not isinstance(message, AIMessageChunk) or message.chunk_position == "last"
 
 
 def _messages(result: Any) -> Iterator[ToolMessage]:

@@ -21,7 +21,7 @@ from perdure.core.text import Json, dumps
 
 def ask(relay: Relay, interrupts: Sequence[Interrupt]) -> None:
     approvals: dict[OpenCall, str] = {}
-    questions = []
+    questions: list[ToolCall] = []
     for interrupt in interrupts:
         for index, action in enumerate(_actions(interrupt)):
             wanted = signature(action["name"], as_json(action["args"]))

@@ -15,7 +15,7 @@ from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, Rei
 from perdure.adapters.agent import Producer
 from perdure.adapters.frameworks.history import history
 from perdure.adapters.frameworks.pydantic_ai_messages import model_messages, provider_data
-from perdure.adapters.frameworks.relay import NOT_RUN, Relay
+from perdure.adapters.frameworks.relay import NO_FINISH_REASON, NOT_RUN, Relay
 from perdure.adapters.frameworks.tool_calls import Deferred, Terms, running_tool
 from perdure.adapters.hooks import Hook, Turn, call_hook
 from perdure.adapters.models.model import ModelError
@@ -97,6 +97,7 @@ class _Relaying(AbstractCapability[Any]):
     """Comes first, so that what it stores has passed the agent's own hooks."""
 
     relay: Relay
+    cut_short: bool = False
 
     def get_ordering(self) -> CapabilityOrdering:
         return CapabilityOrdering(position="outermost")
@@ -115,15 +116,17 @@ class _Relaying(AbstractCapability[Any]):
                 else:
                     response.take(event)
                 yield event
-        response.end()
+        response.end(cut_short=self.cut_short)
 
     async def after_model_request(
         self, ctx: RunContext[Any], *, request_context: Any, response: m.ModelResponse
     ) -> m.ModelResponse:
-        if response.finish_reason not in (None, "stop", "tool_call"):  # no arguments may then mean none yet
-            for part in response.tool_calls:
-                if not part.args and (call := self.relay.claim(part.tool_call_id)):
-                    call.arguments, call.claimed = "", False
+        # These two always mark a response's end, and Pydantic AI takes one with no mark for a whole answer.
+        if response.provider_name in ("openai", "anthropic") and "finish_reason" not in (
+            response.provider_details or ()
+        ):
+            raise ModelError(NO_FINISH_REASON, transient=True)
+        self.cut_short = response.finish_reason not in (None, "stop", "tool_call")
         return response
 
     def _show_result(self, part: m.ToolReturnPart | Any) -> None:
@@ -182,6 +185,7 @@ class _Response:
     def __init__(self, relay: Relay) -> None:
         self._relay = relay
         self._calls: dict[int, m.ToolCallPart] = {}
+        self._text: m.TextPart | None = None
         self._native: dict[str, m.NativeToolCallPart] = {}
 
     def take(self, event: m.AgentStreamEvent) -> None:
@@ -189,6 +193,8 @@ class _Response:
         match event:
             case m.PartStartEvent(part=m.TextPart(content=text)):
                 add(text)
+            case m.PartEndEvent(part=m.TextPart() as said):
+                self._text = said
             case m.PartStartEvent(part=m.ThinkingPart(content=thought)):
                 add(Reasoning(thought))
             case m.PartDeltaEvent(delta=m.ThinkingPartDelta(content_delta=more)):
@@ -201,7 +207,7 @@ class _Response:
                 self._calls[index] = call
                 add(ToolInput(index, call.tool_call_id, call.tool_name, call.args if type(call.args) is str else ""))
             case m.PartDeltaEvent(index=index, delta=m.ToolCallPartDelta() as delta) if index in self._calls:
-                call = self._calls[index] = delta.apply(self._calls[index])  # type: ignore[assignment]
+                call = self._calls[index] = delta.apply(self._calls[index])
                 if isinstance(delta.args_delta, str):
                     add(ToolInput(index, call.tool_call_id, call.tool_name, delta.args_delta))
             case m.PartEndEvent(part=m.NativeToolCallPart() as native):
@@ -214,15 +220,19 @@ class _Response:
                 for rejected in self._relay.open.copy():
                     self._relay.fail(rejected, NOT_RUN)
 
-    def end(self) -> None:
-        calls, self._calls = self._calls, {}
+    def end(self, *, cut_short: bool = False) -> None:
+        calls, text, self._calls, self._text = self._calls, self._text, {}, None
         self._relay.end_response(
             [
-                ToolCall(index, call.tool_call_id, call.tool_name, _arguments(call), provider_data(call))
+                ToolCall(
+                    index, call.tool_call_id, call.tool_name, _arguments(call, cut_short), provider_data(call, text)
+                )
                 for index, call in calls.items()
             ]
         )
 
 
-def _arguments(call: m.ToolCallPart) -> str:
+def _arguments(call: m.ToolCallPart, cut_short: bool = False) -> str:
+    if cut_short and not call.args:  # they had not begun, and the tool must not run on its defaults
+        return ""
     return call.args if call.args and isinstance(call.args, str) else dumps(call.args or {}).decode()

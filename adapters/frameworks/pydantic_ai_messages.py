@@ -12,8 +12,10 @@ from perdure.core.prompt import text_of
 from perdure.core.text import Json
 
 _KEY = "pydantic_ai"
-_CALL_FIELDS = ("id", "provider_name", "provider_details", "tool_kind")
-_THINKING_FIELDS = ("id", "provider_name", "provider_details", "signature")
+_TEXT_KEY = "pydantic_ai_text"
+_TEXT_FIELDS = ("id", "provider_name", "provider_details")
+_CALL_FIELDS = (*_TEXT_FIELDS, "tool_kind")
+_THINKING_FIELDS = (*_TEXT_FIELDS, "signature")
 _URLS: dict[str, type[m.ImageUrl | m.AudioUrl | m.VideoUrl]] = {
     "image": m.ImageUrl,
     "audio": m.AudioUrl,
@@ -21,11 +23,18 @@ _URLS: dict[str, type[m.ImageUrl | m.AudioUrl | m.VideoUrl]] = {
 }
 
 
-def provider_data(part: m.ToolCallPart | m.ThinkingPart) -> Json | None:
-    """What a provider needs back with the part. It is stored as Pydantic AI's own UI adapter would store it."""
-    fields = _CALL_FIELDS if isinstance(part, m.ToolCallPart) else _THINKING_FIELDS
-    data = {name: value for name in fields if (value := getattr(part, name)) is not None}
-    return {_KEY: as_json(data)} if data else None
+def provider_data(part: m.ToolCallPart | m.ThinkingPart, text: m.TextPart | None = None) -> Json | None:
+    """What a provider needs back with the part.
+
+    A call also keeps that of the `text` before it: OpenAI refuses reasoning unless the item after it has its id.
+    """
+    own = _fields(part, _CALL_FIELDS if isinstance(part, m.ToolCallPart) else _THINKING_FIELDS)
+    data = {_KEY: own, _TEXT_KEY: _fields(text, _TEXT_FIELDS) if text else {}}
+    return as_json({key: fields for key, fields in data.items() if fields}) or None
+
+
+def _fields(part: object, names: tuple[str, ...]) -> Json:
+    return {name: value for name in names if (value := getattr(part, name)) is not None}
 
 
 def model_messages(history: Iterable[Json]) -> list[m.ModelMessage]:
@@ -39,23 +48,24 @@ def model_messages(history: Iterable[Json]) -> list[m.ModelMessage]:
             plain = len(content) == 1 and isinstance(content[0], str)
             messages.append(m.ModelRequest([m.UserPromptPart(text_of(message) if plain else content)]))
         else:
-            messages.append(m.ModelResponse([_response_part(part) for part in parts]))
+            text_data = _stored(parts[-1].get("callProviderMetadata"), _TEXT_FIELDS, _TEXT_KEY)
+            messages.append(m.ModelResponse([_response_part(part, text_data) for part in parts]))
             if results := [_result(part) for part in parts if is_settled(part)]:
                 messages.append(m.ModelRequest(results))
     return messages
 
 
-def _response_part(part: Json) -> m.ModelResponsePart:
+def _response_part(part: Json, text_data: Json) -> m.ModelResponsePart:
     if part["type"] == "text":
-        return m.TextPart(part["text"])
+        return m.TextPart(part["text"], **text_data)
     if part["type"] == "reasoning":
         return m.ThinkingPart(part["text"], **_stored(part.get("providerMetadata"), _THINKING_FIELDS))
     data = _stored(part.get("callProviderMetadata"), _CALL_FIELDS)
     return m.ToolCallPart(tool_name(part), part["input"], part["toolCallId"], **data)
 
 
-def _stored(metadata: Json | None, fields: tuple[str, ...]) -> dict[str, Any]:
-    return {name: value for name, value in (metadata or {}).get(_KEY, {}).items() if name in fields}
+def _stored(metadata: Json | None, fields: tuple[str, ...], key: str = _KEY) -> dict[str, Any]:
+    return {name: value for name, value in (metadata or {}).get(key, {}).items() if name in fields}
 
 
 def _result(part: Json) -> m.ToolReturnPart:

@@ -25,6 +25,7 @@ from perdure.core.text import Json, dumps
 BACKLOG = 256
 """The framework is held up once this many events or chunks wait to be taken."""
 
+NO_FINISH_REASON = "the model's stream ended with no finish reason."
 NOT_RUN = "The agent did not run this call."
 
 

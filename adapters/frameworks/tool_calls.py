@@ -108,6 +108,7 @@ class ToolCalls:
                 return await self._turn.run_tool(_Bound(name, function, self._terms), given, call_id=id)
             except ToolError as error:
                 if deferred:
+                    self._made[key] -= 1  # running it after the answer is no repeat
                     raise Deferred from None
                 if str(error) != WAITING:  # else it is the record of an earlier wait, and the next one is this call
                     raise

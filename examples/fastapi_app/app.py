@@ -76,4 +76,4 @@ async def read_ticket(name: str) -> dict[str, str]:
 app.mount("/chat", chat)
 
 if __name__ == "__main__":
-    uvicorn.run(app, port=int(os.environ.get("PORT", "8000")), timeout_graceful_shutdown=1)
+    uvicorn.run(app, port=int(os.environ.get("PORT", "8000")))

@@ -9,5 +9,5 @@ STORY = (
     "from the last stored word. Either way you end with one message, with nothing missing and nothing said twice."
 )
 
-model = ScriptedModel(STORY, rate=15)
+model = ScriptedModel(STORY, rate=12)
 agents = [Agent("chat", model=model), Agent("chat-ag-ui", model=model, vocabulary="ag-ui")]

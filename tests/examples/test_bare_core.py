@@ -17,7 +17,7 @@ def test_the_reply_goes_on_after_each_kill_and_is_not_made_again_once_it_has_end
     stored = (tmp_path / "chat.db").read_bytes()
     assert b'"continue"' in stored
     assert subprocess.check_output(command, text=True) == f"{answer}\n"
-    assert (tmp_path / "chat.db").read_bytes().count(b'"Attempted"') == stored.count(b'"Attempted"') > 0
+    assert (tmp_path / "chat.db").read_bytes() == stored
 
 
 def test_it_is_under_100_lines():

@@ -1,5 +1,4 @@
 import os
-import re
 import runpy
 import signal
 import socket
@@ -14,6 +13,8 @@ from tests.support.postgres import free_port
 from tests.support.server import ROOT, until
 
 FOLDER = ROOT / "examples" / "react"
+# `expect` looks only once a second after a while, and the reply would be over before the kill.
+BEGINS_WITH = "text => document.querySelector('.assistant')?.textContent.startsWith(text)"
 
 
 def is_open(port):
@@ -43,9 +44,9 @@ def test_each_client_ends_with_the_whole_reply_once_after_a_reload_and_a_sigkill
         page.goto(f"{url}/?client={client}")
         page.get_by_label("Message").fill("Hello")
         page.get_by_role("button", name="Send").click()
-        expect(reply).to_contain_text("Every word")
+        page.wait_for_function(BEGINS_WITH, arg="Every word")
         page.reload()
-        expect(reply).to_have_text(re.compile("^Every word of this"))
+        page.wait_for_function(BEGINS_WITH, arg="Every word of this")
         with page.expect_response("**/kill") as kill:
             page.get_by_role("button", name="Kill the server").click()
         killed.add(kill.value.text())

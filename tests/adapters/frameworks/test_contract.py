@@ -226,10 +226,11 @@ async def test_the_frameworks_approval_pauses_the_turn(make, approved, vocabular
             assert sorted(status for status, _ in said(result)) == ["ok" if approved else "error", "ok"]
 
 
+@pytest.mark.parametrize("vocabulary", ["ai-sdk", "ag-ui"])
 @on_asyncio
-async def test_a_call_that_is_approved_twice_runs_twice(make, charge, charged, tmp_path):
+async def test_a_call_that_is_approved_twice_runs_twice(make, vocabulary, charge, charged, tmp_path):
     producer = make(lambda seen: ["Done."] if len(seen.results) == 2 else [Call("charge")], [charge], gated=["charge"])
-    async with running(producer, tmp_path) as runtime:
+    async with running(producer, tmp_path, vocabulary=vocabulary) as runtime:
         chat, result = runtime.chat("a", "c"), await ask(runtime)
         while result.outcome == "waiting":
             result = await chat.result(await chat.approve(calls_of(result.message)[-1]["toolCallId"]))

@@ -9,7 +9,7 @@ from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, ToolRuntime
-from langgraph.types import Command, interrupt
+from langgraph.types import Command, RetryPolicy, interrupt
 
 from perdure.adapters.frameworks.langgraph import langgraph_producer
 from perdure.adapters.models import Call, Pause
@@ -191,3 +191,13 @@ async def test_outside_a_turn_the_graph_works_as_before():
     graph = chain(plan("look"), ToolNode([tool("look", description="A tool.")(lambda: "seen")]))
     langgraph_producer(graph)
     assert (await graph.ainvoke({"messages": []}))["messages"][-1].content == "seen"
+
+
+@on_asyncio
+async def test_the_graphs_own_retry_replaces_half_an_answer(tmp_path):
+    faults = [ConnectionError()]
+    model = chat_model(lambda seen: ["Half an ", Pause(0.05), faults.pop()] if faults else ["The whole answer."])
+    node = (lambda state: state["messages"]) | model | (lambda said: {"messages": [said]})
+    graph = StateGraph(MessagesState).add_node("model", node, retry_policy=RetryPolicy(0.01, jitter=False))
+    async with running(langgraph_producer(graph.add_edge(START, "model").compile()), tmp_path) as runtime:
+        assert (await ask(runtime)).text == "The whole answer."

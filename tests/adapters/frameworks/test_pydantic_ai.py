@@ -1,10 +1,12 @@
 import pytest
 from pydantic import BaseModel
 from pydantic_ai import Agent, ApprovalRequired, CallDeferred, ModelRetry, RunContext, ToolReturn, UsageLimits
+from pydantic_ai.capabilities import ModelFallback
+from pydantic_ai.exceptions import ModelAPIError
 from pydantic_ai.models.function import DeltaThinkingPart, DeltaToolCall, FunctionModel
 
 from perdure.adapters.frameworks.pydantic_ai import pydantic_ai_producer
-from perdure.adapters.models import Call
+from perdure.adapters.models import Call, Pause
 from tests.adapters.frameworks.scripted import ask, calls_of, on_asyncio, pydantic_ai, pydantic_ai_agent, running
 
 
@@ -127,3 +129,15 @@ async def test_a_tool_that_clients_must_not_see_is_refused(visibility, tmp_path)
         result = await ask(runtime)
     assert "ui_visibility" in result.error
     assert (result.message, result.calls) == (None, [])
+
+
+@on_asyncio
+async def test_the_agents_own_fallback_does_not_follow_half_an_answer(tmp_path):
+    faults = [ModelAPIError("first", "gone")]
+    spare = pydantic_ai_agent(lambda seen: ["The whole answer."]).model
+    agent = pydantic_ai_agent(
+        lambda seen: ["Half an ", Pause(0.05), faults.pop()] if faults else ["The whole answer."],
+        capabilities=[ModelFallback(spare)],
+    )
+    async with running(pydantic_ai_producer(agent), tmp_path) as runtime:
+        assert (await ask(runtime)).text == "The whole answer."
