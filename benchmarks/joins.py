@@ -85,6 +85,10 @@ def flaw(prefix, final, uncut):
         return "it repeats the words before the cut"
     if len(old) > 3 and SequenceMatcher(None, old[:8], new[:8]).ratio() > 0.5:
         return "it starts over"
+    if len(old) > 3 and " ".join(old[-4:]) in " ".join(new[:12]):
+        return "it goes round again"
+    if prefix[-1].isalpha() and expected[0].isalpha() and not added[0].isalpha():
+        return "a word is left broken"
     if expected[0].isspace() and added[0].isalnum():
         return "two words run together"
     if re.search(r"[\w,]\s*$", prefix) and expected.lstrip()[:1].islower() and added.lstrip()[0].isupper():

@@ -138,7 +138,12 @@ class Seam:
             return Misfit()
         if words.rstrip() == "." or _END_TAG.startswith(words):
             return Misfit() if ended else Undecided()
-        return None
+        if rest[0] != ".":
+            return None
+        tail = self._body[-ECHO_CHARS:]
+        if tail in rest[:WINDOW_CHARS] and self._body.count(tail) == 1:  # it goes round again
+            return Misfit()
+        return None if ended or len(rest) >= WINDOW_CHARS else Undecided()
 
     def _fresh_start(self, words: str, ended: bool) -> Misfit | Undecided | None:
         """Whether `words` open the answer again, at once or behind a courtesy, or may yet turn out to."""

@@ -71,6 +71,7 @@ def test_a_continuation_joins(strategy, prefix, said, added, size):
         pytest.param("anchor", PREFIX, f"{ANCHOR}</cut> plants.", id="the note's tag"),
         pytest.param("anchor", PREFIX, f"{ANCHOR}.", id="only the anchor and a full stop"),
         pytest.param("anchor", "Once upon a time,", "Once upon a time,\n\nA keeper lived", id="the anchor as a title"),
+        pytest.param("anchor", PREFIX, f"{ANCHOR}.\n2. {ANCHOR}", id="the anchor, a full stop and the anchor"),
         pytest.param("anchor", PREFIX, "", id="nothing"),
     ],
 )
