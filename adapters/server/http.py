@@ -37,8 +37,6 @@ async def serve_connection(app: ASGIApp, link: Link, client: Any, server: Any, k
             await _Exchange(http, link, request).run(app, scope)
             with trio.fail_after(PATIENCE_SECONDS):
                 await link.wait_send_all_might_not_block()
-            if http.their_state is h11.SEND_BODY and not any(name in _FRAMING for name, _ in request.headers):
-                http.next_event()  # the end of a request with no body, which the app had no reason to read
             if link.broken or http.states != {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}:
                 return
             http.start_next_cycle()
@@ -46,9 +44,6 @@ async def serve_connection(app: ASGIApp, link: Link, client: Any, server: Any, k
         _fail(http, link, error.error_status_hint, f"Invalid HTTP: {error}")
     except trio.TooSlowError:
         link.abort()
-
-
-_FRAMING = (b"content-length", b"transfer-encoding")
 
 
 async def _next_event(http: h11.Connection, link: Link) -> object:
@@ -130,7 +125,11 @@ class _Exchange:
     async def _send(self, message: Message) -> None:
         events: list[h11.Event]
         if message["type"] == "http.response.start":
-            status, headers = message["status"], message.get("headers", [])
+            status, headers = message["status"], list(message.get("headers", []))
+            while self._http.their_state is h11.SEND_BODY and self._http.next_event() is not h11.NEED_DATA:
+                pass  # what has arrived of a body that the app did not read
+            if self._http.their_state is h11.SEND_BODY:
+                headers.append((b"connection", b"close"))
             events = [h11.Response(status_code=status, headers=headers, reason=HTTPStatus(status).phrase)]
         else:
             body = b"" if self._request.method == b"HEAD" else message.get("body", b"")

@@ -91,6 +91,15 @@ def test_pipelined_requests_are_answered_in_order_on_one_connection(server):
     assert [answer[:3] for answer in answers] == [b"200", b"404", b"200", b"200"]
 
 
+def test_an_unread_body_keeps_the_connection_or_says_that_it_closes(server):
+    post = b"POST /nowhere HTTP/1.1\r\nHost: localhost\r\nContent-Length: 2\r\n\r\n"
+    with connect(server) as link:
+        link.sendall(post + b"{}" + HEALTH)
+        assert b"close" not in read_until(link, b'"ok"')
+        link.sendall(post)
+        assert b"connection: close" in read_until(link, b"no such route").lower()
+
+
 def test_an_idle_socket_is_pinged(server):
     with connect(server) as link:
         link.sendall(GOOD)
