@@ -1,6 +1,9 @@
+import json
 import runpy
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 
 from tests.support.server import ROOT
 
@@ -13,11 +16,11 @@ def test_the_reply_goes_on_after_each_kill_and_is_not_made_again_once_it_has_end
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
             assert process.stdout.read(length) == answer[:length]
             process.kill()
-    assert subprocess.check_output(command, text=True) == f"{answer}\n"
-    stored = (tmp_path / "chat.db").read_bytes()
-    assert b'"continue"' in stored
-    assert subprocess.check_output(command, text=True) == f"{answer}\n"
-    assert (tmp_path / "chat.db").read_bytes() == stored
+    for _ in range(2):
+        assert subprocess.check_output(command, text=True) == f"{answer}\n"
+        with closing(sqlite3.connect(tmp_path / "chat.db")) as database:
+            records = [json.loads(body) for (body,) in database.execute("SELECT body FROM log WHERE kept")]
+        assert [record["action"] for record in records if record["is"] == "attempted"] == ["step", *["continue"] * 2]
 
 
 def test_it_is_under_100_lines():

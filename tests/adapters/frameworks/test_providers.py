@@ -56,7 +56,9 @@ def pydantic_ai(fake, tool):
         Responses: (OpenAIResponsesModel, OpenAIProvider),
         Anthropic: (AnthropicModel, AnthropicProvider),
     }[type(fake)]
-    return pydantic_ai_producer(Agent(model("gpt-5", provider=provider(base_url=fake.url, api_key=KEY)), tools=[tool]))
+    return pydantic_ai_producer(
+        Agent(model("gpt-5.5", provider=provider(base_url=fake.url, api_key=KEY)), tools=[tool])
+    )
 
 
 def langgraph(fake, tool):
