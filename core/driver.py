@@ -92,7 +92,7 @@ class Driver:
         if turn.phase == "generating":
             return self._recover(turn)
         if turn.ledger.open:
-            journal.write(r.Paused(journal.now))
+            journal.write(r.Paused(journal.now, turn.reply.offset))
             return True
         if turn.phase == "tools" and self._policy.source == "model":
             journal.output(turn, self._policy.codec.step_end())

@@ -169,6 +169,8 @@ class Paused(Stored):
     """The run ends, and the turn waits for a person."""
 
     at: float
+    length: int
+    """As in `Ended`."""
 
 
 class ResumeWanted(Stored):

@@ -239,6 +239,7 @@ class State:
                 turn.phase, turn.interruption, turn.recovering = "paused", None, False
                 _end_run(turn, Ending("waiting"), record.at)
                 turn.run.paused = True
+                turn.whole &= turn.reply.offset == record.length
             case r.ResumeWanted():
                 turn.resume_wanted = True
             case r.Resumed():

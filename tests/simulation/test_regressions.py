@@ -77,3 +77,26 @@ def test_the_id_of_a_call_that_was_stopped_while_it_streamed_is_not_used_again()
     parts = [part for body in world.compare().messages() for part in decode(body)["parts"]]
     first, second = [part["toolCallId"] for part in parts if "toolCallId" in part]
     assert first != second
+
+
+def test_a_tab_whose_ack_crosses_a_pending_probe_gets_each_chunk_once():
+    world = begun("gated", "plain")
+    play(world, ("produce", 0, 9), ("produce", 0), *commit(0), ("read", 1), ("probe", 1))
+    play(world, ("answer", 1), ("ack", 1), ("route", 1), ("mail", 0), *commit(0), ("read", 1), ("ack", 1))
+    world.settle()
+    assert world.counts["tab: offer taken"] == 2
+
+
+def test_a_tab_that_clears_is_not_left_with_a_list_that_was_already_on_its_way():
+    world = begun()
+    play(world, ("ask", 0, "send"), ("ask", 0, "clear"))
+    world.settle()
+    assert world.viewers[0].messages == []
+
+
+def test_a_stream_is_told_when_chunks_before_a_wait_expired_before_its_node_read_them():
+    world = begun("plain", "gated")
+    play(world, ("produce", 0, 9), ("produce", 0), *commit(0), ("follow", 2, 1, 1), ("work", 0, 0), ("work", 0, 0))
+    play(world, ("ask", 0, "stop"), *commit(0), ("expire",), ("read", 1))
+    world.settle()
+    assert world.counts["stream: expired"] == 1
