@@ -256,13 +256,10 @@ class Handshake:
                 socket.wait, socket.holds = None, None
                 listeners.append(viewer)
         head = f.chunk_head(run.request, continues=run.turn.id if run.resumed else None)
-        begin, shown = self._codec.begin(named(self._conversation, run)), run.turn.reply.chunks(run.start, offset)
-        # The tab that asked holds the history already. Where the vocabulary has snapshots, the others get one.
-        askers = [] if run.resumed else [viewer for viewer in listeners if self.viewers[viewer].attached]
-        self._audience.send_chunks(askers, head, begin + shown)
-        if others := [viewer for viewer in listeners if run.resumed or not self.viewers[viewer].attached]:
-            needed = replay(self._state, run, "message")
-            self._audience.send_chunks(others, head, begin + (needed.snapshot if needed else []) + shown)
+        # A watcher lacks the question, and so does an asker whose copy a list has just overwritten.
+        if listeners and (needed := replay(self._state, run, "message")):
+            begin = self._codec.begin(named(self._conversation, run)) + needed.snapshot
+            self._audience.send_chunks(listeners, head, begin + run.turn.reply.chunks(run.start, offset))
         self._audience.go_live(head, listeners)
         self._review()
 

@@ -184,7 +184,7 @@ async function httpAgent({ url, agent: name, conversation, locates = true }) {
       await agent.runAgent(parameters, subscriber);
       if (locates && pending.length) {
         for (const toolCallId of pending) {
-          agent.addMessage({ id: `tool-${toolCallId}`, role: "tool", toolCallId, content: JSON.stringify(PLACE) });
+          agent.addMessage({ id: crypto.randomUUID(), role: "tool", toolCallId, content: JSON.stringify(PLACE) });
         }
         await run();
       }

@@ -1,6 +1,5 @@
 """Each unmodified npm client against each server. A scenario ends with the client holding the stored messages."""
 
-import os
 import subprocess
 
 import pytest
@@ -67,14 +66,7 @@ def outcomes(request, tmp_path_factory):
     def run(folder):
         store, env = f"sqlite:///{folder}/chat.db", {"GATES": str(folder)}
         with Server("tests.clients.agents:agents", store, kind=request.param, env=env) as server:
-            return run_script(
-                "conformance.mjs",
-                folder,
-                server,
-                gates=str(folder),
-                cases=sorted(selected),
-                patience=int(os.environ.get("PAT", 40)),
-            )
+            return run_script("conformance.mjs", folder, server, gates=str(folder), cases=sorted(selected))
 
     find_node()
     return once(tmp_path_factory, f"conformance-{request.param}", run)

@@ -350,12 +350,12 @@ def test_a_resumed_run_that_ended_lately_is_offered_to_a_tab_that_does_not_name_
     assert kinds(Tab(rig).probe()) == [answer]
 
 
-def test_an_ag_ui_watcher_learns_the_question_from_a_snapshot():
+def test_each_ag_ui_socket_learns_the_question_from_a_snapshot():
     asker, watcher = Tab(rig := Rig(codec="ag-ui"), "ag-ui"), Tab(rig, "ag-ui")
     asker.raw(json.dumps({"type": "tanstack-run", "text": "Hello"}))
     rig.say("one")
     assert chunks(watcher.frames)[1]["messages"][0]["content"] == "Hello"
-    assert "MESSAGES_SNAPSHOT" not in [chunk["type"] for chunk in chunks(asker.frames)]
+    assert chunks(asker.frames) == chunks(watcher.frames)
 
 
 # Bad frames
