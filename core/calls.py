@@ -229,8 +229,14 @@ def unshown_effects(turn: Turn) -> dict[str, tuple[Call, Result]]:
         if entry.call.id
         and (result := entry.late or entry.result)
         and result.kind != "not-run"
-        and (entry.call.id in reply.unsettled or entry.call.id not in reply.calls)
+        and (entry.call.id in reply.unsettled or (entry.call.id not in reply.calls and not _was_written_off(entry)))
     }
+
+
+def _was_written_off(entry: Entry) -> bool:
+    """An idempotent call that was cut may have left the reply with its step. A late result must not bring it back
+    without that step's text: the producer gets the result when it asks again."""
+    return entry.result is not None and entry.result.kind == "not-run"
 
 
 def close_calls(turn: Turn, *, keep_approved: bool = False) -> list[Chunk]:

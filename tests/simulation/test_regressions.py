@@ -100,3 +100,12 @@ def test_a_stream_is_told_when_chunks_before_a_wait_expired_before_its_node_read
     play(world, ("ask", 0, "stop"), *commit(0), ("expire",), ("read", 1))
     world.settle()
     assert world.counts["stream: expired"] == 1
+
+
+def test_a_late_result_of_a_withdrawn_idempotent_call_does_not_cost_the_reply_its_opening_text():
+    world = World(Scenario(Policy(), (("idempotent",),), naive=True, terse=True))
+    play(world, ("connect", 0, 0, True), ("ask", 0, "send"), ("route", 0), *commit(0))
+    play(world, ("produce", 0, 9), ("produce", 0), *commit(0), ("lapse",), ("claim", 1), *commit(1), ("produce", 1))
+    play(world, ("work", 0, 0), ("work", 0, 0), *commit(0), ("route", 0), ("mail", 1), ("fail", 1, "transient"))
+    world.settle()
+    assert b"Step 0 of" in world.compare().messages()[-1]
