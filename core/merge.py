@@ -18,7 +18,7 @@ WINDOW_CHARS = 64
 AMBIGUOUS_CHARS = 4
 """A prefix this short cannot be told from its own continuation."""
 
-_END_TAG = "</cut>"
+_TAGS = ("<cut>", "</cut>")
 _LEADS_ON = ",:;(，：；、（"
 _SENTENCE_ENDS = ".!?:。！？："
 
@@ -63,7 +63,7 @@ def anchor_note(anchor: str) -> str:
     return (
         "Your last message was cut off. Write the rest of it. Begin by repeating, character for character, the text "
         "between the tags below, which is where it stopped, and carry straight on from there. Do not write the tags, "
-        f"start over, apologise or comment.\n<cut>{anchor}{_END_TAG}"
+        f"start over, apologise or comment.\n{anchor.join(_TAGS)}"
     )
 
 
@@ -132,11 +132,11 @@ class Seam:
         """Whether the model closed the anchor off as a quotation, with a tag, a full stop or a break, or may yet."""
         if not self.anchor:
             return None
-        words = rest.lstrip()
-        broke_off = self._body[-1] == "," and not self._gap and rest[0] == "\n" and words[0].isupper()
-        if broke_off or words.startswith(_END_TAG):
+        words, last = rest.lstrip(), self._body[-1]
+        broke_off = (last.islower() or last == ",") and not self._gap and rest[0] == "\n" and words[0].isupper()
+        if broke_off or words.startswith(_TAGS):
             return Misfit()
-        if words.rstrip() == "." or _END_TAG.startswith(words):
+        if words.rstrip() == "." or any(tag.startswith(words) for tag in _TAGS):
             return Misfit() if ended else Undecided()
         if rest[0] != ".":
             return None

@@ -72,6 +72,8 @@ def test_a_continuation_joins(strategy, prefix, said, added, size):
         pytest.param("anchor", PREFIX, f"{ANCHOR}.", id="only the anchor and a full stop"),
         pytest.param("anchor", "Once upon a time,", "Once upon a time,\n\nA keeper lived", id="the anchor as a title"),
         pytest.param("anchor", PREFIX, f"{ANCHOR}.\n2. {ANCHOR}", id="the anchor, a full stop and the anchor"),
+        pytest.param("anchor", PREFIX, f"{ANCHOR}\nA leaf is green.", id="the anchor as a line of its own"),
+        pytest.param("anchor", PREFIX, f"{ANCHOR}\n<cut>plants</cut>", id="the note's tags again"),
         pytest.param("anchor", PREFIX, "", id="nothing"),
     ],
 )
