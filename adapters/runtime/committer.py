@@ -21,9 +21,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 REST_PER_STREAM = 250e-6
-MAX_REST = 0.05
-"""After a commit of many streams, their next chunks gather for up to this long. A lone stream never waits."""
-MIN_REST = 0.002
+MIN_REST, MAX_REST = 0.004, 0.05
+"""Seconds from one commit of chunks to the next, by the number of streams. On an idle node no chunk waits."""
 FULL_ITEMS = 4096
 FULL_BYTES = 2**20
 """A producer waits when it is this far ahead of the store."""
@@ -121,8 +120,7 @@ class Committer:
             now = self._now()
             feeds, self._urgent, oldest = self._urgent, [], now
             if self._gathering and now >= self._due:
-                rest = min(MAX_REST, REST_PER_STREAM * len(self._gathering))
-                self._due = now + rest if rest >= MIN_REST else 0.0
+                self._due = now + min(MAX_REST, max(MIN_REST, REST_PER_STREAM * len(self._gathering)))
                 feeds, self._gathering, oldest = feeds + self._gathering, [], self._oldest
             for feed in feeds:
                 feed.drain(now)
