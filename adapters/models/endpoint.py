@@ -5,9 +5,9 @@ more for each token than the rest of the server, and its accumulators repair cut
 """
 
 import importlib
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import anyio
 
@@ -98,7 +98,6 @@ class Endpoint:
     async def _send(self, client: Any, path: str, body: Json | None) -> "httpx2.Response":
         import httpx2
 
-        send: Callable[..., Awaitable[httpx2.Response]]
         request: Json = {"cast_to": httpx2.Response, "stream": True, "options": self._options}
         if body is None:
             send = client.get
@@ -107,12 +106,13 @@ class Endpoint:
         else:
             send, request["content"] = client.post, dumps(body)
         try:
-            return await send(path, **request)
+            response = await send(path, **request)
         except Exception as error:
             if not isinstance(error.__cause__, httpx2.RemoteProtocolError | httpx2.ReadError | httpx2.WriteError):
                 raise
             # A server may close a kept connection just as it is used again. llama.cpp does after each stream.
-            return await send(path, **request)
+            response = await send(path, **request)
+        return cast("httpx2.Response", response)
 
     def _failure(self, error: Exception) -> ModelError | None:
         import httpx2
