@@ -16,6 +16,8 @@ class Tab:
         self.node = node
         self.offer: str | None = None
         self.probing = False
+        self.acked = False
+        """Whether it has taken an offer since it last probed."""
         self.own: list[str] = []
         """Its requests that have had no end."""
         self.tapes: dict[str, Tape] = {}
@@ -30,7 +32,7 @@ class Tab:
                     audit.turn_of(frame["id"])
                     self.tapes.pop(frame["id"], None)  # the replay takes its place
                     self.offer, self.probing = frame["id"], False
-                case "stream_pending":  # by probing, it gave up what it was only watching
+                case "stream_pending" if not self.acked:  # by probing, it gave up what it was only watching
                     self.tapes = {request: tape for request, tape in self.tapes.items() if request in self.own}
                 case "stream_resume_none":
                     self.probing = False

@@ -1,4 +1,4 @@
-"""Hypothesis drives the world, and shrinks a failure to a few steps. `PERDURE_EXAMPLES=5000` makes it a long run.
+"""Hypothesis drives the world, and shrinks a failure to a few steps. `PERDURE_EXAMPLES=1000` makes it a long run.
 
 The oracles check guarantees 1, 2 and 5 at every write and frame. Each example ends with the faults stopped, where 3
 and the rest of 2 are checked.

@@ -145,12 +145,12 @@ class World(Cluster):
             self.probe(at)
 
     def probe(self, at: int) -> None:
-        self.viewers[at].probing = True
+        self.viewers[at].probing, self.viewers[at].acked = True, False
         self._frame(at, "-", {"type": "cf_agent_stream_resume_request", "probeId": "p"})
 
     def ack(self, at: int) -> None:
         tab = self.viewers[at]
-        request, tab.offer = tab.offer, None
+        request, tab.offer, tab.acked = tab.offer, None, True
         self.counts["tab: offer taken"] += 1
         self._frame(at, "-", {"type": "cf_agent_stream_resume_ack", "id": request})
 
