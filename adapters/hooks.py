@@ -148,6 +148,8 @@ class CallRecord:
     arguments: Any
     state: Literal["pending", "running", "ok", "error", "unknown", "denied", "not-run"]
     approved: bool | None
+    decided_by: Any
+    """The caller who approved or denied it."""
     started_at: float | None
     ended_at: float | None
     error: str
@@ -186,6 +188,7 @@ def call_records(turn: state.Turn) -> list[CallRecord]:
             arguments=parsed(entry.call.arguments),
             state=entry.result.kind if entry.result else "pending" if entry.started_at is None else "running",
             approved=entry.approved,
+            decided_by=entry.decided_by,
             started_at=entry.started_at,
             ended_at=entry.ended_at,
             error=(entry.result.detail or entry.result.error) if entry.result else "",

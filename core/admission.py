@@ -20,7 +20,11 @@ class Admission:
 
     def admit(self, input: i.Input) -> None:
         """Act on an input once, and write its receipt."""
-        self._journal.write(self._state.receipts.get(input.id) or self._act(input) or r.Receipt(input.id))
+        if (receipt := self._state.receipts.get(input.id)) is None:
+            receipt = self._act(input) or r.Receipt(input.id)
+            if isinstance(input, i.Submit | i.Respond) and receipt.request not in (None, input.request):
+                receipt.alias = input.request
+        self._journal.write(receipt)
 
     def _act(self, input: i.Input) -> r.Receipt | None:
         match input:
@@ -54,6 +58,8 @@ class Admission:
         at, asker = transcript.position(message["id"]), state.asked_by.get(message["id"])
         if at is None:
             if asker in state.queue:
+                if asker.submitted.message and asker.submitted.message["parts"] != message["parts"]:
+                    return _invalid(submit, "This message is still queued. Edit it once its turn has begun.")
                 return r.Receipt(submit.id, asker.run.request)
             if state.active and message["id"] == state.active.id:
                 return _invalid(submit, "The message has the id of a reply.")
@@ -65,7 +71,10 @@ class Admission:
             return self._start(submit, message, keep=at)
         last = at == len(transcript) - 1
         under_way = state.active if last else None
-        unanswered = last and not state.active and not state.queue
+        # A turn that left no reply may be tried again, unless it acted: only a regenerate repeats that.
+        tried = state.latest if state.latest and state.latest.submitted.message is None else asker
+        acted = tried is not None and any(entry.started_at is not None for entry in tried.ledger.entries.values())
+        unanswered = last and not state.active and not state.queue and not acted
         if submit.regenerate_after or unanswered or (submit.rerun and not last):
             return self._start(submit, None, keep=at + 1)
         turn = under_way or asker  # the same message again: it is answered already
@@ -74,7 +83,7 @@ class Admission:
     def _append(self, submit: i.Submit, message: Json) -> r.Receipt:
         state, policy = self._state, self._policy
         if state.active and submit.answers:
-            self._driver.calls.answer(state.active, submit.answers)
+            self._driver.calls.answer(state.active, submit.answers, submit.caller)
         waiting = [turn for turn in state.queue if turn.phase == "queued"]
         if policy.overlap == "drop" and (state.streaming or waiting):
             return r.Receipt(submit.id, refusal="busy", reason="A reply is in progress, so the message was dropped.")
@@ -99,7 +108,9 @@ class Admission:
         journal, state, turn = self._journal, self._state, self._state.active
         if respond.request in state.runs:
             return r.Receipt(respond.id, respond.request)
-        answered = turn is not None and self._driver.calls.answer(turn, respond.answers)
+        answered = turn is not None and self._driver.calls.answer(turn, respond.answers, respond.caller)
+        if respond.insist and not answered:
+            return _invalid(respond, "No call with that id awaits such an answer. Only the first one counts.")
         if turn and turn.phase == "paused":
             wanted = turn.resume_wanted or (respond.resume and (answered or respond.request is not None))
             if wanted and not any(entry.awaits_decision or entry.awaits_output for entry in turn.ledger.open.values()):
@@ -111,7 +122,9 @@ class Admission:
     def _stop(self, request: str | None) -> None:
         if request is None:
             self._stop_turn(self._state.active or next(iter(self._state.queue), None))
-        elif run := self._state.runs.get(request):
+            return
+        attached = (receipt.request for receipt in self._state.receipts.values() if receipt.alias == request)
+        if run := self._state.runs.get(request) or self._state.runs.get(next(attached, None) or ""):
             self._stop_turn(run.turn)
 
     def _stop_turn(self, turn: Turn | None) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from perdure.core import merge, recovery
 from perdure.core import records as r
 from perdure.core.codecs.codec import Chunk, Lane, Role
+from perdure.core.codecs.draft import Draft
 from perdure.core.intake import STARTED_OVER, Intake
 from perdure.core.journal import Journal
 from perdure.core.reply import PROSE
@@ -16,12 +17,16 @@ from perdure.core.scribe import Scribe
 from perdure.core.state import Turn
 from perdure.core.text import mend
 
-MAX_HELD_CHUNKS = 32
+MAX_HELD_CHUNKS = 10_000
 _DELTAS = (Role.DELTA, Role.RICH_DELTA)
 
 
 class DoesNotFit(Exception):
     """The continuation would splice two answers. None of it was written."""
+
+
+class NoReplacement(Exception):
+    """The attempt ended with nothing to put in place of the text that it would withdraw."""
 
 
 def withdraw(journal: Journal, turn: Turn, offset: int) -> None:
@@ -79,6 +84,8 @@ class Attempt:
         if self._holding and self.seam:
             self._join(ready, self.seam.end())
         elif self._holding:
+            if self.turn.reply.draft().partial().text != self.turn.reply.draft(self.plan.keep).partial().text:
+                raise NoReplacement
             self._replace(ready)
         self._store(ready)
 
@@ -92,7 +99,8 @@ class Attempt:
         kind = lane[0]
         if self.seam is None:
             self._held.append(chunk)
-            if (role in _DELTAS and text) or kind == "tool" or len(self._held) > MAX_HELD_CHUNKS:
+            shows = (role in _DELTAS and text) or kind == "tool" or (role is Role.OTHER and self._adds_a_part(chunk))
+            if shows or len(self._held) > MAX_HELD_CHUNKS:
                 self._replace(ready)
         elif kind == "text" and role in _DELTAS:
             self._incoming = lane
@@ -105,6 +113,10 @@ class Attempt:
             self._redirect(ready, role, text)
         elif kind not in PROSE and role not in (Role.STEP_START, Role.STEP_END):
             self._held.append(chunk)  # the step has begun already, and fresh reasoning has no place in mid-sentence
+
+    def _adds_a_part(self, chunk: Chunk) -> bool:
+        self._codec.fold(scratch := Draft(), [chunk])
+        return bool(scratch.partial().parts)
 
     def _replace(self, ready: list[Chunk]) -> None:
         withdraw(self._journal, self.turn, self.plan.keep)

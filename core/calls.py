@@ -137,7 +137,7 @@ class Calls:
         elif entry.result.kind != "ok":
             self._journal.write(r.CallSettled(key, self._journal.now, _result(entry.call, report)))
 
-    def answer(self, turn: Turn, answers: Iterable[Answer]) -> bool:
+    def answer(self, turn: Turn, answers: Iterable[Answer], caller: object) -> bool:
         """Take the first answer to each question, and return whether there was any."""
         pending = {
             id: entry for entry in turn.ledger.open.values() for id in (entry.call.id, entry.call.approval) if id
@@ -146,7 +146,7 @@ class Calls:
         for answer in answers:
             entry = pending.get(answer.to)
             if entry and answer.approved is not None and entry.awaits_decision:
-                self._decide(turn, entry, answer.approved, answer.reason)
+                self._decide(turn, entry, answer.approved, answer.reason, caller)
             elif entry and answer.approved is None and entry.awaits_output:
                 failed = answer.error is not None
                 self._settle(
@@ -154,8 +154,8 @@ class Calls:
                 )
         return self._journal.head > head
 
-    def _decide(self, turn: Turn, entry: Entry, approved: bool, reason: str | None) -> None:
-        self._journal.write(r.Decided(entry.key, self._journal.now, approved))
+    def _decide(self, turn: Turn, entry: Entry, approved: bool, reason: str | None, caller: object) -> None:
+        self._journal.write(r.Decided(entry.key, self._journal.now, approved, caller))
         self._journal.output(turn, self._codec.approval_response(entry.call.id, entry.call.approval, approved, reason))
         if approved:
             self.scheduler.approve(entry.key)

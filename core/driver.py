@@ -11,7 +11,7 @@ from perdure.core import commands as c
 from perdure.core import events as e
 from perdure.core import records as r
 from perdure.core import recovery
-from perdure.core.attempt import Attempt, DoesNotFit, withdraw
+from perdure.core.attempt import Attempt, DoesNotFit, NoReplacement, withdraw
 from perdure.core.calls import Calls, close_calls, unshown_effects
 from perdure.core.codecs.codec import Chunk
 from perdure.core.codecs.draft import is_settled, tool_name
@@ -175,6 +175,9 @@ class Driver:
         except DoesNotFit:
             self._interrupt(turn, "misfit")
             return
+        except NoReplacement:
+            self.end(turn, "failed", "The reply was interrupted, and generating it again gave nothing.")
+            return
         self.attempt, turn.cursor = None, None
         journal.output(turn, turn.reply.closers())
         if isinstance(source, Intake):
@@ -187,7 +190,8 @@ class Driver:
             return
         if isinstance(source, Scribe):
             journal.output(turn, codec.step_end())
-        self.end(turn, "completed", event.finish.reason, event.finish.usage)
+        reason = source.finish_reason if isinstance(source, Intake) else None
+        self.end(turn, "completed", reason or event.finish.reason, event.finish.usage)
 
     def failed(self, event: e.Failed) -> None:
         if (attempt := self._current(event.attempt)) is None:

@@ -56,6 +56,9 @@ class Respond(Stored):
     answers: list[Answer]
     resume: bool = True
     request: str | None = None
+    caller: Any = None
+    insist: bool = False
+    """Refuse the input if it answers nothing. Clients repeat their answers, so theirs are passed over."""
 
 
 class Stop(Stored):

@@ -43,6 +43,7 @@ class Intake:
         self._reused: dict[str, _Reused] = {}
         self._text: Lane | None = None
         self._names = 0
+        self.finish_reason: str | None = None
 
     def shown_id(self, id: str) -> str:
         reused = self._reused.get(id)
@@ -63,6 +64,7 @@ class Intake:
                 yield from codec.close(self._text)
                 self._text = None
             for raw in codec.read(b"\n".join(group)) if kind is bytes else group:
+                self.finish_reason = codec.finish_reason(raw) or self.finish_reason
                 for chunk in self._adopt(raw):
                     role, (lane_kind, id), text = codec.sense(chunk)
                     if role is Role.ERROR:

@@ -12,6 +12,7 @@ class Entry:
     key: CallKey
     call: Call
     approved: bool | None = None
+    decided_by: object = None
     started_at: float | None = None
     ended_at: float | None = None
     result: Result | None = None
@@ -53,9 +54,9 @@ class Ledger:
         entry = self._enter(CallKey(self._turn, 0, len(self.entries)), call)
         self.effects[call.name, call.arguments, call.occurrence] = entry
 
-    def decide(self, key: CallKey, approved: bool) -> None:
+    def decide(self, key: CallKey, approved: bool, caller: object) -> None:
         entry = self.entries[key]
-        entry.approved = approved
+        entry.approved, entry.decided_by = approved, caller
         if approved and entry.call.runner == "producer":
             del self.open[key]  # the producer runs it on its next attempt
 

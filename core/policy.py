@@ -38,6 +38,15 @@ def _seconds(_: object, attribute: "Attribute[Any]", value: object) -> None:
     check_seconds(attribute.name, value)
 
 
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+
+
+def _flag(_: object, attribute: "Attribute[Any]", value: object) -> None:
+    check_flag(attribute.name, value)
+
+
 def _choice(_: object, attribute: "Attribute[Any]", value: object) -> None:
     check_choice(attribute.name, value, attribute.type)
 
@@ -63,7 +72,7 @@ class Policy:
     """Whether attempts yield model events, for the built-in tool loop, or the vocabulary's own chunks."""
     continuation: Strategy = field(default="restart", validator=_choice)
     overlap: Overlap = field(default="queue", validator=_choice)
-    persist: bool = True
+    persist: bool = field(default=True, validator=_flag)
     asks_on_recovery: bool = False
     on_tool_error: OnToolError = field(default="stop", validator=_choice)
     budget: Budget = Factory(Budget)

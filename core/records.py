@@ -63,6 +63,8 @@ class Receipt(Stored):
     request: str | None = None
     refusal: Literal["busy", "full", "invalid"] | None = None
     reason: str = ""
+    alias: str | None = None
+    """The client's own name for that run, if it attached to one that was there already."""
 
 
 class Submitted(Stored):
@@ -163,6 +165,7 @@ class Decided(Stored):
     key: CallKey
     at: float
     approved: bool
+    caller: Any = None
 
 
 class Paused(Stored):

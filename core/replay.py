@@ -80,6 +80,6 @@ def ending(run: Run) -> Ending:
     parts = [(entry, part) for entry in turn.ledger.open.values() if (part := draft.call(entry.call.id))]
     return Ending(
         "waiting",
-        approvals=[part for entry, part in parts if entry.awaits_decision],
+        approvals=[part for entry, part in parts if entry.awaits_decision and "approval" in part],
         client_calls=[part for entry, part in parts if entry.awaits_output],
     )

@@ -234,7 +234,7 @@ class State:
                 if entry.started_at is None:
                     entry.started_at = record.at
             case r.Decided():
-                turn.ledger.decide(record.key, record.approved)
+                turn.ledger.decide(record.key, record.approved, record.caller)
             case r.Paused():
                 turn.phase, turn.interruption, turn.recovering = "paused", None, False
                 _end_run(turn, Ending("waiting"), record.at)

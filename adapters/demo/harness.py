@@ -8,6 +8,7 @@ from starlette.responses import Response
 from perdure.adapters.agent import Agent
 from perdure.adapters.hooks import CallSettings, Turn
 from perdure.adapters.models import Call, Model, ModelRequest, ScriptedModel
+from perdure.adapters.runtime.chat import Refused
 from perdure.adapters.runtime.runtime import Runtime
 from perdure.adapters.tools import tool
 from perdure.adapters.web.routes import json_response, read_body
@@ -62,7 +63,10 @@ class Harness:
         if start.provider not in _SCRIPTED and isinstance(self._runtime.agents[NAME].model, ScriptedModel):
             raise HTTPException(400, "A real provider needs `perdure demo --base-url URL --model NAME`.")
         fields = {"withTool": start.with_tool, "provider": start.provider}
-        await self._runtime.chat(NAME, _session(request)).send(start.text, fields=fields, persist=start.persist)
+        try:
+            await self._runtime.chat(NAME, _session(request)).send(start.text, fields=fields, persist=start.persist)
+        except Refused as refusal:
+            raise HTTPException(429, str(refusal)) from None
         return json_response(dumps({"started": True}))
 
     async def status(self, request: Request) -> Response:

@@ -148,7 +148,7 @@ class Attempts:
                         raise ModelError(f"The producer yielded a chunk that is not JSON: {error}") from None
                 elif not isinstance(chunk, str):
                     raise ModelError(f"A producer yields dicts or text, not {type(chunk).__name__}.")
-                if add(chunk, len(chunk)):
+                if chunk != "" and add(chunk, len(chunk)):  # empty text is no sign of life
                     await feed.wait()
 
     async def _generate(
@@ -164,7 +164,7 @@ class Attempts:
         async with aclosing(model.stream(_request(command, turn, settings))) as events:
             async for event in events:
                 if type(event) is str:
-                    full = add(event, len(event))
+                    full = bool(event) and add(event, len(event))
                 else:
                     for inner in getattr(event, "events", None) or (event,):
                         if isinstance(inner, Finish):

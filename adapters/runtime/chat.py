@@ -13,6 +13,7 @@ from perdure.adapters.runtime.outlet import Outlet
 from perdure.core import Conversation
 from perdure.core import inputs as i
 from perdure.core.events import StreamOpened
+from perdure.core.policy import check_flag
 from perdure.core.records import Receipt
 from perdure.core.scheduler import check_concurrency
 from perdure.core.text import Json, dumps, loads
@@ -62,6 +63,8 @@ class Chat:
         """Start a turn, and return its request's id once it is stored. A `request` that is known starts nothing."""
         if tool_call_concurrency is not UNSET:
             check_concurrency(tool_call_concurrency)
+        if persist is not None:
+            check_flag("persist", persist)
         if not isinstance(message, str | dict):
             raise TypeError(f"A message is text, or a UI message as a dict, not {type(message).__name__}.")
         id = new_id()
@@ -77,29 +80,32 @@ class Chat:
         )
         return (await self._ask(submit)).request or submit.request
 
-    async def approve(self, call_id: str, approved: bool = True, *, reason: str | None = None) -> str | None:
+    async def approve(
+        self, call_id: str, approved: bool = True, *, reason: str | None = None, caller: Any = None
+    ) -> str | None:
         """Decide on a call that awaits approval. Returns the request to follow."""
-        if not isinstance(approved, bool):
-            raise TypeError(f"A decision is True or False, not {approved!r}.")
-        return (await self._ask(i.Respond(new_id(), [i.Answer(call_id, approved, reason)]))).request
+        check_flag("approved", approved)
+        answers, by = [i.Answer(call_id, approved, reason)], stored_form(caller, "caller")
+        return (await self._ask(i.Respond(new_id(), answers, caller=by, insist=True))).request
 
     async def answer(self, call_id: str, output: Any = None, *, error: str | None = None) -> str | None:
         """Give a client tool's output. Returns the request to follow."""
         answer = i.Answer(call_id, output=stored_form(output, "output"), error=error)
-        return (await self._ask(i.Respond(new_id(), [answer]))).request
+        return (await self._ask(i.Respond(new_id(), [answer], insist=True))).request
 
     async def stop(self, request: str | None = None) -> None:
         """Stop one request, or the turn in progress."""
         await self._ask(i.Stop(new_id(), request))
 
     async def follow(self, request: str | None = None) -> AsyncGenerator[Json, None]:
-        """A run's chunks from its start to its end: those of `request`, or of the latest turn."""
+        """A run's chunks from its start to its end: those of `request`, or of the turn in progress, or the last."""
         async with self._node.room(self._key) as room:
             if request is not None and request not in room.core.state.runs:
                 raise LookupError(f"This conversation has no request {request!r}.")
-            outlet, now = Outlet(), self._node.now()
+            outlet, now, turn = Outlet(), self._node.now(), room.core.state.active or room.core.state.newest
+            request = request or (turn.run.request if turn else None)
             with room.viewer(outlet) as viewer:
-                room.handle(StreamOpened(now, viewer, "chunks", request or room.core.resumable(), "request"))
+                room.handle(StreamOpened(now, viewer, "chunks", request, "request"))
                 while lines := await outlet.take():
                     for line in lines:
                         yield loads(line)
@@ -145,6 +151,8 @@ class Chat:
 
     async def import_messages(self, messages: Sequence[Json]) -> None:
         """Add UI messages of any role to the history. One with no `id` is given one."""
+        if not all(isinstance(message, dict) for message in messages):
+            raise TypeError("import_messages takes a list of UI messages, each a dict.")
         checked = [checked_message(stored_form({"id": new_id()} | message, "message")) for message in messages]
         if len({message["id"] for message in checked}) < len(checked):
             raise ValueError("Two of the messages have the same id.")

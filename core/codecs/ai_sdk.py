@@ -64,6 +64,8 @@ class AISDKCodec(Codec):
         def adopt(chunk: Chunk) -> Sequence[Chunk]:
             chunk = AI_SDK.checked(chunk)
             match chunk["type"]:
+                case "finish" if chunk.get("finishReason") == "error":
+                    return ({"type": "error", "errorText": "The producer finished with an error."},)
                 case "start" | "finish":
                     return self.metadata(chunk["messageMetadata"]) if "messageMetadata" in chunk else ()
                 case "done":  # Pydantic AI's name for the `[DONE]` that ends an HTTP body
@@ -85,6 +87,10 @@ class AISDKCodec(Codec):
             return (chunk,)
 
         return adopt
+
+    def finish_reason(self, chunk: Chunk) -> str | None:
+        reason = chunk.get("finishReason") if chunk.get("type") == "finish" else None
+        return reason if isinstance(reason, str) else None
 
     def lane(self, kind: str, stem: str, index: int) -> Lane:
         return kind, f"{stem}-{index}"

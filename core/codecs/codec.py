@@ -112,6 +112,10 @@ class Codec(ABC):
         """Whether the chunk is streaming text, reasoning or tool input."""
         return self._sense_any(chunk)[0] in (Role.DELTA, Role.RICH_DELTA)
 
+    def finish_reason(self, chunk: Chunk) -> str | None:
+        """Why a producer's response ended, if this chunk of its own says so."""
+        return None
+
     def _sense_any(self, chunk: Chunk) -> Sense:
         try:
             return self.sense(chunk)

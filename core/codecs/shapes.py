@@ -18,7 +18,8 @@ def _one_of(*choices: str) -> _Kind:
 
 
 _STRING, _OBJECT, _LIST = _of("a string", str), _of("an object", dict), _of("a list", list)
-_FLAG, _INTEGER, _ANY = _of("true or false", bool), _of("an integer", int), _of("any value", object)
+_FLAG, _ANY = _of("true or false", bool), _of("any value", object)
+_INTEGER: _Kind = ("an integer", lambda value: type(value) is int)
 _BY_PROVIDER: _Kind = (
     "an object that holds an object for each provider",
     lambda value: isinstance(value, dict) and all(isinstance(item, dict) for item in value.values()),

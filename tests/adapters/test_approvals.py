@@ -1,7 +1,7 @@
 import anyio
 import pytest
 
-from perdure.adapters import tool
+from perdure.adapters import Refused, tool
 from perdure.adapters.models import Call
 from tests.adapters.scenes import chatting, doomed, results, scripted, states, store_in
 
@@ -53,8 +53,10 @@ async def test_the_first_decision_wins(first, second):
     shop = Shop(charge("a", 100), charge("b", 200))
     async with chatting(shop.agent) as chat:
         await chat.result(await chat.send("Go"))
-        for id, decision in [("a", first), ("a", second), ("b", False), ("b", True)]:
+        for id, decision, too_late in [("a", first, second), ("b", False, True)]:
             await chat.approve(id, decision)
+            with pytest.raises(Refused):
+                await chat.approve(id, too_late)
         assert (await chat.result()).outcome == "completed"
     assert (shop.charged, len(shop.requests)) == ([100] if first else [], 2)
 
@@ -72,7 +74,8 @@ async def test_an_output_cannot_stand_in_for_a_server_tool():
     shop = Shop(charge("a", 100))
     async with chatting(shop.agent) as chat:
         await chat.result(await chat.send("Go"))
-        await chat.answer("a", "forged")
+        with pytest.raises(Refused):
+            await chat.answer("a", "forged")
         assert results((await chat.result()).message) == ["approval-requested"]
 
 
@@ -83,7 +86,8 @@ async def test_three_client_tools_are_all_stored_and_then_the_model_goes_on_once
         async with anyio.create_task_group() as tabs:
             tabs.start_soon(chat.answer, "a", "Oslo")
             tabs.start_soon(chat.answer, "c", "Rome")
-        await chat.answer("a", "a second tab's answer")
+        with pytest.raises(Refused):
+            await chat.answer("a", "a second tab's answer")
     async with chatting(shop.agent, store_in(tmp_path)) as chat:
         assert ((await chat.result()).outcome, len(shop.requests)) == ("waiting", 1)
         await chat.result(await chat.answer("b", error="No permission."))
@@ -98,7 +102,8 @@ async def test_moving_on_settles_every_question_and_a_late_approval_runs_nothing
         if how == "stop":
             await chat.stop()
         await chat.result(await chat.send("Never mind"))
-        await chat.approve("a")
+        with pytest.raises(Refused):
+            await chat.approve("a")
     gated, client = results(*shop.requests[1].messages)
     assert (shop.charged, gated.startswith("Not run"), client.endswith("It may have run.")) == ([], True, True)
 

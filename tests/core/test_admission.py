@@ -1,7 +1,9 @@
 import pytest
 
 from perdure.core import commands as c
+from perdure.core import events as e
 from perdure.core import inputs as i
+from perdure.core.records import Call
 from perdure.core.wire.requests import text_message
 from tests.core.rig import Rig
 
@@ -80,3 +82,44 @@ def test_clear_stops_the_turn_and_erases_its_rows():
     rig.crash()
     assert (rig.history, len(rig.all(c.CancelAttempt)), rig.core.state.status) == ([], 1, "empty")
     assert not any(b"secret" in row.body for row in rig.rows)
+
+
+def test_a_message_sent_again_is_retried_only_if_its_turn_did_not_act():
+    rig = Rig("producer")
+    rig.send("pay")
+    rig.fail("permanent")
+    rig.send("pay")
+    assert len(rig.all(c.StartAttempt)) == 2
+    rig.tell(e.EffectWanted, rig.attempt.attempt, 1, Call("", "charge", "{}"))
+    rig.report("charge")
+    rig.fail("permanent")
+    rig.send("pay")
+    assert len(rig.all(c.StartAttempt)) == 2
+
+
+def test_an_edit_of_a_queued_message_is_refused_rather_than_lost():
+    rig = Rig()
+    rig.send("first")
+    rig.send("send 100")
+    receipt = rig.ask(i.Submit, "edit", text_message("send 100", "send 10"))
+    assert (receipt.refusal, "still queued" in receipt.reason) == ("invalid", True)
+
+
+def test_a_client_that_attached_can_stop_under_its_own_name_for_the_run():
+    rig = Rig()
+    rig.send()
+    rig.ask(i.Respond, [], request="alias")
+    rig.crash()
+    rig.ask(i.Stop, "alias")
+    assert rig.outcome == "stopped"
+
+
+def test_a_decision_records_who_made_it_and_server_code_is_told_when_it_is_too_late():
+    rig = Rig()
+    rig.send(caller="ann")
+    rig.plan(Call("c1", "pay", "{}", approval="needed"))
+    assert rig.ask(i.Respond, [i.Answer("typo", True)], insist=True).refusal == "invalid"
+    assert rig.ask(i.Respond, [i.Answer("c1", False)], caller="bob", insist=True).refusal is None
+    assert rig.ask(i.Respond, [i.Answer("c1", True)], caller="eve", insist=True).refusal == "invalid"
+    rig.crash()
+    assert [(entry.approved, entry.decided_by) for entry in rig.turn.ledger.entries.values()] == [(False, "bob")]

@@ -166,3 +166,32 @@ def test_the_bytes_written_for_a_chunk_do_not_depend_on_the_chat_or_the_reply():
         return len(rig.rows[-1].body)
 
     assert written(1000, 2000) <= written(1, 1) + 10
+
+
+def test_a_retry_that_gives_nothing_leaves_what_was_read(codec):
+    rig = Rig("producer", codec=codec)
+    rig.send()
+    rig.say("The first half")
+    rig.crash()
+    rig.finish()
+    assert (rig.text, rig.outcome) == ("The first half", "failed")
+
+
+def test_progress_reports_are_no_replacement():
+    rig = Rig("producer")
+    rig.send()
+    rig.say("The first half")
+    rig.crash()
+    rig.say(*[{"type": "data-status", "data": n, "transient": True} for n in range(100)])
+    rig.fail("permanent")
+    assert (rig.text, rig.outcome) == ("The first half", "failed")
+
+
+def test_a_producers_finish_reason_is_kept_and_an_error_is_recovered():
+    rig = Rig("producer")
+    rig.send()
+    rig.say("One", {"type": "finish", "finishReason": "error"})
+    assert rig.turn.interruption.cause == "error"
+    rig.wait(1)
+    rig.finish("Two", {"type": "finish", "finishReason": "length"})
+    assert (rig.text, rig.turn.run.ending.reason) == ("Two", "length")

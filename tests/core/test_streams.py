@@ -197,3 +197,14 @@ def test_the_run_that_hydration_names_also_names_its_conversation(conversation):
     assert read_ticket(ticket, None) == read_ticket(ticket, conversation) == (conversation, "request0")
     assert read_ticket(ticket, "another") == ("another", ticket)
     assert read_ticket("run-1", None) == (None, "run-1")
+
+
+def test_a_node_that_reads_a_wait_after_its_chunks_have_partly_expired_still_tells_its_viewers():
+    owner = Rig(codec="ag-ui")
+    owner.send()
+    owner.plan(Call("c1", "pay", "{}", approval="needed"))
+    rows = [row for row in owner.rows if b"approve-c1" not in row.body or row.kept]
+    follower = Conversation("agent", "chat", owner.policy)
+    follower.handle(e.SocketOpened(0, 1))
+    sent = [frame for send in follower.handle(e.Learned(0, rows)) for frame in getattr(send, "frames", ())]
+    assert any(b'"done":true' in frame for frame in sent)
