@@ -35,7 +35,8 @@ def connect(server):
 def read_until(link, wanted, count=1):
     data = b""
     while data.count(wanted) < count:
-        assert (more := link.recv(65536)), data
+        more = link.recv(65536)
+        assert more, data
         data += more
     return data
 
