@@ -11,6 +11,7 @@ from pydantic_ai import exceptions as x
 from pydantic_ai import messages as m
 from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, ReinjectSystemPrompt
+from pydantic_ai.output import OutputContext
 
 from perdure.adapters.agent import Producer
 from perdure.adapters.frameworks.history import history
@@ -50,9 +51,10 @@ def pydantic_ai_producer(
             approved = [call.id for call in relay.open]
             # An agent adds its system prompt only to an empty history, and ours never holds it.
             ours = [_Relaying(relay), ReinjectSystemPrompt(), _Pausing(relay)]
+            messages = model_messages(history(turn, approved))
             try:
                 await agent.run(
-                    message_history=model_messages(history(turn, approved)),
+                    message_history=[*await _displaced_prompt(agent, messages, given), *messages],
                     deferred_tool_results=DeferredToolResults(approvals=dict.fromkeys(approved, True))
                     if approved
                     else None,
@@ -68,6 +70,17 @@ def pydantic_ai_producer(
         return relay.chunks(run)
 
     return produce
+
+
+async def _displaced_prompt(
+    agent: AbstractAgent[Any, Any], messages: list[m.ModelMessage], given: Mapping[str, Any]
+) -> list[m.ModelMessage]:
+    """The agent's own system prompt, if `ReinjectSystemPrompt` would take an imported system message for it."""
+    if not any(isinstance(part, m.SystemPromptPart) for message in messages for part in message.parts):
+        return []
+    context = {name: given[name] for name in ("deps", "model") if name in given}
+    parts = await agent.system_prompt_parts(message_history=messages, **context)
+    return [m.ModelRequest(parts)] if parts else []
 
 
 class _Paused(Exception):
@@ -149,6 +162,28 @@ class _Relaying(AbstractCapability[Any]):
         args: dict[str, Any],
         handler: Callable[[dict[str, Any]], Awaitable[Any]],
     ) -> Any:
+        return await self._through_ledger(call, args, handler, x.ToolFailed)
+
+    async def wrap_output_process(
+        self,
+        ctx: RunContext[Any],
+        *,
+        output_context: OutputContext,
+        output: Any,
+        handler: Callable[[Any], Awaitable[Any]],
+    ) -> Any:
+        if not output_context.has_function or output_context.tool_call is None:
+            return await handler(output)
+        return await self._through_ledger(output_context.tool_call, output, handler, x.ModelRetry)
+
+    async def _through_ledger(
+        self,
+        call: m.ToolCallPart,
+        args: Any,
+        handler: Callable[[Any], Awaitable[Any]],
+        failure: Callable[[str], Exception],
+    ) -> Any:
+        """`failure` makes the exception that tells the model of a failed call."""
         if running_tool.get():  # the tool that made this call is in the ledger, and answers for it
             return await handler(args)
         shown = self.relay.claim(call.tool_call_id, call.tool_name)
@@ -175,7 +210,7 @@ class _Relaying(AbstractCapability[Any]):
         try:
             output = await self.relay.run_tool(shown, execute)
         except (ToolError, Deferred) as error:
-            raise (signals[0] if signals else x.ToolFailed(str(error))) from None
+            raise (signals[0] if signals else failure(str(error))) from None
         return results[0] if results else output
 
 

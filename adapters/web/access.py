@@ -1,6 +1,7 @@
 """Who may reach the server: the `Host` and `Origin` checks, and `authorize`."""
 
 import ipaddress
+import logging
 from collections.abc import Collection
 from typing import Any
 from urllib.parse import urlsplit
@@ -11,9 +12,10 @@ from starlette.requests import HTTPConnection
 
 from perdure.adapters.hooks import Access, Hook, call_hook
 from perdure.adapters.runtime.chat import stored_form
-from perdure.adapters.telemetry import log_exception
+from perdure.adapters.telemetry import log, log_exception
 
 _PROXIED = ("forwarded", "x-forwarded-for", "x-real-ip")
+_UNCHECKED = "The server could not check this request."
 
 
 def is_loopback(host: str | None) -> bool:
@@ -60,14 +62,19 @@ class Gate:
             return None
         try:
             caller = await call_hook(authorize, access)
-            if caller:
-                return stored_form(caller, "identity that authorize returns")
+            allowed = bool(caller)
         except HTTPException:
             raise
         except Exception as error:
             log_exception("authorize failed", error, agent=access.agent, conversation=access.conversation)
-            raise HTTPException(500, "The server could not check this request.") from None
-        raise HTTPException(403, "You are not allowed to use this conversation.")
+            raise HTTPException(500, _UNCHECKED) from None
+        if not allowed:
+            raise HTTPException(403, "You are not allowed to use this conversation.")
+        try:
+            return stored_form(caller, "identity that authorize returns")
+        except (TypeError, ValueError) as error:
+            log(logging.ERROR, "authorize failed", agent=access.agent, reason=str(error))
+            raise HTTPException(500, _UNCHECKED) from None
 
     def _is_local(self, connection: HTTPConnection) -> bool:
         peer = connection.client.host if connection.client else None

@@ -1,7 +1,7 @@
 """The ASGI app."""
 
 from collections.abc import AsyncIterator, Collection, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -16,6 +16,7 @@ from perdure.adapters.runtime.runtime import DEFAULT_STORE, Runtime
 from perdure.adapters.web.access import Gate
 from perdure.adapters.web.routes import Routes, json_response
 from perdure.adapters.web.signals import on_shutdown_signal
+from perdure.adapters.web.viewers import StreamInterrupted
 from perdure.core.policy import check_count, check_seconds
 from perdure.core.text import dumps
 from perdure.core.wire.requests import BadRequest
@@ -76,7 +77,7 @@ class App:
         else:
             # A host's exception handlers would answer in place of ours, and without our CORS headers.
             own = {name: value for name, value in scope.items() if name != "starlette.exception_handlers"}
-            await self._cors(own | {"app": self}, receive, send)
+            await self._cors({"app": self} | own, receive, send)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -92,6 +93,12 @@ class App:
             await _refuse(unavailable, scope, receive, send)
         except ClientDisconnect:
             pass
+        except StreamInterrupted:
+            # ASGI has no abort, and Starlette's `BaseHTTPMiddleware` ends the body cleanly when an app raises. This is
+            # the one message that it passes on in place of that end, and no server takes it once a body has begun.
+            with suppress(Exception):
+                await send({"type": "http.response.pathsend", "path": ""})
+            raise
 
 
 async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:

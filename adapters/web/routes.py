@@ -111,8 +111,9 @@ class Routes:
         cursor, query = request.headers.get("last-event-id"), request.query_params
         speaks = self._agent(request).policy.codec.name
         if request.method == "POST":
-            thread, input = ag_ui_request(await read_body(request), new_id(), None)
-            if speaks != "ag-ui" and "x-run-id" in request.headers:  # TanStack shows no error response's body
+            tanstack = "x-run-id" in request.headers
+            thread, input = ag_ui_request(await read_body(request), new_id(), None, tanstack=tanstack)
+            if speaks != "ag-ui" and tanstack:  # TanStack shows no error response's body
                 await self._admit(request, "send", thread)
                 return Response(run_error(wrong_vocabulary(speaks, "ag-ui")), media_type="text/event-stream")
             if cursor is None:
@@ -176,8 +177,7 @@ class Routes:
         self, request: Request, conversation: str, input: Submit | Respond, dialect: Literal["ai-sdk", "ag-ui"]
     ) -> Responder:
         key, caller = await self._admit(request, "send", conversation, dialect)
-        if isinstance(input, Submit):
-            input.caller = caller
+        input.caller = caller
         async with self._runtime.node.room(key) as room:
             repeated = input.request in room.core.state.runs
             receipt = await room.ask(input)

@@ -117,7 +117,7 @@ def _read(type: str, frame: _Members, id: str, request: str, caller: Any) -> Fra
         case "cf_agent_use_chat_request":
             return ai_sdk_request(_needed(frame.init, "init").body, id, request, caller)[1]
         case "tanstack-run" if frame.input:
-            return ag_ui_request(frame.input, id, caller)[1]
+            return ag_ui_request(frame.input, id, caller, tanstack=True)[1]
         case "tanstack-run":
             return i.Submit(id, request, text_message(f"{id}-user", _needed(frame.text, "text")), caller=caller)
         case "cf_agent_chat_request_cancel":
@@ -138,7 +138,7 @@ def _read(type: str, frame: _Members, id: str, request: str, caller: Any) -> Fra
                 answer = i.Answer(call, error=frame.error_text or "The client could not run this tool.")
             else:
                 answer = i.Answer(call, output=shallow(frame.output, "tool output"))
-            return i.Respond(id, [answer], resume=frame.auto_continue is not False)
+            return i.Respond(id, [answer], resume=frame.auto_continue is not False, caller=caller)
     return None
 
 

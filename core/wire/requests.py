@@ -153,7 +153,7 @@ def ai_sdk_request(
     tools = _client_tools(convert(fields.pop("clientTools", None) or [], list[_Tool], "`clientTools`"))
     *before, last = (parse(raw, dict[str, Any], "message") for raw in messages[-2:])
     if last.get("role") == "assistant" and not regenerate:
-        return chat, Respond(id, _answers_in(last), request=request)
+        return chat, Respond(id, _answers_in(last), request=request, caller=caller)
     from_user = last.get("role") == "user" or not regenerate
     message = checked_user_message(last) if from_user else None
     after = convert(last.get("id"), str, "message id") if regenerate else None
@@ -161,8 +161,11 @@ def ai_sdk_request(
     return chat, Submit(id, request, message, after, answers=answers, fields=fields, caller=caller, client_tools=tools)
 
 
-def ag_ui_request(body: bytes | Raw, id: str, caller: Any) -> tuple[str, Submit | Respond]:
-    """The thread that a `RunAgentInput` names, and its input. One that brings nothing new follows the latest run."""
+def ag_ui_request(body: bytes | Raw, id: str, caller: Any, *, tanstack: bool = False) -> tuple[str, Submit | Respond]:
+    """The thread that a `RunAgentInput` names, and its input. One that brings nothing new follows a run.
+
+    TanStack ends on an answered message only to regenerate. Any other client does so when it has fallen behind.
+    """
     if "trigger" in (members := parse(body, dict[str, Raw], "request body")) and "threadId" not in members:
         raise BadRequest("This is an AI SDK request, and this route speaks AG-UI's vocabulary.")
     run = parse(body, _RunAgentInput, "RunAgentInput")
@@ -180,7 +183,7 @@ def ag_ui_request(body: bytes | Raw, id: str, caller: Any) -> tuple[str, Submit 
     if not from_user:
         if last.get("role") in ("system", "developer"):
             raise BadRequest(f"Only a user message can be sent, not a {last['role']} message.")
-        return thread, Respond(id, answers, request=request)
+        return thread, Respond(id, answers, request=request, caller=caller)
     try:
         sent = checked_user_message(user_message(shallow(last, "message")))
     except ValueError as error:
@@ -188,8 +191,9 @@ def ag_ui_request(body: bytes | Raw, id: str, caller: Any) -> tuple[str, Submit 
     given = {"state": run.state, "context": run.context, "forwardedProps": run.forwarded_props}
     fields = shallow({name: value for name, value in given.items() if value is not None}, "request body")
     tools = _client_tools(run.tools or [])
+    rerun = tanstack or (isinstance(run.forwarded_props, dict) and run.forwarded_props.get("regenerate") is True)
     return thread, Submit(
-        id, request, sent, rerun=True, answers=answers, fields=fields, caller=caller, client_tools=tools
+        id, request, sent, rerun=rerun, answers=answers, fields=fields, caller=caller, client_tools=tools
     )
 
 

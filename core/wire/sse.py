@@ -9,6 +9,8 @@ from perdure.core.text import Json, dumps
 DONE = b"data: [DONE]\n\n"
 """Ends an AI SDK stream. AG-UI clients fail on it."""
 KEEP_ALIVE = b": keep-alive\n\n"
+_NOTHING_FOLLOWS = b'data: {"type":"finish","finishReason":"interrupted"}\n\n'
+"""After any other clean end, `sendAutomaticallyWhen` sends a reply that ends in a tool's result again, for ever."""
 
 _CURSOR = re.compile(r"(\d{1,18})\.(\d{1,18})\.(?:(\d{1,18})(?:\.end)?|begin)", re.ASCII)
 
@@ -41,7 +43,7 @@ def frame(dialect: str, line: bytes, event_id: str | None = None) -> bytes:
 def empty_run(codec: Codec, conversation: str, request: str, dialect: str, history: list[Json]) -> list[bytes]:
     """A well-formed stream with no reply. An AG-UI client gets the history from it."""
     if dialect != "ag-ui":
-        return [DONE] if dialect == "ai-sdk" else []
+        return [_NOTHING_FOLLOWS, DONE] if dialect == "ai-sdk" else []
     run = Run(conversation, request, request)
     chunks = (*codec.begin(run), *(codec.snapshot(history) or ()), *codec.end(run, Ending("skipped")))
     return [frame(dialect, dumps(chunk)) for chunk in chunks]

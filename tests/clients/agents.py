@@ -35,6 +35,12 @@ async def pay(cents: int) -> dict[str, int]:
     return {"paid": cents}
 
 
+@tool
+async def linger() -> None:
+    """Never return."""
+    await anyio.sleep_forever()
+
+
 WEATHER, PAY, LOCATE = Call("weather", {"city": "Oslo"}), Call("pay", {"cents": 5}), Call("locate", {})
 
 
@@ -47,6 +53,8 @@ def script(name, turn, again):
         "tool": [[THOUGHT, "Checking. ", WEATHER], STORY],
         "every-part": [[Reasoning("Hm, so."), "Look. ", WEATHER], "Mild."],
         "every-point": [[Reasoning("Hm, so."), "Look here. ", WEATHER], "Mild."],
+        "linger": [["Waiting. ", Call("linger", {})]],
+        "mute": [["Checking. ", WEATHER], ""],
         "pay": [["Paying. ", PAY], STORY],
         "locate": [["Locating. ", LOCATE], STORY],
         "pay-and-locate": [["Both. ", PAY, LOCATE], STORY],
@@ -93,7 +101,7 @@ def _agent(name, vocabulary, **settings):
     return Agent(
         name,
         model=Held(),
-        tools=[weather, pay],
+        tools=[weather, pay, linger],
         vocabulary=vocabulary,
         prepare_call=lambda turn: CallSettings(model=Held(turn)),
         **settings,

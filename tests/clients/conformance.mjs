@@ -110,6 +110,18 @@ async function replaced(scene, tabs, before = "") {
   await scene.ends(tabs, `${before}A new second. The end.`);
 }
 
+/** The reply ends in a tool's result, which `useChat` sends back by itself. It must not go on doing so. */
+async function restsAfterTool(scene, tab, text) {
+  await scene.ended();
+  for (const each of [tab, await scene.open()]) {
+    await scene.ends([each], text);
+    await sleep(1000);
+    assert((each.requests?.() ?? 0) <= 3, "it keeps sending");
+  }
+  tab.send("hello");
+  await scene.ends([tab], "Hello there.");
+}
+
 async function runQueued(scene, tabs) {
   scene.release("first", "second");
   for (const tab of tabs) {
@@ -197,6 +209,34 @@ const scenarios = {
     await tab.stop();
     await scene.ended();
     await scene.ends([tab], FIRST);
+  },
+
+  async "a stop during a tool"(scene) {
+    const tab = await scene.begin("linger", "Waiting.");
+    await eventually(() => assert.match(JSON.stringify(tab.messages().at(-1)), /linger/));
+    await tab.stop();
+    await scene.ended();
+    assert.deepEqual(await scene.calls(), [["output-error"]]);
+    if (!tab.client) return restsAfterTool(scene, tab, "Waiting.");
+    // TanStack's copy of this call differs from the stored one, as the documented limits say.
+    await eventually(() => assert(!tab.busy() && !tab.error()));
+    tab.send("hello");
+    await shows(tab, "Hello there.");
+  },
+
+  async "no text after a tool"(scene) {
+    await restsAfterTool(scene, await scene.begin("mute", "Checking."), "Checking.");
+  },
+
+  async "a catch-up from an answered message"(scene) {
+    const tab = await scene.begin("hello", "Hello there.");
+    await scene.ends([tab], "Hello there.");
+    tab.send("next");
+    scene.release("third");
+    const before = await scene.ends([tab], "Now the third. Done.");
+    tab.agent.setMessages(before.slice(0, 1));
+    await tab.agent.runAgent();
+    assert.deepEqual(await scene.ends([tab], "Now the third. Done."), before);
   },
 
   async "a tool call"(scene) {

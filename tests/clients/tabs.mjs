@@ -1,7 +1,7 @@
 // Each npm client, set up as docs/clients.md says, behind one interface. A "tab" is one mounted client.
 
 import { HttpAgent } from "@ag-ui/client";
-import { useChat } from "@ai-sdk/react";
+import { Chat, useChat } from "@ai-sdk/react";
 import { useAgentChat } from "@cloudflare/ai-chat/react";
 import { toolDefinition } from "@tanstack/ai/client";
 import { ChatClient, fetchServerSentEvents } from "@tanstack/ai-client";
@@ -58,7 +58,8 @@ async function mountHook(useHook) {
 }
 
 async function agentChat({ url, agent, conversation, late, locates = true, tools = [LOCATE] }) {
-  const socket = { host: new URL(url).host, agent, name: conversation, minReconnectionDelay: RETRY_MS };
+  const { host, pathname } = new URL(`${url}/agents`);
+  const socket = { host, prefix: pathname.slice(1), agent, name: conversation, minReconnectionDelay: RETRY_MS };
   let failure;
   const tab = await mountHook(() =>
     useAgentChat({
@@ -73,33 +74,40 @@ async function agentChat({ url, agent, conversation, late, locates = true, tools
   return { ...tab, error: () => tab.error() ?? failure };
 }
 
+/** The AI SDK shows a step's start only once the step has a part. */
+const withoutEmptyLastStep = (messages) =>
+  messages.map((m) => (m.parts.at(-1)?.type === "step-start" ? { ...m, parts: m.parts.slice(0, -1) } : m));
+
 async function aiSdkChat({ url, agent, conversation, locates = true }) {
   const api = `${url}/api/${agent}/chat`;
   const page = new AbortController();
   const messages = await (await fetch(`${url}/agents/${agent}/${conversation}/get-messages`)).json();
+  let requests = 0;
   const transport = new DefaultChatTransport({
     api,
     body: { clientTools: [LOCATE] },
-    fetch: (to, init) => fetch(to, { ...init, signal: AbortSignal.any([page.signal, init.signal ?? page.signal]) }),
+    fetch: (to, init) => {
+      requests++;
+      return fetch(to, { ...init, signal: AbortSignal.any([page.signal, init.signal ?? page.signal]) });
+    },
   });
-  const tab = await mountHook(() => {
-    const chat = useChat({
-      id: conversation,
-      messages,
-      transport,
-      resume: true,
-      onError: (error) => error instanceof TypeError && setTimeout(() => chat.resumeStream(), RETRY_MS),
-      onToolCall: ({ toolCall: { toolName, toolCallId } }) => {
-        if (locates && toolName === "locate") chat.addToolOutput({ tool: toolName, toolCallId, output: PLACE });
-      },
-      sendAutomaticallyWhen: (state) =>
-        lastAssistantMessageIsCompleteWithToolCalls(state) ||
-        lastAssistantMessageIsCompleteWithApprovalResponses(state),
-    });
-    return chat;
+  const retry = () => (chat.lastMessage?.role === "user" ? chat.sendMessage() : chat.resumeStream());
+  const chat = new Chat({
+    id: conversation,
+    messages,
+    transport,
+    onError: (error) => error instanceof TypeError && setTimeout(retry, RETRY_MS),
+    onToolCall: ({ toolCall: { toolName, toolCallId } }) => {
+      if (locates && toolName === "locate") chat.addToolOutput({ tool: toolName, toolCallId, output: PLACE });
+    },
+    sendAutomaticallyWhen: (state) =>
+      lastAssistantMessageIsCompleteWithToolCalls(state) || lastAssistantMessageIsCompleteWithApprovalResponses(state),
   });
+  const tab = await mountHook(() => useChat({ chat, resume: true }));
   return {
     ...tab,
+    requests: () => requests,
+    comparable: withoutEmptyLastStep,
     stop: () => fetch(`${api}/${conversation}/stop`, { method: "POST" }),
     close: () => (page.abort(), tab.close()),
   };

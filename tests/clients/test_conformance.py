@@ -1,12 +1,13 @@
 """Each unmodified npm client against each server. A scenario ends with the client holding the stored messages."""
 
+import re
 import subprocess
 
 import pytest
 
 from tests.clients.scripts import once, prepare, result, run_script
 from tests.support.node import find_node
-from tests.support.server import Server
+from tests.support.server import ROOT, Server
 
 pytestmark = pytest.mark.timeout(400)
 
@@ -24,7 +25,10 @@ SCENARIOS = {
     "a stall and a replacement": ALL,
     "a stop": ALL,
     "a stop after a reload": ALL,
+    "a stop during a tool": ALL,
     "a tool call": ALL,
+    "no text after a tool": ALL,
+    "a catch-up from an answered message": ("HttpAgent",),
     "a client-side tool": ALL,
     "a client-side tool after a reload": ALL,
     "an approval": ALL,
@@ -34,7 +38,7 @@ SCENARIOS = {
     "a denial while a probe is late": SOCKETS,
     "a client-side tool in two tabs": SOCKETS,
     "an approval while the server is down": SOCKETS,
-    "a send while the server is down": SOCKETS,
+    "a send while the server is down": (*SOCKETS, "useChat", "HttpAgent"),
     "a kill after an approval": ALL,
     "a kill after an approval, and an end before the client is back": ALL,
     "an approval beside a client-side tool": ALL,
@@ -65,7 +69,10 @@ def outcomes(request, tmp_path_factory):
 
     def run(folder):
         store, env = f"sqlite:///{folder}/chat.db", {"GATES": str(folder)}
+        prefix = "/chat" if request.param == "asgi" else ""
+        env |= {"TEST_PREFIX": prefix, "TEST_MIDDLEWARES": "1"}
         with Server("tests.clients.agents:agents", store, kind=request.param, env=env) as server:
+            server.http.base_url = server.url = server.url + prefix
             return run_script("conformance.mjs", folder, server, gates=str(folder), cases=sorted(selected))
 
     find_node()
@@ -79,5 +86,20 @@ def test_the_client_ends_with_the_stored_messages(outcomes, client, scenario):
 
 def test_the_bridge_passes_the_strict_type_check(tmp_path):
     command = [prepare(tmp_path), "node_modules/typescript/bin/tsc", "--project", "bridge"]
+    checked = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert checked.returncode == 0, checked.stdout + checked.stderr
+
+
+def test_the_documented_samples_pass_the_strict_type_check(tmp_path):
+    node = prepare(tmp_path)
+    samples = re.findall(r"^```(tsx?)\n(.*?)^```", (ROOT / "docs/clients.md").read_text(), re.DOTALL | re.MULTILINE)
+    assert len(samples) >= 5
+    (tmp_path / "package.json").write_text('{"type": "module"}')
+    files = [f"sample{index}.{suffix}" for index, (suffix, _) in enumerate(samples)]
+    for name, (_, code) in zip(files, samples, strict=True):
+        code = code.replace('"perdure-tanstack-bridge"', '"./bridge/index.ts"')
+        (tmp_path / name).write_text(f"{code}declare const server: string, conversation: string;\n")
+    options = "--strict --noEmit --skipLibCheck --allowImportingTsExtensions --target es2023 --module preserve"
+    command = [node, "node_modules/typescript/bin/tsc", *options.split(), *files]
     checked = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert checked.returncode == 0, checked.stdout + checked.stderr

@@ -14,5 +14,7 @@ def create():
     agents = getattr(importlib.import_module(module), name)
     chat = App(agents, os.environ["TEST_STORE"], **json.loads(os.environ["TEST_SETTINGS"]))
     host = FastAPI(lifespan=chat.lifespan)
-    host.mount("/", chat)
+    for _ in range(int(os.environ.get("TEST_MIDDLEWARES", 0))):
+        host.middleware("http")(lambda request, call_next: call_next(request))
+    host.mount(os.environ.get("TEST_PREFIX", "/"), chat)
     return host

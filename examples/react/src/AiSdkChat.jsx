@@ -1,4 +1,4 @@
-import { useChat } from "@ai-sdk/react";
+import { Chat, useChat } from "@ai-sdk/react";
 import { DefaultChatTransport } from "ai";
 import { useEffect, useState } from "react";
 import { host, serverIsUp } from "./server.js";
@@ -18,15 +18,22 @@ export function AiSdkChat({ conversation }) {
   return history && <Loaded conversation={conversation} history={history} />;
 }
 
-function Loaded({ conversation, history }) {
-  const { messages, sendMessage, resumeStream, status, error } = useChat({
+function createChat(conversation, history) {
+  // A message with no reply may never have arrived. The server knows one that did by its id.
+  const retry = () => (chat.lastMessage?.role === "user" ? chat.sendMessage() : chat.resumeStream());
+  const chat = new Chat({
     id: conversation,
     messages: history,
     transport,
-    resume: true,
     // A TypeError is the browser's word for a broken link. Any other error is how the turn ended.
-    onError: (error) => error instanceof TypeError && serverIsUp().then(() => resumeStream()),
+    onError: (error) => error instanceof TypeError && serverIsUp().then(retry),
   });
+  return chat;
+}
+
+function Loaded({ conversation, history }) {
+  const [chat] = useState(() => createChat(conversation, history));
+  const { messages, sendMessage, status, error } = useChat({ chat, resume: true });
   const reconnecting = error instanceof TypeError;
   return (
     <Thread

@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 from pydantic import BaseModel
 from pydantic_ai import Agent, ApprovalRequired, CallDeferred, ModelRetry, RunContext, ToolReturn, UsageLimits
@@ -5,6 +7,7 @@ from pydantic_ai.capabilities import ModelFallback
 from pydantic_ai.exceptions import ModelAPIError
 from pydantic_ai.models.function import DeltaThinkingPart, DeltaToolCall, FunctionModel
 
+from perdure import adapters
 from perdure.adapters.frameworks.pydantic_ai import pydantic_ai_producer
 from perdure.adapters.models import Call, Pause
 from tests.adapters.frameworks.scripted import ask, calls_of, on_asyncio, pydantic_ai, pydantic_ai_agent, running
@@ -141,3 +144,39 @@ async def test_the_agents_own_fallback_does_not_follow_half_an_answer(tmp_path):
     )
     async with running(pydantic_ai_producer(agent), tmp_path) as runtime:
         assert (await ask(runtime)).text == "The whole answer."
+
+
+@on_asyncio
+async def test_an_imported_system_message_follows_the_agents_own_prompt(tmp_path):
+    def script(seen):
+        return [p.content for message in seen.messages for p in message.parts if p.part_kind == "system-prompt"]
+
+    agent = pydantic_ai_agent(script, system_prompt="Rules. ")
+    async with running(pydantic_ai_producer(agent), tmp_path) as runtime:
+        summary = {"role": "system", "parts": [{"type": "text", "text": "Summary."}]}
+        await runtime.chat("a", "c").import_messages([summary])
+        assert (await ask(runtime)).text == "Rules. Summary."
+
+
+@pytest.mark.parametrize("cut", [False, True])
+@on_asyncio
+async def test_an_output_function_is_in_the_ledger_and_a_restart_does_not_run_it_again(cut, tmp_path):
+    refunds, begun = [], asyncio.Event()
+
+    async def refund(cents: int) -> str:
+        refunds.append(cents)
+        begun.set()
+        await asyncio.sleep(3600 if cut and len(refunds) == 1 else 0)
+        return "refunded"
+
+    agent = pydantic_ai_agent(lambda seen: [Call("final_result", {"cents": 5})], output_type=refund)
+    producer = pydantic_ai_producer(agent)
+    async with adapters.Runtime(
+        adapters.Agent("a", producer=producer), f"sqlite:///{tmp_path}/chat.db", grace=0.2
+    ) as runtime:
+        await runtime.chat("a", "c").send("hi")
+        await begun.wait()
+    async with running(producer, tmp_path) as runtime:
+        result = await runtime.chat("a", "c").result()
+    assert refunds == [5]
+    assert (result.outcome, result.calls[0].state) == (("failed", "unknown") if cut else ("completed", "ok"))

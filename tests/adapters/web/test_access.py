@@ -4,10 +4,12 @@ import json
 import uuid
 
 import pytest
+from starlette.applications import Starlette
 from starlette.testclient import TestClient
 from websockets.exceptions import InvalidStatus
 
-from perdure.adapters import App
+from perdure.adapters import Agent, App, tool
+from perdure.adapters.models import Call, ScriptedModel
 from tests.adapters.web import agents
 from tests.support.server import Server, until
 from tests.support.tab import Tab, user
@@ -167,3 +169,42 @@ def test_an_app_whose_lifespan_was_not_started_says_so():
     response = TestClient(App(agents.unguarded, "sqlite://", open=True)).get("/agents/sdk/c/get-messages")
     assert response.status_code == 503
     assert "lifespan" in response.json()["error"]
+
+
+def test_authorize_sees_the_hosts_state_and_an_identity_that_is_not_json_is_explained(caplog):
+    chat = App(agents.unguarded, "sqlite://", authorize=lambda access: access.request.app.state.user)
+    host = Starlette(lifespan=chat.lifespan)
+    host.mount("/chat", chat)
+    with TestClient(host) as client:
+        host.state.user = "ann"
+        assert client.get("/chat/agents/sdk/c/get-messages").json() == []
+        host.state.user = object()
+        assert client.get("/chat/agents/sdk/c/get-messages").status_code == 500
+    assert "identity that authorize returns is stored with the turn, so it must be JSON" in caplog.text
+
+
+@pytest.mark.parametrize("link", ["http", "request frame", "approval frame"])
+def test_the_ledger_records_who_approved(link):
+    @tool(needs_approval=True)
+    def pay() -> None:
+        """Pay."""
+
+    agent = Agent("a", model=ScriptedModel([Call("pay"), "Paid."]), tools=[pay])
+    app = App(agent, "sqlite://", authorize=lambda access: access.request.query_params["as"])
+    with TestClient(app) as client:
+        client.post("/api/a/chat?as=ann", json={"id": "c", "messages": [user("pay")]})
+        reply = client.get("/agents/a/c/get-messages?as=ann").json()[-1]
+        (call,) = [part for part in reply["parts"] if "approval" in part]
+        call["approval"]["approved"] = True
+        body = {"id": "c", "messages": [reply]}
+        frames = {
+            "request frame": {"type": "cf_agent_use_chat_request", "id": "r", "init": {"body": json.dumps(body)}},
+            "approval frame": {"type": "cf_agent_tool_approval", "toolCallId": call["toolCallId"], "approved": True},
+        }
+        with client.websocket_connect("/agents/a/c?as=bob") as socket:
+            if link == "http":
+                client.post("/api/a/chat?as=bob", json=body)
+            else:
+                socket.send_json(frames[link])
+            calls = app.runtime.chat("a", "c").calls
+            assert until(lambda: client.portal.call(calls)[0].decided_by) == "bob"

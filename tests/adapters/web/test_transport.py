@@ -163,8 +163,37 @@ def test_connections_past_the_limit_are_refused_until_one_closes(kind, tmp_path)
         until(lambda: server.http.post("/api/sdk/chat", json=body("b", user("short"))).status_code == 200)
 
 
-def test_a_shutdown_breaks_open_streams_and_hands_the_turn_over(kind, tmp_path):
-    with Server(TARGET, f"sqlite:///{tmp_path}/chat.db", kind=kind) as server:
+def ag_ui_run(chat, id, text, **members):
+    return {"threadId": chat, "runId": id, "messages": [{"id": text, "role": "user", "content": text}], **members}
+
+
+def test_an_answered_message_is_answered_again_only_for_a_client_that_means_it(server):
+    def reply_after(id, headers=None, **members):
+        run = ag_ui_run("behind", id, "short", **members)
+        assert "RUN_FINISHED" in server.http.post("/api/agui/ag-ui", json=run, headers=headers).text
+        return server.messages("agui", "behind")[1]["id"]
+
+    first = reply_after("first")
+    assert reply_after("catch-up") == first
+    assert len({first, reply_after("a", forwardedProps={"regenerate": True}), reply_after("b", {"x-run-id": "b"})}) == 3
+
+
+def test_a_cancel_stops_a_run_by_the_id_that_an_attached_client_was_told(server):
+    with server.http.stream("POST", "/api/agui/ag-ui", json=ag_ui_run("alias", "first", "hang")) as first:
+        assert any("Thinking" in line for line in first.iter_lines())
+    attach = {"threadId": "alias", "runId": "second", "messages": []}
+    with server.http.stream("POST", "/api/agui/ag-ui", json=attach) as second:
+        lines = second.iter_lines()
+        assert any('"runId":"second"' in line for line in lines)
+        server.http.post("/api/agui/ag-ui/cancel", json={"threadId": "alias", "runId": "second"}).raise_for_status()
+        until(lambda: server.messages("agui", "alias")[1:], "the turn to stop")
+        assert any("RUN_FINISHED" in line for line in lines)
+
+
+@pytest.mark.parametrize(("host", "middlewares"), [("trio", 0), ("asgi", 0), ("asgi", 1), ("asgi", 2)])
+def test_a_shutdown_breaks_open_streams_and_hands_the_turn_over(host, middlewares, tmp_path):
+    env = {"TEST_MIDDLEWARES": str(middlewares)}
+    with Server(TARGET, f"sqlite:///{tmp_path}/chat.db", kind=host, env=env) as server:
         with server.http.stream("POST", "/api/sdk/chat", json=body("c", user("hang"))) as response:
             lines = response.iter_lines()
             assert any("Thinking" in line for line in lines)
