@@ -84,7 +84,7 @@ def serve(
         app = App(agents, store, hosts=hosts if hosts or is_loopback(host) else None, **settings)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
-    _run(app, lambda: inherited or _listen(host, port))
+    _run(app, inherited, host, port)
 
 
 @main.command()
@@ -109,7 +109,9 @@ def demo(
 
     key = api_key or ("none" if base_url else None)
     real = OpenAIChat(model, base_url=base_url, api_key=key, continuation=continuation) if model else None
-    _run(demo_app(store or f"sqlite:///{os.environ['PERDURE_DEMO_FOLDER']}/demo.db", real), lambda: inherited)
+    _run(
+        demo_app(store or f"sqlite:///{os.environ['PERDURE_DEMO_FOLDER']}/demo.db", real), inherited, "127.0.0.1", port
+    )
 
 
 @main.command()
@@ -119,7 +121,7 @@ def demo(
 @option("--store", default=DEFAULT_STORE, help="sqlite:///FILE or postgresql://...")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
 def inspect(agent: str | None, conversation: str | None, turn: str | None, store: str, as_json: bool) -> None:
-    """List conversations, or show the timeline of a conversation's turns. It changes nothing."""
+    """List conversations, or show the timeline of a conversation's turns. TURN is a turn's or a request's id."""
     from perdure.adapters.inspection import report
 
     try:
@@ -147,20 +149,24 @@ def _load(target: str) -> list[Agent]:
 
 def _listen(host: str, port: int) -> socket.socket:
     try:
-        listener = listen.bind(host, port)
+        return listen.bind(host, port)
     except OSError as error:
         raise click.ClickException(f"Cannot listen on {host}:{port}: {error.strerror}. Try another --port.") from None
-    shown = f"[{host}]" if ":" in host else host
-    click.echo(f"Perdure is serving on http://{shown}:{listener.getsockname()[1]}")
-    return listener
 
 
-def _run(app: App, listener: Callable[[], socket.socket]) -> None:
+def _run(app: App, inherited: socket.socket | None, host: str, port: int) -> None:
+    def ready() -> socket.socket:
+        listener = inherited or _listen(host, port)
+        if inherited is None or supervisor.is_first_worker():
+            shown = f"[{host}]" if ":" in host else host
+            click.echo(f"Perdure is serving on http://{shown}:{listener.getsockname()[1]}")
+        return listener
+
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # the usual soft limit of 1,024 is far below --max-connections
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     try:
-        trio.run(listen.serve, app, listener)
+        trio.run(listen.serve, app, ready)
     except* (StoreError, StoreUnavailable) as errors:
         _fail(errors)
 

@@ -19,9 +19,11 @@ async def report(
         key = (agent, conversation)
         if not (rows := (await store.read({key: 0})).get(key)):
             raise LookupError(f"The agent {agent!r} has no conversation {conversation!r} in this store.")
-    events = [event for event in timeline(rows) if turn is None or event.get("turn") == turn]
-    if turn and not events:
-        raise LookupError(f"That conversation has no turn {turn!r}.")
+    events = list(timeline(rows))
+    if turn is not None:
+        turns = {turn, *(event["turn"] for event in events if event.get("request") == turn)}
+        if not (events := [event for event in events if event.get("turn") in turns]):
+            raise LookupError(f"That conversation has no turn or request {turn!r}.")
     shown_turn = None
     for event in events:
         if as_json:

@@ -3,10 +3,12 @@
 import logging
 import os
 import traceback
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
 
+from perdure.core.records import Cause, TurnOutcome
 from perdure.core.text import dumps
 from perdure.storage import StoreError
 
@@ -63,7 +65,7 @@ class Metrics:
         )
         self.viewer_lag = Histogram(
             "perdure_viewer_lag_seconds",
-            "From the oldest chunk of a commit being produced to its being sent to this node's viewers.",
+            "For each commit of chunks: from its oldest chunk being produced to its frames being queued on the owner.",
             buckets=_SECONDS,
             registry=registry,
         )
@@ -74,6 +76,23 @@ class Metrics:
         self.rooms = Gauge(
             "perdure_conversations_loaded", "Conversations in memory.", multiprocess_mode="livesum", registry=registry
         )
+        self.store_up = Gauge(
+            "perdure_store_up",
+            "0 while the store has been out of reach for longer than the lease.",
+            multiprocess_mode="livemin",
+            registry=registry,
+        )
+
+    def expect(self, agent: str, tools: Iterable[str]) -> None:
+        """Start an agent's counters at 0. An alert on an increase misses a series that is born at 1."""
+        for counter, values in (
+            (self.turns, get_args(TurnOutcome)),
+            (self.interruptions, [cause for cause in get_args(Cause) if cause != "handover"]),
+            (self.recoveries, ("prefill", "anchor", "reattach", "continue", "retry")),
+            (self.unknown_outcomes, tools),
+        ):
+            for value in values:
+                counter.labels(agent, value)
 
     def exposition(self) -> bytes:
         """This process's metrics, or with `--workers` the sum of all."""

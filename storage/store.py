@@ -59,6 +59,14 @@ class Store(Protocol):
     def shared(self) -> bool:
         """Whether other nodes can use the same store."""
 
+    @property
+    def reachable(self) -> bool:
+        """False while this node has been out of touch with the store for longer than its lease."""
+
+    @property
+    def outages(self) -> int:
+        """How often this node has lost touch with the store. What answers afterwards may be a lagging replica."""
+
     async def read(self, after: Mapping[Key, int]) -> dict[Key, list[Row]]:
         """Each conversation's rows past a `seq`, in order, from one snapshot. Those with none are left out.
 
@@ -75,6 +83,7 @@ class Store(Protocol):
         """Durably apply at most one write per conversation, in one transaction.
 
         Returns the conversations whose epoch is stale; nothing was written to those. A repeated write is applied once.
+        In a shared store a write is also stale if it does not follow on from the stored log.
         """
 
     async def release(self, epochs: Mapping[Key, int]) -> None:

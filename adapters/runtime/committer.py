@@ -156,7 +156,8 @@ class Committer:
             if fenced and key in fenced:
                 room.fenced()
             elif append.rows:
-                room.handle(Committed(now, append.rows[-1].seq))
+                room.last = last = append.rows[-1]
+                room.handle(Committed(now, last.seq))
 
     async def _single_out(self, rooms: list["Room"], writes: list[Write], error: Exception) -> None:
         """Find the write that the store refuses. If it refuses an empty one too, the fault is its own, and fatal."""

@@ -15,10 +15,12 @@ from perdure.adapters.runtime.committer import Committer, persistently
 from perdure.adapters.runtime.room import UNLOADABLE, Room
 from perdure.adapters.telemetry import Metrics, log, log_exception
 from perdure.core import events as e
-from perdure.storage import Key, Store, StoreUnavailable
+from perdure.core.log import Row
+from perdure.storage import Claim, Key, Store, StoreUnavailable
 
 RECHECK_SECONDS = 1.0
 """Notices are only hints, so conversations with viewers are read again this often."""
+STORE_WATCH_SECONDS = 0.25
 CLAIMS_AT_ONCE = 200
 HANDOVER_SECONDS = 5.0
 """How long a shutdown waits for its last commit, once tools have had their grace."""
@@ -49,12 +51,19 @@ class Node:
     def now(self) -> float:
         return self._epoch + time.monotonic()
 
+    @property
+    def store_up(self) -> bool:
+        """False while the store has been out of reach for longer than the lease."""
+        return self.store.reachable
+
     def start(self, *, idle: float, retention: float) -> None:
+        self.metrics.store_up.set(1)
         for loop in (self.committer.run, self._claim_forever, self._follow_news, self._ring_alarms):
             self._tasks.start_soon(self._vital, loop)
         self._tasks.start_soon(self._vital, self._tidy, idle, retention)
         if self.store.shared:
             self._tasks.start_soon(self._vital, self._recheck)
+            self._tasks.start_soon(self._vital, self._watch_store)
 
     async def _vital(self, loop: Callable[..., Coroutine[Any, Any, NoReturn]], *args: Any) -> None:
         """The node cannot go on without this loop. A host may outlive the node, so say why and free the viewers."""
@@ -122,15 +131,28 @@ class Node:
         return self.rooms[key]
 
     async def _read(self, rooms: Collection[Room]) -> None:
-        cursors = {room: (room.generation, room.core.committed) for room in rooms}
-        found = await self.store.read({room.key: seq for room, (_, seq) in cursors.items()})
-        for room, (generation, _) in cursors.items():
-            rows = found.get(room.key)
-            if not rows or room.generation != generation or rows[-1].seq <= room.core.head:
+        outages = self.store.outages
+        # After an outage the last known row is read again, since a replica that lags may have taken over.
+        began = {room: (room.generation, room.last if room.checked != outages else None) for room in rooms}
+        found = await self.store.read(
+            {room.key: doubted.seq - 1 if doubted else room.core.committed for room, (_, doubted) in began.items()}
+        )
+        for room, (generation, doubted) in began.items():
+            rows = found.get(room.key, [])
+            if room.generation != generation:
+                continue
+            room.checked = outages
+            if doubted and not _still_holds(rows, doubted, following=room.core.busy):
+                if room.epoch:
+                    self.release({room.key: room.epoch})
+                room.fenced("the store has lost rows of a conversation")
+                continue
+            if not rows or rows[-1].seq <= room.core.head:
                 continue
             if room.core.owned or room.core.committed < room.core.head:
                 room.fenced()
             else:
+                room.last = rows[-1]
                 room.handle(e.Learned(self.now(), rows))
 
     # Ownership
@@ -155,9 +177,15 @@ class Node:
                 room.unpin()
 
     async def _claim(self, rooms: list[Room]) -> None:
-        cursors = {room.key: room.core.committed for room in rooms}
-        generations = [room.generation for room in rooms]
-        claims = await persistently(lambda: self.store.claim(cursors)) if rooms else {}
+        async def attempt() -> tuple[list[int], dict[Key, Claim]]:
+            if doubted := [room for room in rooms if room.checked != self.store.outages]:
+                await self._read(doubted)
+            generations = [room.generation for room in rooms]
+            return generations, await self.store.claim({room.key: room.core.committed for room in rooms})
+
+        if not rooms:
+            return
+        generations, claims = await persistently(attempt)
         for room, generation in zip(rooms, generations, strict=True):
             if (claim := claims.get(room.key)) is None:
                 continue
@@ -165,6 +193,7 @@ class Node:
                 self.release({room.key: claim.epoch})
             else:
                 room.epoch = claim.epoch
+                room.last = claim.rows[-1] if claim.rows else room.last
                 room.handle(e.Acquired(self.now(), claim.rows, claim.inbox))
 
     def release(self, epochs: Mapping[Key, int]) -> None:
@@ -201,6 +230,15 @@ class Node:
             if watched := [room for room in self.rooms.values() if room.core.busy]:
                 with suppress(StoreUnavailable):
                     await self._read(watched)
+
+    async def _watch_store(self) -> NoReturn:
+        """Once the lease has run out, replies may be going on elsewhere, so viewers are sent to look there."""
+        while True:
+            await anyio.sleep(STORE_WATCH_SECONDS)
+            self.metrics.store_up.set(self.store_up)
+            if not self.store_up:
+                for room in self.rooms.values():
+                    room.dismiss()
 
     # Time
 
@@ -251,7 +289,15 @@ class Node:
             for room in list(self.rooms.values()):
                 room.drain(force=force)
             with anyio.move_on_after(patience):
-                while any(room.leaving for room in self.rooms.values()):
+                while any(room.leaving or (room.strays and not force) for room in self.rooms.values()):
                     await anyio.sleep(0.005)
                 return
         log(logging.WARNING, "shut down before every conversation was handed over")
+
+
+def _still_holds(rows: list[Row], known: Row, *, following: bool) -> bool:
+    """Whether rows that were read from `known` on continue the log that ended with it."""
+    if not rows:
+        return False
+    # The row may have been packed away. Only a room that reads all the time cannot have missed a rewind behind that.
+    return rows[0] == known or (following and rows[0].seq > known.seq)

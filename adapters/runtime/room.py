@@ -20,8 +20,8 @@ from perdure.core import Conversation
 from perdure.core import commands as c
 from perdure.core import events as e
 from perdure.core.inputs import Input
-from perdure.core.log import Append
-from perdure.core.records import Receipt
+from perdure.core.log import Append, Row
+from perdure.core.records import CallKey, Receipt
 from perdure.core.text import dumps, loads
 from perdure.storage import Key, StoreUnavailable
 
@@ -45,6 +45,10 @@ class Room:
         self.epoch = 0
         self.generation = 0
         """Rises whenever the core forgets the log, so that reads which began before that are not applied."""
+        self.last: Row | None = None
+        """The latest row that the core knows to be stored."""
+        self.checked = node.store.outages
+        """The store's count of outages when it was last seen to hold that row."""
         self.faults = 0
         self.shunned_until = 0.0
         """After a fault the conversation is left alone for a while, or the nodes would pass it round at full speed."""
@@ -56,6 +60,9 @@ class Room:
         self._routing: deque[Input] = deque()
         self._receipts: dict[str, Receipt | None] = {}
         self._chores = 0
+        self._tools: set[CallKey] = set()
+        self.strays: set[CallKey] = set()
+        """Tools that still run here, for a conversation that was lost. Their results go to its new owner."""
         self._changed: anyio.Event | None = None
 
     def unpin(self) -> None:
@@ -63,6 +70,9 @@ class Room:
         self.used = self.node.now()
 
     def handle(self, event: e.Event) -> None:
+        if type(event) is e.ToolEnded and event.final:
+            self._tools.discard(event.key)
+            self.strays.discard(event.key)
         try:
             for command in self.core.handle(event):
                 if type(command) is c.Send:
@@ -102,6 +112,7 @@ class Room:
             case c.CancelAttempt():
                 self._attempts.cancel(command)
             case c.RunTool():
+                self._tools.add(command.key)
                 self._attempts.tools.start(command)
             case c.CancelTool():
                 self._attempts.tools.cancel(command.key)
@@ -225,7 +236,10 @@ class Room:
     # The node
 
     def tick(self, now: float) -> None:
-        self._attempts.flush()  # or the watchdog would take waiting chunks for silence
+        # The watchdog must not take waiting chunks for silence. It rests while a commit is pending, and taking chunks
+        # in then would let the producer run ever further ahead of a store that is down.
+        if self.core.committed == self.core.head:
+            self._attempts.flush()
         self.handle(e.Tick(now))
 
     def drain(self, *, force: bool) -> None:
@@ -236,8 +250,9 @@ class Room:
     def leaving(self) -> bool:
         return self.core.owned or self.core.committed < self.core.head or self._chores > 0
 
-    def fenced(self) -> None:
-        log(logging.WARNING, "conversation lost to another node", agent=self.key[0], conversation=self.key[1])
+    def fenced(self, why: str = "conversation lost to another node") -> None:
+        log(logging.WARNING, why, agent=self.key[0], conversation=self.key[1])
+        self.strays |= self._tools
         self._forget()
         self.handle(e.Fenced(self.node.now()))
 
@@ -260,7 +275,7 @@ class Room:
         self._notify()
 
     def _forget(self) -> None:
-        self.epoch = 0
+        self.epoch, self.last = 0, None
         self.generation += 1
         self.node.committer.discard(self)
 

@@ -40,6 +40,8 @@ class Runtime:
         for name, seconds in {"grace": grace, "lease": lease, "retention": retention, "idle": idle}.items():
             check_seconds(name, seconds)
         self.metrics = Metrics()
+        for agent in listed:
+            self.metrics.expect(agent.name, agent.tools)
         self._store = store
         self._grace, self._lease, self._retention, self._idle = grace, lease, retention, idle
         self._node: Node | None = None

@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from perdure.adapters.telemetry import log
 
 SOCKET_VARIABLE = "PERDURE_LISTENING_FD"
+FIRST_VARIABLE = "PERDURE_FIRST_WORKER"
 REFUSED = (1, 2)
 """Exit statuses of a worker that could not start. Starting it again would only repeat the message."""
 REFUSED_PAUSE = 1.0
@@ -34,10 +35,15 @@ def inherited_socket() -> socket.socket | None:
     return listener
 
 
+def is_first_worker() -> bool:
+    """Whether this is the one worker that says, once it is ready, where the server is."""
+    return os.environ.pop(FIRST_VARIABLE, None) is not None
+
+
 def supervise(listener: socket.socket, workers: int, environment: Mapping[str, str], *, pause: float) -> int:
     """Run this command line again as each worker, and replace one that dies after `pause` seconds."""
     command = [sys.executable, "-m", "perdure.adapters", *sys.argv[1:]]
-    env = {**os.environ, **environment, SOCKET_VARIABLE: str(listener.fileno())}
+    env = {**os.environ, **environment, SOCKET_VARIABLE: str(listener.fileno()), FIRST_VARIABLE: "1"}
     running: dict[int, subprocess.Popen[bytes]] = {}
     status: int | None = None
 
@@ -49,6 +55,7 @@ def supervise(listener: socket.socket, workers: int, environment: Mapping[str, s
             command, stdin=subprocess.PIPE, env=env, pass_fds=[listener.fileno()], start_new_session=True
         )
         running[worker.pid] = worker
+        env.pop(FIRST_VARIABLE, None)
         if status is not None:
             worker.terminate()
 
@@ -66,7 +73,9 @@ def supervise(listener: socket.socket, workers: int, environment: Mapping[str, s
     originals = set(running)
     while running:
         pid = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT).si_pid  # type: ignore[union-attr]
-        worker = running.pop(pid)
+        if (worker := running.pop(pid, None)) is None:
+            os.waitpid(pid, 0)  # a container's first process inherits every orphan
+            continue
         worker.communicate()
         if "PROMETHEUS_MULTIPROC_DIR" in env:
             from prometheus_client import multiprocess

@@ -93,6 +93,10 @@ BEGIN
     INSERT INTO perdure.boot VALUES (pg_postmaster_start_time()) ON CONFLICT DO NOTHING;
     restarted := FOUND;
     DELETE FROM perdure.boot WHERE started_at <> pg_postmaster_start_time();
+    -- Its lease ran out and nobody was there to remove it: the outage was everyone's, and the others may heal later.
+    IF EXISTS (SELECT FROM perdure.nodes WHERE id = node AND expires_at < clock_timestamp()) THEN
+        UPDATE perdure.nodes SET expires_at = until WHERE expires_at < until;
+    END IF;
     -- Whatever cut this node off, such as a proxy's restart, may have cut off the others too.
     UPDATE perdure.nodes SET beacon = NULL, expires_at = greatest(expires_at, until)
     WHERE restarted OR (node IS NOT NULL AND id <> node AND pg_try_advisory_xact_lock_shared(beacon));
@@ -159,12 +163,18 @@ DECLARE
 BEGIN
     PERFORM perdure.sign(node);
     -- The lock is the fence: it waits for a claim in progress, and then checks the epoch that the claim left.
+    -- A failover to a lagging replica keeps the epoch and loses rows, so a write must also follow on from the log.
     WITH fenced AS MATERIALIZED (
         SELECT w.*, (
             SELECT c.sealed FROM perdure.conversations c
-            WHERE c.id = w.id AND c.epoch = w.epoch AND c.owner = node FOR NO KEY UPDATE
-        ) FROM (SELECT unnest(ids), unnest(epochs), unnest(seqs), unnest(kepts), unnest(starts), unnest(sizes))
-            w (id, epoch, seq, kept, start, size)
+            WHERE c.id = w.id AND c.epoch = w.epoch AND c.owner = node AND (
+                w.after <= c.sealed OR EXISTS (SELECT FROM perdure.log WHERE conversation = w.id AND seq >= w.after)
+            ) FOR NO KEY UPDATE
+        ) FROM (
+            SELECT r.*, min(seq) OVER (PARTITION BY id) - 1 AS after
+            FROM (SELECT unnest(ids), unnest(epochs), unnest(seqs), unnest(kepts), unnest(starts), unnest(sizes))
+                r (id, epoch, seq, kept, start, size)
+        ) w
     ), added AS (
         INSERT INTO perdure.log SELECT id, seq, kept, substr(bodies, start, size) FROM fenced WHERE seq > sealed
         ON CONFLICT DO NOTHING

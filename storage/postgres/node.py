@@ -42,6 +42,9 @@ class Node:
     def __init__(self, url: str, lease: float, bulletin: Bulletin, on_lost_link: Callable[[], None]) -> None:
         self.id: int | None = None
         self.peers: set[int] = set()
+        self.outages = 0
+        self._linked = True
+        self._renewed_at = time.monotonic()
         self._url = url
         self._lease = lease
         self._patience = max(lease / 3, 1.0)
@@ -54,6 +57,10 @@ class Node:
         self._notices: set[str] = set()
         self._suspects: set[int] = set()
         self._renew_at = self._watch_at = 0.0
+
+    @property
+    def reachable(self) -> bool:
+        return self._linked or time.monotonic() < self._renewed_at + self._lease
 
     async def start(self) -> None:
         connection = await self._enrol()
@@ -99,6 +106,7 @@ class Node:
             connection.terminate()
             raise
         self._connection = connection
+        self._linked, self._renewed_at = True, time.monotonic()
         self._notices.add("hello")
         self._suspects.clear()
         self._renew_at = self._watch_at = 0.0
@@ -111,6 +119,8 @@ class Node:
                 await self._serve(connection)
             except Exception as error:
                 logger.warning("Node %s lost its lease connection and is reconnecting. %s", self.id, explain(error))
+            self._linked = False
+            self.outages += 1
             self._on_lost_link()
             lost = connection
             try:
@@ -149,6 +159,7 @@ class Node:
         self._renew_at = time.monotonic() + self._lease / 5
         if not await connection.fetchval(RENEW, self.id, self._lease):
             raise ConnectionError("another node took this one for dead")
+        self._renewed_at = time.monotonic()
         await connection.execute("SELECT perdure.evict()")
 
     async def _watch(self, connection: Connection) -> None:

@@ -115,6 +115,14 @@ class PostgresStore:
         self._owned: dict[Key, Owned] = {}
         """The claims that the caller knows of. Any other that the database has for this node counts as an orphan."""
 
+    @property
+    def reachable(self) -> bool:
+        return self._node.reachable
+
+    @property
+    def outages(self) -> int:
+        return self._node.outages
+
     async def open(self) -> None:
         await self._run(self._open())
 

@@ -32,6 +32,8 @@ async def open_sqlite(path: str | None, observer: bool) -> AsyncIterator[Store]:
 
 class SqliteStore:
     shared = False
+    reachable = True
+    outages = 0
     _logs: Logs
 
     def __init__(self, path: str | None) -> None:

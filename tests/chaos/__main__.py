@@ -5,6 +5,7 @@ import time
 
 import click
 
+from tests.chaos.audit import is_p99, percentile
 from tests.chaos.plants import PLANTS
 from tests.chaos.run import run
 
@@ -24,15 +25,20 @@ def main(**settings):
     for name, counts in report.counts.items():
         print(f"{name}: {', '.join(f'{count} {what}' for what, count in counts.most_common())}")
     print(f"\n{'gap at a surviving viewer, ms':<30}{'viewers':>8}{'p50':>7}{'p90':>7}{'p99':>7}{'max':>7}")
+    p99 = {}
     for kind, gaps in sorted(report.gaps.items()):
-        gaps.sort()
-        cells = "".join(f"{1000 * gaps[round(share * (len(gaps) - 1))]:>7.0f}" for share in (0.5, 0.9, 0.99, 1))
+        p99[kind] = percentile(gaps, 99)
+        cells = "".join(
+            f"{1000 * gap:>7.0f}" for gap in (percentile(gaps, 50), percentile(gaps, 90), p99[kind], max(gaps))
+        )
         print(f"{kind:<30}{len(gaps):>8}{cells}")
     print()
-    for name, count in report.failures.items():
+    sound = is_p99(p99.get("SIGKILL"), report.gaps.get("SIGKILL", []))
+    failures = report.failures | {"missing or wrong p99 gaps after SIGKILL": int(not sound)}
+    for name, count in failures.items():
         print(f"{count} {name}")
     print(f"\nseed {settings['seed']}, {time.monotonic() - began:.0f} s")
-    sys.exit(any(report.failures.values()))
+    sys.exit(any(failures.values()))
 
 
 main()

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from itertools import pairwise
+from math import ceil, inf
 from typing import NamedTuple
 
 from attrs import Factory, define
@@ -56,6 +57,7 @@ def count_tokens(replies, viewings):
         lost += sum((step, place) not in places for step in range(steps) for place in range(STEP_TOKENS))
         duplicated += len(tokens) - len(places)
     for viewing in viewings:
+        lost += viewing.ended and not viewing.tokens
         if not viewing.tokens or (stored := replies.get(viewing.tokens[0].order)) is None:
             continue
         seen = list(dict.fromkeys(viewing.tokens))
@@ -67,6 +69,22 @@ def count_tokens(replies, viewings):
 
 def count_repeats(effects):
     return len(effects) - len(set(effects))
+
+
+def tokens_in(message):
+    words = " ".join(part["text"] for part in message["parts"] if part["type"] == "text").split()
+    return [Token.parse(word) for word in words]
+
+
+def percentile(gaps, percent):
+    return sorted(gaps)[ceil(percent * len(gaps) / 100) - 1]
+
+
+def is_p99(figure, gaps):
+    """Whether a figure is the least of the gaps that 99 in 100 do not exceed. With no gaps, nothing is."""
+    if figure not in gaps or not 0 < min(gaps) <= max(gaps) < inf:
+        return False
+    return 100 * sum(gap < figure for gap in gaps) < 99 * len(gaps) <= 100 * sum(gap <= figure for gap in gaps)
 
 
 def failover_gaps(viewings, faults):

@@ -33,6 +33,11 @@ def send_twice():
     Outlet.send = stutter
 
 
+def send_no_token():
+    send = Outlet.send
+    Outlet.send = lambda outlet, frames: send(outlet, [frame for frame in frames if b"text-delta" not in frame])
+
+
 def rerun_cut_tools():
     decide = calls.after_interruption
     calls.after_interruption = lambda **_: decide(idempotent=True, reconcilable=False)
@@ -42,4 +47,6 @@ def never_adopt():
     Node._adopt = lambda node, orphans: anyio.sleep(0)
 
 
-PLANTS = {plant.__name__: plant for plant in (send_before_commit, send_twice, rerun_cut_tools, never_adopt)}
+PLANTS = {
+    plant.__name__: plant for plant in (send_before_commit, send_twice, send_no_token, rerun_cut_tools, never_adopt)
+}

@@ -17,13 +17,14 @@ from perdure.core import Conversation
 from perdure.core.events import Learned
 from perdure.core.text import loads
 from perdure.storage import open_store
-from tests.chaos.audit import Fault, Token, count_repeats, count_tokens, failover_gaps
+from tests.chaos.audit import Fault, count_repeats, count_tokens, failover_gaps, tokens_in
 from tests.chaos.viewers import Audience
 from tests.support.postgres import Postgres
 from tests.support.server import Server
 
 MIX = ("SIGKILL", "SIGSTOP", "SIGTERM", "Postgres restart", "SIGKILL", "SIGTERM", "SIGKILL", "SIGSTOP")
 MIX += ("SIGKILL", "SIGTERM")
+CATCH_UP_SECONDS = 10
 ALARMS = ('"level":"error"', "Traceback")
 
 
@@ -46,8 +47,9 @@ def run(*, seed=1, nodes=3, conversations=50, faults=200, lease=2.0, patience=60
         audience = Audience(servers, Random(seed))
         saboteur = Saboteur(servers, postgres, audience, Random(seed), lease)
         names = [f"c{number}" for number in range(conversations)]
-        unanswered = asyncio.run(_perform(audience, saboteur, names, faults, patience))
-        replies, unfinished, counts = asyncio.run(_read(url, names))
+        unanswered, replies, unfinished, counts = asyncio.run(
+            _perform(audience, saboteur, url, names, faults, patience)
+        )
         lost, duplicated = count_tokens(replies, audience.viewings)
         charged = effects.read_text().split()
         errors = [line for server in servers for line in server.log.splitlines() if any(a in line for a in ALARMS)]
@@ -55,6 +57,7 @@ def run(*, seed=1, nodes=3, conversations=50, faults=200, lease=2.0, patience=60
     failures = {
         "lost tokens": lost,
         "duplicated tokens": duplicated,
+        "watchers without the last reply": len(audience.behind(replies)),
         "repeated effects": count_repeats(charged),
         "stuck turns": len(unanswered | unfinished),
         "turns that did not complete exactly once": abs(len(audience.orders) - counts["turns"]["completed"]),
@@ -71,8 +74,8 @@ def run(*, seed=1, nodes=3, conversations=50, faults=200, lease=2.0, patience=60
     return Report(failures, counts, failover_gaps(audience.viewings, saboteur.faults))
 
 
-async def _perform(audience, saboteur, names, faults, patience):
-    """Returns the conversations whose last reply never ended."""
+async def _perform(audience, saboteur, url, names, faults, patience):
+    """Returns the conversations whose last reply never ended, and what `_read` found."""
     async with asyncio.TaskGroup() as tasks:
         watchers = [tasks.create_task(audience.watch(name)) for name in names]
         talkers = {tasks.create_task(audience.talk(name)): name for name in names}
@@ -80,9 +83,13 @@ async def _perform(audience, saboteur, names, faults, patience):
         await saboteur.strike(faults)
         audience.leaving = True
         _, waiting = await asyncio.wait(talkers, timeout=patience)
+        replies, unfinished, counts = await _read(url, names)
+        deadline = time.monotonic() + CATCH_UP_SECONDS
+        while audience.behind(replies) and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
         for task in (*watchers, *waiting):
             task.cancel()
-    return {talkers[task] for task in waiting}
+    return {talkers[task] for task in waiting}, replies, unfinished, counts
 
 
 async def _read(url, names):
@@ -97,8 +104,7 @@ async def _read(url, names):
             unfinished.add(key[1])
         for asked, reply in itertools.pairwise(map(loads, conversation.messages())):
             if reply["role"] == "assistant":
-                words = " ".join(part["text"] for part in reply["parts"] if part["type"] == "text").split()
-                replies[asked["parts"][0]["text"]] = [Token.parse(word) for word in words]
+                replies[asked["parts"][0]["text"]] = tokens_in(reply)
         for event in timeline(rows):
             for name, member in (("turns", "outcome"), ("interruptions", "cause"), ("tool results", "result")):
                 counts[name].update([event[member]] if member in event else [])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.chaos.audit import STEP_TOKENS, Token, Viewing, count_repeats, count_tokens
+from tests.chaos.audit import STEP_TOKENS, Token, Viewing, count_repeats, count_tokens, is_p99, percentile
 from tests.chaos.run import run
 
 REPLY = [Token("order", step, place, 1, 0) for step in range(2) for place in range(STEP_TOKENS)]
@@ -22,6 +22,7 @@ def test_one_fault_of_each_kind_loses_repeats_and_strands_nothing():
     [
         pytest.param(REPLY, REPLY[:9], False, (0, 0), id="a viewer that was cut off"),
         pytest.param(REPLY, REPLY[:-1], True, (1, 0), id="an end that came early"),
+        pytest.param(REPLY, [], True, (1, 0), id="an end with no token before it"),
         pytest.param(REPLY, REPLY[:3] + REPLY[4:9], False, (1, 0), id="a gap"),
         pytest.param(REPLY, [REPLY[1], REPLY[0]], False, (1, 0), id="out of order"),
         pytest.param(REPLY, [REPLY[0]._replace(pid=2)], False, (1, 0), id="shown and never stored"),
@@ -36,3 +37,9 @@ def test_the_audit_counts_lost_and_duplicated_tokens(stored, seen, ended, expect
 
 def test_the_audit_counts_repeated_effects():
     assert count_repeats(["a", "b", "a"]) == 1
+
+
+def test_a_p99_that_is_wrong_or_missing_is_noticed_whatever_its_value():
+    gaps = list(range(160, 0, -1))
+    assert [figure for figure in (None, *gaps) if is_p99(figure, gaps)] == [percentile(gaps, 99)] == [159]
+    assert not is_p99(None, [])

@@ -9,7 +9,7 @@ from contextlib import suppress
 import httpx2
 import websockets
 
-from tests.chaos.audit import Viewing
+from tests.chaos.audit import Viewing, tokens_in
 from tests.support.tab import user
 
 RETRY = 0.1
@@ -19,11 +19,18 @@ class Audience:
     def __init__(self, nodes, random):
         self.viewings = []
         self.orders = []
+        self.last_orders = {}
+        self.held = {}
+        """For each conversation: the latest reply that its watcher has, from a stream or from the list of messages."""
         self.leaving = False
         self.busiest = None
         """The process that made the latest token."""
         self._nodes = nodes
         self._random = random
+
+    def behind(self, replies):
+        """The conversations whose watcher does not hold the last reply."""
+        return [name for name, order in self.last_orders.items() if self.held.get(name, []) != replies.get(order)]
 
     async def talk(self, conversation):
         """Send one message after another over HTTP, and read each reply as an event stream."""
@@ -31,6 +38,7 @@ class Audience:
         async with httpx2.AsyncClient(trust_env=False, verify=False, timeout=None) as http:
             for number in itertools.takewhile(lambda _: not self.leaving, itertools.count()):
                 self.orders.append(order := f"{conversation}-{number}")
+                self.last_orders[conversation] = order
                 await self._turn(http, conversation, order)
 
     async def _turn(self, http, conversation, order):
@@ -56,21 +64,27 @@ class Audience:
             url = f"{self._random.choice(self._nodes).ws_url}/agents/chaos/{conversation}"
             with suppress(OSError, websockets.WebSocketException):
                 async with websockets.connect(url, proxy=None, max_size=None, close_timeout=0) as socket:
-                    await self._listen(socket)
+                    await self._listen(socket, conversation)
             await asyncio.sleep(RETRY)
 
-    async def _listen(self, socket):
+    async def _listen(self, socket, conversation):
         viewings = {}
         async for message in socket:
             frame = json.loads(message)
             if frame["type"] == "cf_agent_stream_resuming":
                 viewings.pop(frame["id"], None)
                 await socket.send(json.dumps({"type": "cf_agent_stream_resume_ack", "id": frame["id"]}))
+            elif frame["type"] == "cf_agent_chat_messages":
+                for reply in [message for message in frame["messages"] if message["role"] == "assistant"][-1:]:
+                    self.held[conversation] = tokens_in(reply)
             elif frame["type"] == "cf_agent_use_chat_response":
                 if frame["id"] not in viewings:
                     viewings[frame["id"]] = self._viewing()
                 if frame["done"]:
-                    viewings.pop(frame["id"]).ended = frame["outcome"] != "recovering"
+                    viewing = viewings.pop(frame["id"])
+                    viewing.ended = frame["outcome"] != "recovering"
+                    if viewing.ended:
+                        self.held[conversation] = viewing.tokens
                 elif frame["body"]:
                     self._take(viewings[frame["id"]], frame["body"])
 

@@ -84,7 +84,7 @@ async def gated(context: ToolContext) -> str:
 
 agents = [
     Agent("count", producer=count, continuation="prefill"),
-    Agent("flood", producer=flood),
+    Agent("flood", producer=flood, stall_timeout=float(os.environ.get("NODES_STALL", 120))),
     Agent("echo", producer=echo),
     Agent("dawdle", producer=echo, on_turn_end=dawdle),
     Agent(

@@ -5,8 +5,10 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
+import pytest
 import trio
 from prometheus_client.parser import text_string_to_metric_families
+from websockets.exceptions import ConnectionClosed
 
 from perdure.adapters.inspection import timeline
 from perdure.storage import open_store
@@ -28,8 +30,12 @@ class Cluster(ExitStack):
         return self.enter_context(Server(TARGET, url or self.url, env=env, **settings))
 
     def nodes(self, count, **settings):
+        return self.together(*[settings] * count)
+
+    def together(self, *each):
+        """Start a node with each of these settings, all at once."""
         with ThreadPoolExecutor() as threads:
-            return list(threads.map(lambda _: self.node(**settings), range(count)))
+            return list(threads.map(lambda settings: self.node(**settings), each))
 
     def go(self, conversation="c"):
         (self.folder / f"{conversation}.go").touch()
@@ -98,6 +104,12 @@ def texts(node, agent, conversation="c"):
 def hear(tab, node):
     """Read until the latest word is one that `node` wrote."""
     tab.until(lambda _: tab.text.endswith(f":{node.process.pid} "))
+
+
+def until_closed(tab):
+    with pytest.raises(ConnectionClosed) as closed:
+        tab.until(lambda _: False)
+    return closed.value.rcvd.code
 
 
 def writers(text):

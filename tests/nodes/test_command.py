@@ -7,9 +7,12 @@ import subprocess
 import sys
 from contextlib import closing
 
+import trio
+
+from perdure.adapters.inspection import report
 from tests.nodes.cluster import TARGET, Cluster, metric, say, start, texts, writers
 from tests.storage.test_pgbouncer import pgbouncer
-from tests.support.server import ROOT, until
+from tests.support.server import ROOT, Server, until
 from tests.support.tab import Tab
 
 
@@ -18,6 +21,7 @@ def refusal(url, *options):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=60)
     assert done.returncode in (1, 2)
     assert "Traceback" not in done.stderr
+    assert "serving" not in done.stdout
     return done.stderr
 
 
@@ -69,6 +73,32 @@ def test_a_worker_that_dies_while_postgres_is_down_does_not_stop_the_others(clus
     serving(cluster, postgres, 2)
     server.kill()
     serving(cluster, postgres, 0)  # workers do not outlive their supervisor
+
+
+def test_a_supervisor_outlives_a_child_that_is_no_worker(cluster):
+    """As a container's first process it inherits orphans. Here the shell that it replaces leaves it one."""
+    server = Server(TARGET, cluster.url, workers=2)
+    server._command = ["sh", "-c", 'sleep 0.1 & exec "$@"', "sh", *server._command]
+    with server:
+        until(lambda: "is serving" in server.log or server.process.poll() is not None)
+        assert say(server, "echo", "c", "a") == "A"
+        assert len(workers_of(server)) == 2
+        assert server.kill(signal.SIGTERM) == 0
+        assert server.log.count("is serving") == 1
+
+
+def test_counters_start_at_zero_and_inspect_finds_a_turn_by_its_request(tmp_path):
+    with Cluster(f"sqlite:///{tmp_path}/store.db", tmp_path) as cluster:
+        node = cluster.node()
+        exposed = node.http.get("/metrics").text
+        assert 'perdure_unknown_tool_outcomes_total{agent="work",tool="first"} 0.0' in exposed
+        assert 'perdure_turns_total{agent="echo",outcome="failed"} 0.0' in exposed
+        with Tab(node, "echo", "c") as tab:
+            tab.done(tab.ask("a"))
+            tab.done(request := tab.ask("b"))
+        shown = []
+        trio.run(report, cluster.url, "echo", "c", request, False, shown.append)
+        assert [line for line in shown if line.startswith("turn")] == [f"turn {cluster.stored('echo', 'turn')[-1]}"]
 
 
 def test_a_second_process_on_one_sqlite_file_and_a_newer_file_are_refused(tmp_path):

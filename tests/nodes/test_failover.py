@@ -5,12 +5,24 @@ import time
 
 import pytest
 import trio
-from websockets.exceptions import ConnectionClosed
 
 from perdure.core.inputs import Submit
 from perdure.core.text import dumps
 from perdure.storage import open_store
-from tests.nodes.cluster import SHORT_LEASE, events, frozen, hear, metric, pids, say, start, text_in, texts, writers
+from tests.nodes.cluster import (
+    SHORT_LEASE,
+    events,
+    frozen,
+    hear,
+    metric,
+    pids,
+    say,
+    start,
+    text_in,
+    texts,
+    until_closed,
+    writers,
+)
 from tests.storage.proxy import Proxy
 from tests.storage.test_pgbouncer import pgbouncer
 from tests.storage.writes import eventually
@@ -19,12 +31,6 @@ from tests.support.tab import Tab, user
 
 NEVER = 600
 """A lease so long that a takeover cannot be owed to it."""
-
-
-def until_closed(tab):
-    with pytest.raises(ConnectionClosed) as closed:
-        tab.until(lambda _: False)
-    return closed.value.rcvd.code
 
 
 def test_a_killed_owners_reply_goes_on_for_viewers_on_another_node_and_with_no_viewer(cluster):
@@ -74,7 +80,7 @@ def test_a_tool_that_outlasts_many_leases_on_a_live_owner_is_left_alone(cluster)
 def test_a_displaced_owner_starts_no_tool_and_its_late_result_is_recorded_once(cluster, postgres, fault):
     proxy = Proxy(cluster.url, postgres.port)
     cluster.callback(proxy.close)
-    owner, heir = cluster.node(proxy.url, lease=SHORT_LEASE), cluster.node(lease=SHORT_LEASE)
+    owner, heir = cluster.together({"url": proxy.url, "lease": SHORT_LEASE}, {"lease": SHORT_LEASE})
     start(owner, "work")
     until(lambda: cluster.notes("effects"))
     if fault == "frozen":
@@ -93,6 +99,21 @@ def test_a_displaced_owner_starts_no_tool_and_its_late_result_is_recorded_once(c
     assert cluster.stored("work", "event")[-1] == "late result"
     assert cluster.notes("effects") == "first\n"
     assert metric(heir, "unknown_tool_outcomes_total", tool="first") == 1
+
+
+def test_a_displaced_owner_that_is_told_to_leave_waits_for_its_tool_and_posts_the_result(cluster):
+    owner, _ = cluster.nodes(2, lease=SHORT_LEASE)
+    start(owner, "work")
+    until(lambda: cluster.notes("effects"))
+    with frozen(owner):
+        cluster.ended("work")
+    until(lambda: "conversation lost" in owner.log)
+    owner.process.terminate()
+    until(lambda: "handing over" in owner.log)
+    time.sleep(0.3)
+    cluster.go()
+    assert owner.process.wait(30) == 0
+    until(lambda: cluster.stored("work", "result") == ["unknown", "not-run", "ok"], "the late result", timeout=10)
 
 
 def test_an_idle_owner_that_was_frozen_serves_what_happened_meanwhile(cluster):
@@ -130,7 +151,7 @@ def test_a_woken_owner_takes_back_what_its_dead_heirs_left(cluster):
 
 @pytest.mark.parametrize("kind", ["trio", "asgi"])
 def test_sigterm_hands_a_reply_over_at_once_and_lets_a_tool_finish_at_no_cost(cluster, kind):
-    owner, heir = cluster.node(lease=NEVER, kind=kind), cluster.node(lease=NEVER)
+    owner, heir = cluster.together({"lease": NEVER, "kind": kind}, {"lease": NEVER})
     start(owner, "work", "tool")
     until(lambda: cluster.notes("effects", "tool"))
     with Tab(owner, "count", "c") as leaving, Tab(heir, "count", "c") as tab:

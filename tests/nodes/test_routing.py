@@ -20,7 +20,7 @@ def pair(request, postgres, tmp_path_factory):
     if request.param == "notifications lost":
         postgres.sql(url, SILENCE.format(database=url.rpartition("/")[2]))
     with Cluster(url, tmp_path_factory.mktemp("nodes")) as cluster:
-        yield cluster, cluster.node(), cluster.node(kind="asgi")
+        yield cluster, *cluster.together({}, {"kind": "asgi"})
 
 
 def test_viewers_on_another_node_get_the_whole_reply_and_its_end(pair):

@@ -1,5 +1,6 @@
 """The store is down, full, ambiguous or broken, and one conversation's trouble stays its own."""
 
+import os
 import subprocess
 import tempfile
 import time
@@ -10,9 +11,22 @@ import pytest
 from perdure.adapters.runtime.committer import FULL_BYTES
 from perdure.core import Conversation
 from perdure.core.events import Learned
-from tests.nodes.cluster import Cluster, hear, metric, pids, say, start, texts, writers
+from tests.nodes.cluster import (
+    SHORT_LEASE,
+    Cluster,
+    frozen,
+    hear,
+    metric,
+    pids,
+    say,
+    start,
+    texts,
+    until_closed,
+    writers,
+)
 from tests.storage.proxy import Proxy
 from tests.support.postgres import Postgres
+from tests.support.programs import missing
 from tests.support.server import until
 from tests.support.tab import Tab
 
@@ -57,7 +71,8 @@ def test_a_postgres_restart_moves_no_conversation_and_costs_no_budget(cluster, p
         tabs[name] = cluster.enter_context(Tab(other, "count", name))
         hear(tabs[name].probe(), owner)
     postgres.restart(mode)
-    time.sleep(1)
+    for node in nodes:
+        until(lambda node=node: "connected again" in node.log)
     for (name, tab), owner in zip(tabs.items(), nodes, strict=True):
         cluster.go(name)
         tab.done()
@@ -67,20 +82,71 @@ def test_a_postgres_restart_moves_no_conversation_and_costs_no_budget(cluster, p
 
 
 def test_while_postgres_is_down_a_stream_pauses_within_a_bound_and_then_goes_on(cluster, postgres):
-    tab = flooded(cluster, node := cluster.node())
+    tab = flooded(cluster, node := cluster.node(lease=60, env={"NODES_STALL": "1"}))
     postgres.stop()
     try:
         assert FULL_BYTES / 2 < until_paused(cluster, tab) * WORD < 3 * FULL_BYTES
+        made = cluster.notes("made")
+        time.sleep(1.2)
+        assert cluster.notes("made") == made, "the watchdog's tick let more in"
         assert node.http.get("/agents/echo/new/get-messages").status_code == 503
     finally:
         postgres.start()
     goes_on(cluster, node, tab)
 
 
+def test_after_a_failover_to_a_lagging_replica_owners_and_followers_load_what_it_has(cluster, postgres):
+    owner, other = cluster.nodes(2)
+    for name in ("read", "write"):
+        say(owner, "echo", name, "a")
+    start(owner, "count")
+    tables = ("conversations", "log")
+    postgres.sql(cluster.url, ";".join(f"CREATE TABLE {name} AS TABLE perdure.{name}" for name in tables))
+    for name in ("read", "write"):
+        say(owner, "echo", name, "lost")
+        assert len(texts(other, "echo", name)) == 4
+    with Tab(other, "count", "c") as tab:
+        tab.probe().until(lambda _: len(tab.text.split()) > 40)
+        with frozen(owner), frozen(other):
+            postgres.restart()
+            rewind = "TRUNCATE perdure.{0}; INSERT INTO perdure.{0} OVERRIDING SYSTEM VALUE TABLE public.{0}"
+            postgres.sql(cluster.url, ";".join(map(rewind.format, tables)))
+        for node in (owner, other):
+            until(lambda node=node: "connected again" in node.log)
+        assert until_closed(tab) == 1012
+    cluster.go()
+    assert cluster.ended("count") == ["completed"]
+    assert writers(texts(other, "count")[1])
+    assert texts(other, "count") == texts(owner, "count")
+    assert texts(owner, "echo", "read") == [*"aA"]
+    assert [say(owner, "echo", "read", text) for text in "bc"] == [*"BC"]
+    assert texts(other, "echo", "read") == [*"aAbBcC"]  # the new log has passed the place where it had stopped
+    assert say(other, "echo", "write", "b") == "B"
+    assert texts(owner, "echo", "write") == [*"aAbB"]
+    assert "conversation failed" not in owner.log + other.log
+
+
+def test_a_node_cut_off_for_longer_than_its_lease_says_so_and_sends_its_viewers_away(cluster, postgres):
+    proxy = Proxy(cluster.url, postgres.port)
+    cluster.callback(proxy.close)
+    node = cluster.node(proxy.url, lease=SHORT_LEASE)
+    assert metric(node, "store_up") == 1
+    with Tab(node, "count", "c") as tab:
+        tab.ask("go")
+        hear(tab, node)
+        proxy.silent = True
+        assert until_closed(tab) == 1012
+    assert metric(node, "store_up") == 0
+    proxy.silent = False
+    until(lambda: metric(node, "store_up") == 1)
+
+
 @pytest.fixture
 def small_disk():
     with tempfile.TemporaryDirectory(prefix="perdure-disk-") as folder:
         if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=96m", "tmpfs", folder], capture_output=True).returncode:
+            if os.geteuid() == 0:
+                missing("a small tmpfs to fill", "allow `mount`, as with CAP_SYS_ADMIN in a container")
             pytest.skip("a full disk is a small tmpfs, and mounting one needs root on Linux")
         try:
             yield folder
@@ -155,7 +221,7 @@ def test_a_refused_write_an_unreadable_row_and_a_slow_hook_harm_no_other_convers
 
 
 def test_a_store_that_refuses_everything_stops_the_node_loudly(cluster, postgres):
-    served, embedded = cluster.node(), cluster.node(kind="asgi")
+    served, embedded = cluster.together({}, {"kind": "asgi"})
     start(served, "count", "a")
     start(embedded, "count", "b")
     postgres.sql(cluster.url, "ALTER TABLE perdure.log RENAME TO gone")

@@ -7,6 +7,7 @@ from msgspec.json import decode
 
 from perdure.core.commands import RunTool
 from perdure.core.log import Append
+from perdure.core.policy import Policy
 from perdure.core.text import Json
 from tests.simulation.scenario import Scenario
 from tests.simulation.tape import Shown, Tape, Violation, record, shown, shown_by
@@ -28,6 +29,16 @@ class StoredTurn:
         self.outcome = ""
         self.cleared = self.expired = False
         self.steps = self.interruptions = 0
+        self.crashes = self.errors = 0
+        """Since its last progress."""
+        self.doomed = False
+        """The world gave it a permanent error, or chose not to resume it."""
+
+    def may_fail(self, policy: Policy) -> bool:
+        budget = policy.budget
+        spent = self.interruptions >= budget.interruptions or self.crashes >= budget.crashes
+        limited = self.steps >= policy.max_steps or len(shown(self.tape)[0]) >= policy.max_reply_chars
+        return self.doomed or spent or self.errors >= budget.errors or limited
 
 
 class Audit:
@@ -49,6 +60,8 @@ class Audit:
         self.approved: set[Key] = set()
         self.starts: dict[Key, int] = {}
         """Starts that are stored and have not been used to run a tool."""
+        self.keys: dict[Key, str] = {}
+        """The idempotency key of each call's first run."""
         self.results: dict[Key, list[str]] = {}
         self.effects: dict[tuple[str, str], str] = {}
         """The idempotency key under which each job of each turn took effect."""
@@ -144,6 +157,9 @@ class Audit:
                 self._current(row)
                 if row["action"] != "step":
                     counts[f"recovery: {row['action']} {row.get('strategy', 'by restart')}"] += 1
+            case "progressed" | "planned":
+                turn = self._current(row)
+                turn.crashes = turn.errors = 0
             case "withdrawn":
                 turn = self._current(row)
                 text, results = shown(turn.tape)
@@ -156,6 +172,8 @@ class Audit:
                 turn = self._current(row)
                 counts[f"interruption: {row['cause']}"] += 1
                 turn.interruptions += row["cause"] in ("crash", "error", "stall")
+                turn.crashes += row["cause"] == "crash"
+                turn.errors += row["cause"] in ("error", "stall")
                 if turn.interruptions > scenario.policy.budget.interruptions:
                     raise Violation(3, f"the turn went on past its budget, to {turn.interruptions} interruptions")
                 if row["cause"] == "crash" and self.handed_over:
@@ -169,6 +187,8 @@ class Audit:
                 start = max(pause or 0 for turn, _, pause in self.runs.values() if turn == self.active)
                 self.runs[row["request"]], self.paused = (self.active, start, None), False
             case "ended":
+                if row["outcome"] == "failed" and not self._current(row).may_fail(scenario.policy):
+                    raise Violation(3, f"a turn was given up within its budget: {row.get('reason')}")
                 self._ended(self._current(row), row)
         while self.active is None and self.queue and self.turns[self.queue[0]].outcome:
             self.transcript += filter(None, [self.turns[self.queue.pop(0)].message])
@@ -222,6 +242,8 @@ class Audit:
             raise Violation(4, f"{key} ran before its start was stored")
         if run.call.approval and key not in self.approved:
             raise Violation(4, f"{key} ran with no approval")
+        if self.keys.setdefault(key, run.idempotency_key) != run.idempotency_key:
+            raise Violation(4, f"{key} ran again under another idempotency key")
         self.starts[key] -= 1
 
     def took_effect(self, job: tuple[str, str], idempotent: bool, idempotency_key: str) -> None:

@@ -292,12 +292,20 @@ class Cluster:
     def fail(self, n: int, kind: str) -> None:
         node = self.nodes[n]
         attempt, node.attempt = node.attempt, None
+        if kind == "permanent":
+            self._doom(n)
         self._handle(n, e.Failed(self.now(n), attempt.id, "the provider failed.", kind))
 
     def choose(self, n: int, persist: bool | None = None, resume: bool = True) -> None:
         node = self.nodes[n]
         question, node.question = node.question, None
+        if not resume:
+            self._doom(n)
         self._handle(n, e.RecoveryChosen(self.now(n), question, persist, resume))
+
+    def _doom(self, n: int) -> None:
+        if self.audit.active and self.audit.writer == n:
+            self.audit.turns[self.audit.active].doomed = True
 
     # Tools
 

@@ -1,11 +1,12 @@
 """Bugs planted by monkeypatch, to show that the checks can fail. Each names the guarantee that must catch it."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 from pytest import MonkeyPatch
 
-from perdure.core import calls, merge, recovery, state
+from perdure.core import calls, ledger, merge, recovery, state
 from perdure.core import commands as c
 from perdure.core import inputs as i
 from perdure.core import records as r
@@ -69,6 +70,27 @@ def no_recovery_at_takeover(patch: MonkeyPatch) -> None:
     patch.setattr(Driver, "take_over", lambda self, cut: cut and setattr(self, "_wait", _Forever()))
 
 
+@breaks(3)
+def handover_costs_budget(patch: MonkeyPatch) -> None:
+    apply = state.State.apply
+
+    def charging(self: state.State, seq: int, record: r.Record, lines: bytes = b"") -> None:
+        apply(self, seq, record, lines)
+        if isinstance(record, r.Interrupted) and record.cause == "handover" and self.active:
+            self.active.spent.interruptions += 1
+            self.active.spent.crashes += 1
+
+    patch.setattr(state.State, "apply", charging)
+
+
+@breaks(3)
+def give_up_at_every_crash(patch: MonkeyPatch) -> None:
+    exhausted = recovery.exhausted
+    patch.setattr(
+        recovery, "exhausted", lambda budget, spent, why: "Gave up." if spent.crashes else exhausted(budget, spent, why)
+    )
+
+
 class _Forever:
     until = float("inf")
 
@@ -102,6 +124,12 @@ def no_refusal_after_an_unknown_outcome(patch: MonkeyPatch) -> None:
         self.barred.clear()
 
     patch.setattr(state.State, "_settle", forgetful)
+
+
+@breaks(4)
+def fresh_idempotency_key(patch: MonkeyPatch) -> None:
+    numbers = itertools.count()
+    patch.setattr(ledger.Entry, "idempotency_key", property(lambda self: f"key-{next(numbers)}"))
 
 
 @breaks(5)

@@ -30,8 +30,11 @@ from perdure.core import events as e
 from perdure.core.codecs.codec import Codec
 from perdure.core.policy import Policy
 from tests.simulation.scenario import Scenario
+from tests.simulation.tape import Violation
 from tests.simulation.world import Step, World
 
+COMPLETE = (["completed"], [])
+"""A crash may come before the message is stored."""
 _PLAIN = {str, bytes, int, float, bool, type(None)}
 
 
@@ -166,6 +169,8 @@ def search(crashes: int, joins: int, limit: int | None = None, codec: str = "ai-
                 _thaw(world, frozen)
             try:
                 world.do(step)
+                if step[0] == "settle" and (ends := [t.outcome for t in world.audit.turns.values()]) not in COMPLETE:
+                    raise Violation(3, f"the turn ended as {ends}")
                 while acks := [other for other in world.due() if other[0] == "ack"]:
                     world.do(acks[0])
             except Exception as error:

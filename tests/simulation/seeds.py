@@ -15,7 +15,8 @@ def simulate(seed: int, trace: Callable[[str], None] | None = None) -> Counter[s
     random = Random(seed)
     world = World(draw(random), trace)
     if trace:
-        trace(str(world.scenario))
+        codec = world.scenario.policy.codec
+        trace(str(world.scenario).replace(repr(codec), repr(codec.name)))
     # Each seed has its own mix, so that some are stormy, some crowded, and some starve one kind of step.
     faults, moves, asks = random.choice((0.03, 0.1, 0.2)), random.choice((0.05, 0.15)), random.choice((0.01, 0.04, 0.1))
     slow = random.choice(("", "", "read", "write", "hear", "work", "work", "ack", "mail", "route"))

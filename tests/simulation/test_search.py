@@ -12,7 +12,16 @@ def test_the_guarantees_hold_in_every_interleaving(crashes, joins, limit):
     assert figures.transitions >= figures.states > 1000
 
 
-@pytest.mark.parametrize("bug", ["send_before_commit", "tool_start_before_commit", "rerun_of_a_cut_call"])
+@pytest.mark.parametrize(
+    "bug",
+    [
+        "send_before_commit",
+        "tool_start_before_commit",
+        "rerun_of_a_cut_call",
+        "fresh_idempotency_key",
+        "give_up_at_every_crash",
+    ],
+)
 def test_the_search_finds_a_planted_bug(bug, monkeypatch):
     guarantee, plant = BUGS[bug]
     plant(monkeypatch)

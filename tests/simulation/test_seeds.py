@@ -41,6 +41,7 @@ def test_a_seed_replays_as_the_same_transcript():
     simulate(7, first.append)
     simulate(7, second.append)
     assert first == second
+    assert not any(" object at 0x" in line for line in first)
     assert any('"is":"ended"' in line for line in first)
 
 

@@ -14,7 +14,7 @@ from tests.storage.writes import A, B, begin, chunks, eventually, write
 
 @contextmanager
 def owner_process(url, lease=3600):
-    """Once sent a line, it adds row 3 to both and prints whether each was accepted."""
+    """Once sent a line, it writes rows 2 and 3 of both and prints whether each was accepted."""
     command = [sys.executable, "-m", "tests.storage.owner", url, str(lease)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, cwd=Path(__file__).parents[2], text=True, **pipes) as process:
@@ -36,7 +36,7 @@ async def main(url, lease):
         await trio.to_thread.run_sync(sys.stdin.readline)
 
         async def add_rows():
-            return [await write(store, key, epoch, chunks(3)) for key, epoch in epochs.items()]
+            return [await write(store, key, epoch, chunks(2, 3)) for key, epoch in epochs.items()]
 
         print(*await eventually(add_rows), flush=True)
 

@@ -35,8 +35,8 @@ async def test_rows_come_back_in_order_past_a_cursor(store):
     assert await store.read({A: 0}) == await store.read({}) == await store.claim({}) == await store.inbox([]) == {}
     assert await store.commit([]) == set()
     epoch = await begin(store)
-    await write(store, A, epoch, chunks(2, 3))
-    await write(store, A, epoch, kept(5))
+    await write(store, A, epoch, chunks(2, 3, 4))
+    await write(store, A, epoch, kept(5), drops=[(4, 5)])
     assert await store.read({A: 0, B: 0}) == {A: kept(1) + chunks(2, 3) + kept(5)}
     assert await log(store, after=2) == chunks(3) + kept(5)
     assert await store.read({A: 5}) == {}
@@ -127,7 +127,7 @@ async def test_mail_and_orphans_are_reported_for_as_long_as_they_last(store):
         news = await hear(store, "mail")
         assert (news.mail, news.orphans) == ({A}, {B, C})
     for key, claim in (await store.claim({A: 0, B: 0, C: 0})).items():
-        await write(store, key, claim.epoch, kept(2), consumed=["id"])
+        await write(store, key, claim.epoch, kept(len(claim.rows) + 1), consumed=["id"])
     with anyio.move_on_after(0.15):
         pytest.fail(f"unexpected {await store.news(['agent'])}")
 

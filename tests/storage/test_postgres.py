@@ -198,7 +198,7 @@ async def test_a_first_copy_that_lands_late_changes_nothing(proxy, marker, rows)
         with pytest.raises(StoreUnavailable):
             await write(store, A, epoch, rows, status=status)
         await write(store, A, epoch, rows, status=status)
-        await write(store, A, epoch, kept(3), drops=[(2, 3)], status="idle")
+        await write(store, A, epoch, ([] if rows else chunks(2)) + kept(3), drops=[(2, 3)], status="idle")
         proxy.deliver()
         assert await log(store) == kept(1, 3)
         assert [summary.status for summary in await store.conversations(None)] == ["idle"]
@@ -279,6 +279,49 @@ async def test_a_node_that_lost_its_connections_comes_back_for_what_is_left(post
         await eventually(both_enrolled)
         assert await other.claim({B: 0}) == {}
         assert await owner.commit([Write(key, epoch, Append(chunks(2))) for key, epoch in epochs.items()]) == {A}
+
+
+async def test_a_write_that_does_not_follow_on_from_the_log_is_stale(url):
+    async with open_store(url) as store:
+        epochs = {key: await begin(store, key) for key in (A, B)}
+        group = [Write(A, epochs[A], Append(chunks(3, 4), status="idle")), Write(B, epochs[B], Append(chunks(2, 3)))]
+        assert await store.commit(group) == {A}
+        assert await store.read({A: 0, B: 0}) == {A: kept(1), B: kept(1) + chunks(2, 3)}
+        await hear(store, "orphans")
+
+
+@pytest.mark.parametrize("fence", [True, False], ids=["as shipped", "with the fence removed"])
+async def test_only_the_fence_in_the_commit_function_stops_a_displaced_owner(postgres, url, fence):
+    async with open_store(url) as owner, open_store(url) as heir:
+        epoch = await begin(owner)
+        if not fence:
+            source = postgres.sql(url, "SELECT pg_get_functiondef('perdure.commit'::regproc)")
+            postgres.sql(url, source.replace("AND c.epoch = w.epoch AND c.owner = node", ""))
+        postgres.sql(url, "UPDATE perdure.conversations SET owner = NULL")
+        await own(heir)
+        assert await write(owner, A, epoch, chunks(2)) is not fence
+        assert await log(heir) == kept(1) + ([] if fence else chunks(2))
+
+
+async def test_an_outage_longer_than_the_lease_whose_links_heal_apart_moves_nothing(postgres, url, proxy):
+    async def until_reachable(store, wanted):
+        with trio.fail_after(PATIENCE):
+            while store.reachable != wanted:
+                await trio.sleep(0.01)
+
+    with closing(Proxy(url, postgres.port)) as late:
+        async with open_store(proxy.url, lease=1.5) as other, open_store(late.url, lease=1.5) as owner:
+            await begin(owner)
+            proxy.silent = late.silent = True
+            for store in (other, owner):
+                await until_reachable(store, False)
+            await trio.sleep(0.1)
+            proxy.silent = False
+            await until_reachable(other, True)
+            await trio.sleep(0.2)
+            assert await other.claim({A: 0}) == {}
+            await hear(other, "orphans")  # the grace is one lease
+            late.silent = False
 
 
 async def test_nodes_that_start_together_migrate_once(postgres, url):
