@@ -168,6 +168,8 @@ class TurnResult:
     turn: str
     outcome: Outcome
     error: str | None
+    finish_reason: str | None
+    """Why the model ended a completed turn. "length" and "content-filter" mean that the reply is cut short."""
     message: Json | None
     calls: list[CallRecord]
     usage: dict[str, int]
@@ -208,6 +210,7 @@ def turn_result(agent: str, conversation: str, turn: state.Turn, message: Json |
         turn=turn.id,
         outcome=ending.outcome,
         error=ending.reason if ending.outcome == "failed" else None,
+        finish_reason=(ending.reason or "stop") if ending.outcome == "completed" else None,
         message=message,
         calls=call_records(turn),
         usage=dict(turn.usage),

@@ -3,7 +3,8 @@
 import inspect
 import re
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, get_args, get_type_hints, overload
 
 import msgspec
@@ -63,7 +64,9 @@ class Tool:
     ) -> None:
         self.function = function
         self.name = name or getattr(function, "__name__", "")
-        self.description = description or inspect.getdoc(function) or ""
+        self.description = (
+            description or inspect.getdoc(function.func if isinstance(function, partial) else function) or ""
+        )
         self.idempotent = idempotent
         self.timeout = timeout
         self.needs_approval = needs_approval
@@ -71,6 +74,16 @@ class Tool:
         self.client = client
         if not _NAME.fullmatch(self.name):
             raise ValueError(f"A tool's name is 1 to 64 letters, digits, _ or -, not {self.name!r}. Pass name=.")
+        for term, value in (("idempotent", idempotent), ("client", client)):
+            if not isinstance(value, bool):
+                raise TypeError(f"{term}= takes True or False, not {value!r}.")
+        if not (isinstance(needs_approval, bool) or callable(needs_approval)):
+            raise TypeError(f"needs_approval= takes True, False or a function, not {needs_approval!r}.")
+        if client and needs_approval:
+            raise ValueError(
+                f"The tool {self.name!r} cannot have both client= and needs_approval=: a client runs a call as soon "
+                "as it sees it. Ask the user in the client's own handler."
+            )
         check_function("reconcile", reconcile)
         if timeout is not None:
             check_seconds("timeout", timeout)
@@ -113,15 +126,17 @@ class Tool:
 
         from pydantic import ConfigDict, Field, create_model  # not at import: start-up time is recovery time
 
-        hints = get_type_hints(self.function, include_extras=True)
+        parameters = {name: p for name, p in _open_parameters(self.function).items() if not _is_context(p)}
+        # Only the model's parameters are resolved: any other hint may name a type that is imported for checkers alone.
+        written = {name: p.annotation for name, p in parameters.items() if p.annotation is not p.empty}
+        hints = get_type_hints(SimpleNamespace(__annotations__=written), _globals(self.function), include_extras=True)
         # Aliases let a parameter have a name that pydantic keeps for itself, such as `schema` or `_id`.
         fields: dict[str, Any] = {
             f"field_{index}": (
                 Annotated[hints.get(name, Any), Field(alias=name)],
                 ... if parameter.default is parameter.empty else parameter.default,
             )
-            for index, (name, parameter) in enumerate(inspect.signature(self.function).parameters.items())
-            if not _is_context(parameter)
+            for index, (name, parameter) in enumerate(parameters.items())
         }
         return create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
 
@@ -157,11 +172,27 @@ def json_object(arguments: str) -> dict[str, Any]:
 
 
 def bind(function: Callable[..., Any], arguments: Mapping[str, Any], context: ToolContext) -> dict[str, Any]:
-    """Those of a call's arguments that `function` names, and the context if it asks for one."""
-    parameters = inspect.signature(function).parameters
+    """Those of a call's arguments that `function` names, and the context if it asks for one, by type or name."""
+    parameters = _open_parameters(function)
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     given = {name: value for name, value in arguments.items() if takes_all or name in parameters}
+    if "context" in parameters:  # a lambda has no hints. An argument of that name comes first.
+        given.setdefault("context", context)
     return given | {name: context for name, parameter in parameters.items() if _is_context(parameter)}
+
+
+def _open_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """What a `functools.partial` has bound is neither shown to the model nor its to change."""
+    bound = function.keywords if isinstance(function, partial) else {}
+    return {name: p for name, p in inspect.signature(function).parameters.items() if name not in bound}
+
+
+def _globals(function: Callable[..., Any]) -> dict[str, Any]:
+    """Where the names in a function's hints are looked up."""
+    function = inspect.unwrap(function)
+    if isinstance(function, partial):
+        return _globals(function.func)
+    return getattr(function if inspect.isroutine(function) else type(function).__call__, "__globals__", {})
 
 
 def _is_context(parameter: inspect.Parameter) -> bool:

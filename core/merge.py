@@ -3,6 +3,7 @@
 A seam holds output back only while it could still be an echo or a fresh start, so a good join shows at once.
 """
 
+import re
 from collections.abc import Iterator
 from typing import Literal, TypeAlias
 
@@ -19,7 +20,13 @@ AMBIGUOUS_CHARS = 4
 """A prefix this short cannot be told from its own continuation."""
 
 _TAGS = ("<cut>", "</cut>")
-_LEADS_ON = ",:;(，：；、（"
+_ASIDES = (*_TAGS, "I apologi", "I'm sorry", "Sorry,", "Sorry for", "Apologies", "My apologies")
+_AFTER_A_QUOTE = ("is where I", "is where it", "was where I", "was where it")
+_COURTESIES = ("Sure!", "Sure,", "Certainly!", "Certainly,", "Of course!", "当然！")
+_QUOTES = "\"'”’`"
+_LAST_WORD = re.compile(r"\s*\S{1,12}$")
+_NUMBERING = re.compile(r"\.[\s\d.]*")
+_LEADS_ON = ",:(，：、（"
 _SENTENCE_ENDS = ".!?:。！？："
 
 
@@ -59,12 +66,25 @@ def anchor_of(prefix: str) -> str:
 
 
 def anchor_note(anchor: str) -> str:
-    """The temporary user message that asks for a continuation. It is never stored or shown."""
+    """The temporary user message that asks for a continuation. It is never stored or shown.
+
+    It leaves out the anchor's last word. A model that merely quotes the note then fails to give the anchor. One that
+    gives it is reading its own message, so what comes next, even a lone full stop, can be taken as the text going on.
+    """
+    lead = _LAST_WORD.sub("", anchor)
+    if anchor.rfind(lead) != 0:  # nothing is left, or it would point at a later place
+        lead = anchor
     return (
-        "Your last message was cut off. Write the rest of it. Begin by repeating, character for character, the text "
-        "between the tags below, which is where it stopped, and carry straight on from there. Do not write the tags, "
-        f"start over, apologise or comment.\n{anchor.join(_TAGS)}"
+        "Your last message was cut off. Write the rest of it. Begin by repeating its end, character for character, "
+        "from the last place where it has the text between the tags below up to where it stopped, and carry straight "
+        f"on from there. Do not write the tags, start over, apologise or comment.\n{lead.join(_TAGS)}"
     )
+
+
+def _begins(text: str, signs: tuple[str, ...], ended: bool) -> Misfit | Undecided | None:
+    if text.startswith(signs):
+        return Misfit()
+    return Undecided() if not ended and any(sign.startswith(text) for sign in signs) else None
 
 
 def _opening(text: str, size: int) -> str:
@@ -121,29 +141,39 @@ class Seam:
         if not words:
             if not ended:
                 return Undecided()
-            # A model that only parrots the anchor of an unfinished sentence has not finished it.
-            return Misfit() if self.anchor and (last.isalnum() or last in _LEADS_ON) else Joined(self._past_gap(rest))
-        glued = words == rest and (self._trimmed or not self._gap) and (self._gap or not self.anchor)
-        if glued and words[0].isupper() and (last.islower() or last in ",.!?:;"):
-            return Misfit()
-        return self._only_quotes(rest, ended) or self._fresh_start(words, ended) or Joined(self._past_gap(rest))
+            # A model that only parrots the anchor of an unfinished line has not finished it.
+            unfinished = (last.isalnum() or last in _LEADS_ON) and "\n" not in self._gap + rest
+            return Misfit() if self.anchor and unfinished else Joined(self._past_gap(rest))
+        signs = [self._breaks_in(rest, ended), self._comments(rest, ended), self._fresh_start(words, ended)]
+        return Misfit() if Misfit() in signs else Undecided() if any(signs) else Joined(self._past_gap(rest))
 
-    def _only_quotes(self, rest: str, ended: bool) -> Misfit | Undecided | None:
-        """Whether the model closed the anchor off as a quotation, with a tag, a full stop or a break, or may yet."""
+    def _breaks_in(self, rest: str, ended: bool) -> Misfit | Undecided | None:
+        """Whether a new sentence begins where the prefix leaves no room for one."""
+        body, gap, words, last = self._body, self._gap, rest.lstrip(), self._body[-1]
+        if not words[0].isupper():
+            return None
+        if gap == " " and rest[0] == "\n" and (last.isalnum() or last == ","):
+            return Misfit()  # the space was leading to another word
+        if words != rest or (not self._trimmed if gap else self.anchor):
+            return None
+        if last.islower() or last in ",.!?:;" or (body.endswith("**") and body.count("**") % 2 == 0):
+            return Misfit()
+        if not last.isalnum():
+            return None
+        # After a capital or a digit, more capitals are the same word going on.
+        return Misfit() if words[1:2].islower() else Undecided() if len(words) == 1 and not ended else None
+
+    def _comments(self, rest: str, ended: bool) -> Misfit | Undecided | None:
+        """Whether the model talks about the cut, greets the question or says the anchor twice, or may yet."""
+        words = rest.lstrip()
         if not self.anchor:
-            return None
-        words, last = rest.lstrip(), self._body[-1]
-        broke_off = (last.islower() or last == ",") and not self._gap and rest[0] == "\n" and words[0].isupper()
-        if broke_off or words.startswith(_TAGS):
-            return Misfit()
-        if words.rstrip() == "." or any(tag.startswith(words) for tag in _TAGS):
-            return Misfit() if ended else Undecided()
-        if rest[0] != ".":
-            return None
-        tail = self._body[-ECHO_CHARS:]
-        if tail in rest[:WINDOW_CHARS] and self._body.count(tail) == 1:  # it goes round again
-            return Misfit()
-        return None if ended or len(rest) >= WINDOW_CHARS else Undecided()
+            return _begins(words, _ASIDES + _COURTESIES, ended)
+        if rest[0] in _QUOTES:
+            return _begins(rest[1:].lstrip(), _AFTER_A_QUOTE, ended)
+        if stop := _NUMBERING.match(rest):
+            again = (self.anchor,) if len(self.anchor) >= ECHO_CHARS else ()
+            return _begins(rest[stop.end() :], _ASIDES + again, ended)
+        return _begins(words, _ASIDES, ended)
 
     def _fresh_start(self, words: str, ended: bool) -> Misfit | Undecided | None:
         """Whether `words` open the answer again, at once or behind a courtesy, or may yet turn out to."""

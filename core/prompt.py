@@ -4,22 +4,24 @@ Histories can be imported, so nothing here assumes that we wrote them. A part th
 input, which is never changed.
 """
 
+import re
 from collections.abc import Iterable
 
 import msgspec
 
-from perdure.core.codecs.draft import is_settled
+from perdure.core.codecs.draft import is_settled, tool_name
 from perdure.core.text import Json, loads
 
 _NEVER_RAN = {
     "input-streaming": "This call was cut off before its arguments were complete. It did not run.",
     "approval-requested": "This call needed an approval that was never given. It did not run.",
 }
+_NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
 _UNKNOWN = "This call was interrupted and no result was recorded. It may or may not have taken effect."
 
 
 def repair(messages: Iterable[Json]) -> list[Json]:
-    """AI SDK UI messages in which every call has a unique id, an object for input and one final result.
+    """AI SDK UI messages in which every call has a unique id, a valid name, an object for input and one result.
 
     Cut reasoning and empty text are dropped, and so is a message that is left with nothing to say to a model.
     """
@@ -45,7 +47,7 @@ def repair(messages: Iterable[Json]) -> list[Json]:
                 if not is_call(part):
                     parts.append(part)
                 elif role == "assistant":
-                    parts.append(_answered(part, ids.claim(part.get("toolCallId"))))
+                    parts.append(_answered(_named(part), ids.claim(part.get("toolCallId"))))
         if any(map(_has_content, parts)):
             repaired.append(message if parts == stored else {**message, "parts": parts})
     return repaired
@@ -103,6 +105,13 @@ def _has_content(part: Json) -> bool:
     if kind == "text":
         return bool(part["text"]) and not part["text"].isspace()
     return kind == "file" or is_call(part)
+
+
+def _named(part: Json) -> Json:
+    """A model can make up a name that its own provider refuses to be sent back."""
+    name = tool_name(part)
+    valid = _NOT_IN_A_NAME.sub("_", name)[:64] or "unnamed"
+    return part if valid == name else {**part, "type": "dynamic-tool", "toolName": valid}
 
 
 def _answered(part: Json, id: str) -> Json:

@@ -71,7 +71,10 @@ class Scribe:
         planned = []
         for call, terms in calls:
             id, name, arguments = self._calls[call.index].id, mend(call.name), mend(call.arguments)
-            chunks += self._codec.call_end(id, name, parsed(arguments), call.data)
+            if terms.invalid:
+                chunks += self._codec.call_rejected(id, name, parsed(arguments), terms.invalid, call.data)
+            else:
+                chunks += self._codec.call_end(id, name, parsed(arguments), call.data)
             approval = f"approve-{id}" if terms.approval else ""
             planned.append(msgspec.structs.replace(terms, id=id, name=name, arguments=arguments, approval=approval))
         return chunks, planned

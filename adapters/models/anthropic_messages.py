@@ -18,7 +18,7 @@ from perdure.adapters.models.body import (
     with_settings,
 )
 from perdure.adapters.models.calls import PendingCall, PendingCalls, count
-from perdure.adapters.models.endpoint import ANTHROPIC, Endpoint, OnEndpoint, prefill_refusal
+from perdure.adapters.models.endpoint import ANTHROPIC, Endpoint, OnEndpoint, continuation_refusal
 from perdure.adapters.models.failures import from_event
 from perdure.adapters.models.model import ModelError, ModelRequest, checked_strategy
 from perdure.adapters.models.sse import Decoder
@@ -80,7 +80,7 @@ class Anthropic(OnEndpoint):
         }
         tools = [{"name": t.name, "description": t.description, "input_schema": t.parameters} for t in request.tools]
         body = with_settings(body, tools, self._settings)
-        return self._endpoint.stream("/v1/messages", body, _Reader(), prefill_refusal(request))
+        return self._endpoint.stream("/v1/messages", body, _Reader(), continuation_refusal(request))
 
 
 def _messages(history: Iterable[Json]) -> list[Json]:

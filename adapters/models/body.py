@@ -38,7 +38,8 @@ def with_settings(body: Json, tools: list[Json], settings: Json) -> Json:
 
 def provider_data(part: Json, provider: str) -> Json:
     """What `provider` attached to a part. Other providers' data means nothing to it."""
-    metadata = part.get("callProviderMetadata") or part.get("providerMetadata")
+    # AI SDK files a rejected call's data under its result.
+    metadata = part.get("callProviderMetadata") or part.get("providerMetadata") or part.get("resultProviderMetadata")
     data = metadata.get(provider) if isinstance(metadata, dict) else None
     return data if isinstance(data, dict) else {}
 

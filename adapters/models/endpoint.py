@@ -143,8 +143,8 @@ class OnEndpoint:
         await self._endpoint.clients.aclose()
 
 
-def prefill_refusal(request: ModelRequest) -> Refusal | None:
-    return (lambda error: error.status in (400, 422)) if request.continuation == "prefill" else None
+def continuation_refusal(request: ModelRequest) -> Refusal | None:
+    return (lambda error: error.status in (400, 422)) if request.continuation in ("prefill", "anchor") else None
 
 
 async def _trailer(chunks: AsyncIterator[bytes]) -> bytes | None:

@@ -15,7 +15,7 @@ from perdure.adapters.models.body import (
     with_settings,
 )
 from perdure.adapters.models.calls import PendingCall, PendingCalls, count
-from perdure.adapters.models.endpoint import OPENAI, Endpoint, OnEndpoint, prefill_refusal
+from perdure.adapters.models.endpoint import OPENAI, Endpoint, OnEndpoint, continuation_refusal
 from perdure.adapters.models.failures import from_event
 from perdure.adapters.models.model import ModelError, ModelRequest, checked_strategy
 from perdure.adapters.models.sse import Decoder
@@ -79,7 +79,7 @@ class OpenAIChat(OnEndpoint):
         functions = [{"name": t.name, "description": t.description, "parameters": t.parameters} for t in request.tools]
         body = {"model": self.model, "messages": messages, "stream": True, "stream_options": {"include_usage": True}}
         body = with_settings(body, [{"type": "function", "function": function} for function in functions], settings)
-        return self._endpoint.stream("/chat/completions", body, _Reader(), prefill_refusal(request))
+        return self._endpoint.stream("/chat/completions", body, _Reader(), continuation_refusal(request))
 
 
 def _messages(request: ModelRequest) -> Iterator[Json]:
@@ -181,6 +181,8 @@ class _Reader:
         self._calls = PendingCalls()
         self._by_id: dict[tuple[int | None, str], PendingCall] = {}
         self._latest: dict[int | None, PendingCall] = {}
+        self._named_again: set[int] = set()
+        """Calls whose last delta had a name and no arguments. Only more arguments show that it began another."""
 
     def read(self, data: bytes) -> Iterable[ModelEvent]:
         if data == b"[DONE]":
@@ -244,8 +246,13 @@ class _Reader:
         id, name = piece.id or "", function.name or ""
         arguments = "" if function.arguments is None else as_text(function.arguments)
         call = self._by_id.get((piece.index, id)) or self._latest.get(piece.index)
+        if call and call.index in self._named_again:
+            self._named_again.remove(call.index)
+            name = name or call.name
         if call is None or _begins_another(call, id, name, arguments):
             call = self._calls.open(id, name)
+        elif name and not arguments.strip():
+            self._named_again.add(call.index)
         call.id, call.name = call.id or id, call.name or name
         self._latest[piece.index] = self._latest[None] = call
         if id:
@@ -262,7 +269,7 @@ def _begins_another(call: PendingCall, id: str, name: str, arguments: str) -> bo
         return True
     if not (name and call.name and call.pieces and call.pieces[-1].rstrip().endswith("}")):
         return False
-    if not arguments.strip() and id == call.id != "":
+    if not arguments.strip():
         return False
     try:
         loads("".join(call.pieces))

@@ -17,7 +17,7 @@ from perdure.adapters.models.body import (
     with_settings,
 )
 from perdure.adapters.models.calls import PendingCall, PendingCalls, count
-from perdure.adapters.models.endpoint import OPENAI, Endpoint, OnEndpoint
+from perdure.adapters.models.endpoint import OPENAI, Endpoint, OnEndpoint, continuation_refusal
 from perdure.adapters.models.failures import ProviderError, from_event
 from perdure.adapters.models.model import ContinuationRefused, ModelError, ModelRequest, checked_strategy
 from perdure.adapters.models.sse import Decoder
@@ -110,7 +110,8 @@ class OpenAIResponses(OnEndpoint):
             for t in request.tools
         ]
         reader = _Checkpoints({}) if self._background else _Reader()
-        return self._endpoint.stream("/responses", with_settings(body, tools, self._settings), reader, None)
+        body = with_settings(body, tools, self._settings)
+        return self._endpoint.stream("/responses", body, reader, continuation_refusal(request))
 
     async def cancel(self, cursor: Json) -> None:
         """End the background response of a checkpoint. One that has already ended or expired is no error."""
@@ -170,7 +171,7 @@ def _step(parts: list[Json]) -> list[Json]:
     """The provider accepts a reasoning item only with the item that followed it, by id, and that item only with it."""
     items: list[Json] = []
     results = []
-    reasoned, next_message = False, None
+    reasoned, next_message = [], None
     for part in parts:
         if part["type"] == "text":
             if isinstance(next_message, dict):
@@ -185,7 +186,8 @@ def _step(parts: list[Json]) -> list[Json]:
             # A bare id is no use: the provider does not keep the items of a response that was cut.
             if isinstance(item := data.get("item"), dict) and (item.get("encrypted_content") or item.get("content")):
                 items.append(item)
-                reasoned, next_message = True, data.get("message")
+                reasoned.append(item.get("id"))
+                next_message = data.get("message")
         elif is_our_call(part):
             id = part["toolCallId"]
             call = {
@@ -194,7 +196,9 @@ def _step(parts: list[Json]) -> list[Json]:
                 "name": tool_name(part),
                 "arguments": as_text(part["input"]),
             }
-            items.append({**call, "id": data["itemId"]} if reasoned and data.get("itemId") else call)
+            # After a join the step has the cut response's reasoning, and the calls of the response that went on.
+            paired = data.get("itemId") and data.get("reasoningId") in reasoned
+            items.append({**call, "id": data["itemId"]} if paired else call)
             results.append({"type": "function_call_output", "call_id": id, "output": result_text(part)})
         elif data.get("outputIsItem") and isinstance(part.get("output"), dict):
             items.append(part["output"])
@@ -234,6 +238,7 @@ class _Reader:
         self._call_at: dict[int, PendingCall] = {}
         self._reasoning: Json | None = None
         """A finished reasoning item, held until the next item's id is known."""
+        self._reasoning_id = ""
 
     def read(self, data: bytes) -> Iterable[ModelEvent]:
         return () if data == b"[DONE]" else self._translate(_decode(data))
@@ -277,7 +282,8 @@ class _Reader:
         events = self._end_reasoning(item)
         if item.get("type") == "function_call":
             call = self._call_at[index] = self._calls.open(str(item.get("call_id") or ""), str(item.get("name") or ""))
-            call.data = {_PROVIDER: {"itemId": item["id"]}} if item.get("id") else None
+            if item.get("id") and self._reasoning_id:
+                call.data = {_PROVIDER: {"itemId": item["id"], "reasoningId": self._reasoning_id}}
             events.append(call.add(""))
         return events
 
@@ -285,7 +291,7 @@ class _Reader:
         kind = str(item.get("type"))
         events = self._end_reasoning(item)
         if kind == "reasoning":
-            self._reasoning = item
+            self._reasoning, self._reasoning_id = item, str(item.get("id") or "")
         elif kind == "function_call":
             if index not in self._call_at:
                 events += self._begin(index, item)
@@ -320,6 +326,7 @@ class _Checkpoints(_Reader):
         self._response: str = cursor.get("response", "")
         self._after: int = cursor.get("after", -1)
         self._shown: int = cursor.get("shown", -1)
+        self._reasoning_id = self._reasoning_before = cursor.get("reasoning", "")
 
     def _translate(self, event: _Event) -> list[ModelEvent]:
         events = super()._translate(event)
@@ -336,5 +343,8 @@ class _Checkpoints(_Reader):
             return inputs
         self._shown = event.sequence_number
         if not (self._calls.all or self.whole or self._reasoning):
-            self._after = self._shown
-        return [Checkpoint({"response": self._response, "after": self._after, "shown": self._shown}, events), *inputs]
+            self._after, self._reasoning_before = self._shown, self._reasoning_id
+        cursor = {"response": self._response, "after": self._after, "shown": self._shown}
+        if self._reasoning_before:
+            cursor["reasoning"] = self._reasoning_before
+        return [Checkpoint(cursor, events), *inputs]

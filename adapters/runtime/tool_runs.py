@@ -4,7 +4,7 @@ import contextvars
 import inspect
 import itertools
 from collections.abc import Callable, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +31,8 @@ NEEDS_ASYNCIO = (
     "{what} needs asyncio, and `perdure serve` runs on trio. "
     "Serve the agent with the ASGI app, perdure.adapters.App, under uvicorn."
 )
+CLEAN_UP_SECONDS = 0.25
+"""How long an async tool has to wind up after its timeout, before the turn goes on without it."""
 _ASYNCIO_SIGNS = ("no running event loop", "no current event loop", "trio.run received unrecognized yield")
 
 _tickets = itertools.count(1)
@@ -51,7 +53,7 @@ def is_fault(error: BaseException) -> bool:
 
         task = asyncio.current_task()
         return task is not None and not task.cancelling()
-    return isinstance(error, Exception | SystemExit)
+    return not isinstance(error, (anyio.get_cancelled_exc_class(), KeyboardInterrupt, GeneratorExit))
 
 
 def needs_asyncio(error: BaseException) -> bool:
@@ -64,10 +66,15 @@ def as_json(value: object) -> Any:
     """A tool has had its effect by now, so an output that is not JSON must not turn it into a failure."""
     from pydantic_core import to_jsonable_python
 
-    try:
+    with suppress(Exception):
         return loads(dumps(to_jsonable_python(value, fallback=str, bytes_mode="base64", inf_nan_mode="null")))
-    except (ValueError, msgspec.DecodeError):
+    with suppress(Exception):
         return mend(repr(value))
+    return f"The call succeeded, but its output, of type {type(value).__name__}, cannot be shown."
+
+
+class _RaisedInThread(Exception):
+    """Carries whatever a thread raised, as its cause, so that the loop cannot take it for a cancellation of its own."""
 
 
 @define
@@ -173,52 +180,77 @@ class ToolRuns:
                 output = await self._invoke(command, invoke, tool.timeout)
                 return Report("missing") if command.reconcile and output is None else Report("ok", as_json(output))
             return Report("timeout")
+        except _RaisedInThread as raised:
+            return self._failure(command, root_of(raised.__cause__ or raised))
         except BaseException as error:
             if not is_fault(error):
                 raise
             return self._failure(command, root_of(error))
 
     async def _invoke(self, command: c.RunTool, invoke: "partial[Any]", timeout: float | None) -> Any:
-        room = self._room
         in_place = inspect.iscoroutinefunction(invoke) or inspect.isasyncgenfunction(invoke.func)
-        result = invoke() if in_place else await self._in_thread(command.key, invoke, timeout)
+        done = anyio.Event()
+        if timeout is not None:
+            deadline = anyio.current_time() + timeout + (CLEAN_UP_SECONDS if in_place else 0)
+            self._room.node.spawn("tool timeout", self._report_overrun, command.key, deadline, done)
+        try:
+            return await self._awaited(command.key, invoke() if in_place else await self._in_thread(invoke))
+        except BaseException as error:
+            if is_fault(error) and not isinstance(error, _RaisedInThread):
+                # A clean-up that fails after a timeout or a stop says nothing about whether the effect happened.
+                await anyio.lowlevel.checkpoint_if_cancelled()
+            raise
+        finally:
+            done.set()
+
+    async def _report_overrun(self, key: CallKey, deadline: float, done: anyio.Event) -> None:
+        """Work that cannot be cancelled outlasts its timeout. The turn goes on, and its result is reported late."""
+        with anyio.CancelScope(deadline=deadline):
+            await done.wait()
+        if not done.is_set():
+            self._room.handle(e.ToolEnded(self._room.node.now(), key, Report("timeout"), final=False))
+
+    async def _awaited(self, key: CallKey, result: Any) -> Any:
         if inspect.isawaitable(result):
             return await result
         if not inspect.isasyncgen(result):
             return result
-        output = None
+        room, output = self._room, None
         async with aclosing(result):
             async for output in result:
-                room.handle(e.ToolYielded(room.node.now(), command.key, as_json(output)))
+                room.handle(e.ToolYielded(room.node.now(), key, as_json(output)))
                 await room.settled()
         return output
 
-    async def _in_thread(self, key: CallKey, invoke: Callable[[], Any], timeout: float | None) -> Any:
-        """A thread cannot be cancelled, so this outlasts a stop or a timeout, and its result is reported late."""
-        room, node, done = self._room, self._room.node, anyio.Event()
+    async def _in_thread(self, invoke: Callable[[], Any]) -> Any:
+        """A stop or a timeout ends the wait for a thread, but not a thread that has begun."""
+        node, done = self._room.node, anyio.Event()
         outcome: list[Any] = []
+
+        def caught() -> list[Any]:
+            try:
+                return [invoke(), None]
+            except BaseException as error:
+                return [None, error]
 
         async def thread() -> None:  # a task of the node's, so that only a shutdown abandons it
             try:
-                outcome.extend(
-                    [await anyio.to_thread.run_sync(invoke, abandon_on_cancel=True, limiter=node.threads), None]
-                )
-            except (Exception, SystemExit) as error:
+                own = anyio.CapacityLimiter(1)  # it has its place under `node.threads` already
+                outcome.extend(await anyio.to_thread.run_sync(caught, abandon_on_cancel=True, limiter=own))
+            except RuntimeError as error:  # the system has no thread to give
                 outcome.extend([None, error])
             finally:
                 done.set()
 
-        node.spawn("tool thread", thread)
-        with anyio.move_on_after(timeout, shield=True):
-            await done.wait()
-        if not done.is_set():
-            room.handle(e.ToolEnded(node.now(), key, Report("timeout"), final=False))
+        async with node.threads:
+            await anyio.lowlevel.checkpoint_if_cancelled()
+            node.spawn("tool thread", thread)
             with anyio.CancelScope(shield=True):
                 await done.wait()
         if not outcome:
             await anyio.sleep_forever()  # the node is shutting down, and cancels this
-        if outcome[1]:
-            raise outcome[1]
+        if outcome[1] is not None:
+            raise _RaisedInThread from outcome[1]
         return outcome[0]
 
     def _failure(self, command: c.RunTool, error: BaseException) -> Report:

@@ -122,6 +122,9 @@ class AISDKCodec(Codec):
         extra = given(providerMetadata=data or None, providerExecuted=provider_executed or None)
         return [{"type": "tool-input-available", "toolCallId": id, "toolName": name, "input": input, **extra}]
 
+    def call_rejected(self, id: str, name: str, input: Any, error: str, data: Json | None = None) -> list[Chunk]:
+        return [{**self.call_end(id, name, input, data)[0], "type": "tool-input-error", "errorText": error}]
+
     def approval_request(self, id: str, approval: str) -> list[Chunk]:
         return [{"type": "tool-approval-request", "approvalId": approval, "toolCallId": id}]
 

@@ -174,6 +174,11 @@ class Codec(ABC):
         """Close an open tool lane whose deltas gave all of the arguments. `input` is their value, or their raw text
         if they do not parse. `data` becomes the part's `callProviderMetadata`."""
 
+    def call_rejected(self, id: str, name: str, input: Any, error: str, data: Json | None = None) -> list[Chunk]:
+        """`call_end` for a call that no client may run. Its `output_error` follows before the run ends, which is
+        enough unless clients run a call as soon as it is whole."""
+        return self.call_end(id, name, input, data)
+
     @abstractmethod
     def approval_request(self, id: str, approval: str) -> list[Chunk]: ...
 

@@ -9,7 +9,7 @@ import pytest
 from perdure.adapters import Agent, Budget, Recovery, Runtime, TurnFailed, tool
 from perdure.adapters.models import Call, Cut, Pause, Reasoning
 from tests.adapters.scenes import QUICK, chatting, doomed, eventually, results, scripted, shown, store_in
-from tests.core.test_merge import TEXTS, cuts
+from tests.core.test_merge import TEXTS
 from tests.support.providers import KEY, Drop, Fail, FakeAnthropic, FakeChat, FakeResponses, Status
 
 FAKES = [FakeChat, FakeResponses, FakeAnthropic]
@@ -52,13 +52,32 @@ async def test_a_prefill_is_trimmed_and_falls_back_if_it_is_refused_or_ignored(F
 
 
 @pytest.mark.parametrize("Fake", FAKES)
+async def test_an_anchor_request_that_the_provider_rejects_falls_back_to_a_new_answer(Fake):
+    with Fake(["The cat sat ", Drop()], Status(400), "A new answer.") as fake:
+        assert (await talking_to(fake).generate("Go")).text == "A new answer."
+
+
+@pytest.mark.parametrize("cut", [False, True])
+async def test_a_calls_item_id_goes_back_only_with_the_reasoning_that_led_to_it(cut):
+    @tool
+    def look():
+        return "seen"
+
+    first = [[Reasoning("First"), "I will now", Drop()]] if cut else []
+    with FakeResponses(*first, [Reasoning("Second"), "I will now look.", Call("look")], "Done.") as fake:
+        await talking_to(fake, tools=[look]).generate("Go")
+    [call] = [item for item in fake.requests[-1].body["input"] if item.get("type") == "function_call"]
+    assert (len(fake.requests), "id" in call) == (2 + cut, not cut)
+
+
+@pytest.mark.parametrize("Fake", FAKES)
 async def test_the_default_asks_with_a_note_that_is_never_stored(Fake):
     with Fake(["The cat sat ", Drop()], "The cat sat down.", prefill="refuse") as fake:
         async with chatting(talking_to(fake)) as chat:
             assert (await chat.result(await chat.send("Go"))).text == "The cat sat down."
             assert len(await chat.messages()) == 2
     assert fake.requests[1].turns[-1][0] == "user"
-    assert fake.requests[1].turns[-1][1].endswith("<cut>The cat sat</cut>")
+    assert fake.requests[1].turns[-1][1].endswith("<cut>The cat</cut>")
 
 
 @pytest.mark.parametrize("Fake", FAKES)
@@ -137,8 +156,8 @@ async def test_a_scripted_model_that_follows_the_note_is_joined_at_every_cut(kin
 
     agent = scripted(script, continuation="anchor")
     async with Runtime(agent, "sqlite://") as runtime:
-        chats = [runtime.chat(agent, str(cut)) for cut in cuts(text)]
-        for cut, chat in zip(cuts(text), chats, strict=True):
+        chats = [runtime.chat(agent, str(cut + 1)) for cut in range(len(text))]
+        for cut, chat in enumerate(chats, 1):
             await chat.send(str(cut))
         assert {(await chat.result()).text for chat in chats} == {text}
     assert (requests.count("anchor"), len(requests)) == (len(chats), 2 * len(chats))

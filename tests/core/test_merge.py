@@ -1,6 +1,6 @@
 import pytest
 
-from perdure.core.merge import Joined, Misfit, Seam, Undecided, anchor_of
+from perdure.core.merge import Joined, Misfit, Seam, Undecided, anchor_note, anchor_of
 
 PREFIX = "Photosynthesis is a vital process that occurs in the leaves of"
 ANCHOR = anchor_of(PREFIX)
@@ -11,12 +11,12 @@ TEXTS = {
     "box.getArea())\n```\n\nOr, shorter:\n\n```python\ndef area(box): return box.w * box.h\n```",
     "table": "| Name | Size |\n|------|------|\n| Mars | 6779 |\n| Mars | 6779 |\n| Earth | 12742 |\n| | |\n",
     "chinese": "光合作用是植物利用光能的过程。光合作用发生在叶绿体中，它把水和二氧化碳变成糖，并且放出氧气。",
+    "markdown": "## Getting started\nInstall it first.\n\n## Next steps\nRun it and open the page\n\nThat is all.",
+    "letter": "Dear Ada,\n\nThank you for the notes on the engine.\n\nBest regards,\nCharles\n",
+    "dockerfile": "FROM python:3.12-slim\nWORKDIR /app\nCOPY requirements.txt /app\nRUN pip install flask\nEXPOSE 80\n",
+    "sql": "SELECT name, total\nFROM orders\nWHERE paid\nORDER BY total;",
+    "chained": "def f(self):\n    self.session.query.filter(a)\n    self.session.query.filter(b)\n    return x\n",
 }
-
-
-def cuts(text):
-    """Every place but just before a last full stop, where going on cannot be told from giving up."""
-    return [cut for cut in range(1, len(text) + 1) if text[cut:] != "."]
 
 
 def judged(strategy, prefix, said, size):
@@ -43,6 +43,7 @@ def judged(strategy, prefix, said, size):
         pytest.param("prefill", "All done.", "", "", id="already whole"),
         pytest.param("prefill", "All done.", "All done.", "", id="already whole, and echoed"),
         pytest.param("prefill", PREFIX, " European oaks.", " European oaks.", id="a name comes next"),
+        pytest.param("prefill", "Use SEL", "ECT here.", "ECT here.", id="a word in capitals goes on"),
         pytest.param("anchor", PREFIX, ANCHOR + " plants.", " plants.", id="anchor"),
         pytest.param("anchor", PREFIX + " ", f"\n{ANCHOR} plants.", "plants.", id="anchor and whitespace"),
         pytest.param("anchor", PREFIX, PREFIX + " plants.", " plants.", id="all in place of the anchor"),
@@ -69,16 +70,26 @@ def test_a_continuation_joins(strategy, prefix, said, added, size):
         pytest.param("anchor", "The steps are these:", "The steps are these:", id="only the anchor of a lead-in"),
         pytest.param("anchor", PREFIX, f"{ANCHOR}\n\n{PREFIX} plants.", id="the anchor, and then starts over"),
         pytest.param("anchor", PREFIX, f"{ANCHOR}</cut> plants.", id="the note's tag"),
-        pytest.param("anchor", PREFIX, f"{ANCHOR}.", id="only the anchor and a full stop"),
-        pytest.param("anchor", "Once upon a time,", "Once upon a time,\n\nA keeper lived", id="the anchor as a title"),
+        pytest.param("anchor", PREFIX, f"{ANCHOR}\n\nI apologize for the cut.", id="an apology"),
+        pytest.param("anchor", PREFIX, f'{ANCHOR}" is where I stopped.', id="a closing quote and a comment"),
+        pytest.param("prefill", "They are red, yellow and ", "\n\nRed, yellow and blue are", id="after a space"),
+        pytest.param("prefill", "It happened in 1969", "The first Moon landing", id="after a number"),
+        pytest.param("prefill", "For that you can use SQL", "Postgres is", id="after capitals"),
+        pytest.param("prefill", "1. **Boil**", "Sure! To cook", id="after markup"),
+        pytest.param("prefill", "1. Boil it.\n", "\nSure! To cook", id="a greeting"),
         pytest.param("anchor", PREFIX, f"{ANCHOR}.\n2. {ANCHOR}", id="the anchor, a full stop and the anchor"),
-        pytest.param("anchor", PREFIX, f"{ANCHOR}\nA leaf is green.", id="the anchor as a line of its own"),
         pytest.param("anchor", PREFIX, f"{ANCHOR}\n<cut>plants</cut>", id="the note's tags again"),
         pytest.param("anchor", PREFIX, "", id="nothing"),
     ],
 )
 def test_a_second_answer_is_not_spliced_on(strategy, prefix, said, size):
     assert judged(strategy, prefix, said, size) is None
+
+
+@pytest.mark.parametrize("closing", [".", "\nA leaf is green.", "</cut>", ""])
+def test_a_model_that_only_quotes_the_note_is_not_joined(closing):
+    quoted = anchor_note(ANCHOR).partition("<cut>")[2].removesuffix("</cut>")
+    assert judged("anchor", PREFIX, quoted + closing, 1) is None
 
 
 def test_a_good_join_is_not_held_back():
@@ -89,7 +100,8 @@ def test_a_good_join_is_not_held_back():
 @pytest.mark.parametrize("kind", TEXTS)
 def test_a_model_that_follows_the_note_joins_at_every_character(kind, size):
     text = TEXTS[kind]
-    for cut in cuts(text):
+    for cut in range(1, len(text) + 1):
         prefix, body = text[:cut], text[:cut].rstrip()
         assert body.count(anchor_of(prefix)) == 1
-        assert judged("anchor", prefix, anchor_of(prefix) + text[len(body) :], size) == text, prefix
+        quoted = anchor_note(anchor_of(prefix)).partition("<cut>")[2].removesuffix("</cut>")
+        assert judged("anchor", prefix, text[body.rindex(quoted) :], size) == text, prefix

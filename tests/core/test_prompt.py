@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from perdure.core.codecs.draft import is_settled
+from perdure.core.codecs.draft import is_settled, tool_name
 from perdure.core.prompt import is_call, repair, steps, text_of
 
 STEP = {"type": "step-start"}
@@ -102,3 +102,11 @@ def test_any_damage_is_repaired_in_one_pass_and_the_input_is_left_alone(history)
     assert len({part["toolCallId"] for part in calls}) == len(calls)
     assert all(steps(message) for message in sound)
     assert history == before and repair(sound) == sound
+
+
+@pytest.mark.parametrize(
+    ("name", "sent"), [("multi.parallel", "multi_parallel"), ("", "unnamed"), ("x" * 70, "x" * 64)]
+)
+def test_a_tool_name_that_providers_refuse_is_mended(name, sent):
+    [message] = repair([assistant(call(type=f"tool-{name}"))])
+    assert tool_name(message["parts"][0]) == sent

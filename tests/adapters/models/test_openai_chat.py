@@ -49,6 +49,12 @@ TWO_CALLS = {
         *(piece("f", part, id="x", index=0) for part in (A[:3], A[3:], "")),
         piece("f", B, id="y", index=1),
     ],
+    "the name again in an empty last delta": [
+        piece("f", A, id="x", index=0),
+        piece("f", "", index=0),
+        piece("f", B, index=1),
+        piece("f", "", index=1),
+    ],
     "name late, id empty": [
         piece(None, A[:3], id="x", index=0),
         piece("f", A[3:], id="", index=0),
