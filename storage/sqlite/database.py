@@ -155,7 +155,7 @@ def _expand(sql: str, width: int, count: int) -> str:
 
 
 def _connect(uri: str, timeout: float = 5.0) -> closing[sqlite3.Connection]:
-    return closing(sqlite3.connect(uri, timeout, uri=True, isolation_level=None, cached_statements=256))
+    return closing(sqlite3.connect(uri, timeout=timeout, uri=True, isolation_level=None, cached_statements=256))
 
 
 def _create(path: Path) -> None:

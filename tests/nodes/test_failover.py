@@ -80,9 +80,10 @@ def test_a_tool_that_outlasts_many_leases_on_a_live_owner_is_left_alone(cluster)
 def test_a_displaced_owner_starts_no_tool_and_its_late_result_is_recorded_once(cluster, postgres, fault):
     proxy = Proxy(cluster.url, postgres.port)
     cluster.callback(proxy.close)
-    owner, heir = cluster.together({"url": proxy.url, "lease": SHORT_LEASE}, {"lease": SHORT_LEASE})
+    owner = cluster.node(proxy.url, lease=SHORT_LEASE)
     start(owner, "work")
     until(lambda: cluster.notes("effects"))
+    heir = cluster.node()  # only now, or on a busy machine it may take the turn before the tool has started
     if fault == "frozen":
         with frozen(owner):
             cluster.ended("work")
@@ -102,9 +103,10 @@ def test_a_displaced_owner_starts_no_tool_and_its_late_result_is_recorded_once(c
 
 
 def test_a_displaced_owner_that_is_told_to_leave_waits_for_its_tool_and_posts_the_result(cluster):
-    owner, _ = cluster.nodes(2, lease=SHORT_LEASE)
+    owner = cluster.node(lease=SHORT_LEASE)
     start(owner, "work")
     until(lambda: cluster.notes("effects"))
+    cluster.node()
     with frozen(owner):
         cluster.ended("work")
     until(lambda: "conversation lost" in owner.log)
