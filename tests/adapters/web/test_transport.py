@@ -201,5 +201,5 @@ def test_a_shutdown_breaks_open_streams_and_hands_the_turn_over(host, middleware
             with pytest.raises(httpx2.TransportError):
                 list(lines)
         server.start()
-        until(lambda: 'kind="prefill"} 1' in server.http.get("/metrics").text)
-        assert 'cause="crash"} 1' not in server.http.get("/metrics").text
+        until(lambda: 'kind="prefill"} 1.0\n' in server.http.get("/metrics").text)
+        assert 'perdure_interruptions_total{agent="sdk",cause="crash"} 0.0' in server.http.get("/metrics").text
