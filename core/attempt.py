@@ -22,7 +22,7 @@ _DELTAS = (Role.DELTA, Role.RICH_DELTA)
 
 
 class DoesNotFit(Exception):
-    """The continuation would splice two answers. None of it was written."""
+    """The continuation would splice two answers, so its step must be generated again."""
 
 
 class NoReplacement(Exception):
@@ -141,6 +141,8 @@ class Attempt:
         """Write the continuation's text into the part that was cut."""
         assert self._alias
         if role in _DELTAS:
+            if self.seam and self.seam.strays(text):
+                raise DoesNotFit
             ready.append(self._codec.delta(self._alias[1], text))
         elif role is Role.CLOSE:
             ready += self._codec.close(self._alias[1])

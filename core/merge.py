@@ -16,6 +16,10 @@ ECHO_CHARS = 16
 """A shorter repeat of the prefix's end could as well be the text going on."""
 WINDOW_CHARS = 64
 """How far into a new sentence a fresh opening is looked for, behind words such as "Sure! Here it is again"."""
+PROSE_WORDS = 7
+"""A line of this many words, begun like a sentence, is not expected to end without a stop."""
+GREETING_WORDS = 3
+"""A longer line than "Dear Ms Lovelace," is not expected to end in a comma."""
 AMBIGUOUS_CHARS = 4
 """A prefix this short cannot be told from its own continuation."""
 
@@ -24,7 +28,6 @@ _ASIDES = (*_TAGS, "I apologi", "I'm sorry", "Sorry,", "Sorry for", "Apologies",
 _AFTER_A_QUOTE = ("is where I", "is where it", "was where I", "was where it")
 _COURTESIES = ("Sure!", "Sure,", "Certainly!", "Certainly,", "Of course!", "当然！")
 _QUOTES = "\"'”’`"
-_LAST_WORD = re.compile(r"\s*\S{1,12}$")
 _NUMBERING = re.compile(r"\.[\s\d.]*")
 _LEADS_ON = ",:(，：、（"
 _SENTENCE_ENDS = ".!?:。！？："
@@ -66,18 +69,11 @@ def anchor_of(prefix: str) -> str:
 
 
 def anchor_note(anchor: str) -> str:
-    """The temporary user message that asks for a continuation. It is never stored or shown.
-
-    It leaves out the anchor's last word. A model that merely quotes the note then fails to give the anchor. One that
-    gives it is reading its own message, so what comes next, even a lone full stop, can be taken as the text going on.
-    """
-    lead = _LAST_WORD.sub("", anchor)
-    if anchor.rfind(lead) != 0:  # nothing is left, or it would point at a later place
-        lead = anchor
+    """The temporary user message that asks for a continuation. It is never stored or shown."""
     return (
-        "Your last message was cut off. Write the rest of it. Begin by repeating its end, character for character, "
-        "from the last place where it has the text between the tags below up to where it stopped, and carry straight "
-        f"on from there. Do not write the tags, start over, apologise or comment.\n{lead.join(_TAGS)}"
+        "Your last message was cut off. Write the rest of it. Begin by repeating, character for character, the text "
+        "between the tags below, which is where it stopped, and carry straight on from there. Do not write the tags, "
+        f"start over, apologise or comment.\n{anchor.join(_TAGS)}"
     )
 
 
@@ -99,7 +95,7 @@ class Seam:
         self._gap = prefix[len(prefix.rstrip()) :]
         self._trimmed = trimmed
         self.anchor = anchor_of(prefix) if strategy == "anchor" else ""
-        self._held = ""
+        self._held = self._tail = ""
 
     def feed(self, text: str) -> Verdict:
         self._held += text
@@ -109,6 +105,11 @@ class Seam:
         """No more text is coming."""
         verdict = self._judge(ended=True)
         return Misfit() if isinstance(verdict, Undecided) else verdict
+
+    def strays(self, text: str) -> bool:
+        """Whether text that follows a join writes the note's tags, and so is about the cut and not the answer."""
+        seen, self._tail = self._tail + text, (self._tail + text)[-len(_TAGS[1]) :]
+        return bool(self.anchor) and any(tag in seen and tag not in self._body for tag in _TAGS)
 
     def _judge(self, ended: bool) -> Verdict:
         body, said = self._body, self._held.lstrip()
@@ -152,8 +153,8 @@ class Seam:
         body, gap, words, last = self._body, self._gap, rest.lstrip(), self._body[-1]
         if not words[0].isupper():
             return None
-        if gap == " " and rest[0] == "\n" and (last.isalnum() or last == ","):
-            return Misfit()  # the space was leading to another word
+        if rest[0] == "\n" and (last.isalnum() or last == ",") and (gap == " " or self._in_a_paragraph()):
+            return Misfit()  # the text was leading to another word
         if words != rest or (not self._trimmed if gap else self.anchor):
             return None
         if last.islower() or last in ",.!?:;" or (body.endswith("**") and body.count("**") % 2 == 0):
@@ -163,6 +164,13 @@ class Seam:
         # After a capital or a digit, more capitals are the same word going on.
         return Misfit() if words[1:2].islower() else Undecided() if len(words) == 1 and not ended else None
 
+    def _in_a_paragraph(self) -> bool:
+        """Whether the prefix stops in running prose. Headings, list items and code end their lines with no stop."""
+        line = self._body.rpartition("\n")[2]
+        least = GREETING_WORDS + 1 if line.endswith(",") else PROSE_WORDS
+        prose = line[0].isupper() and len(line.split()) >= least and self._body.count("```") % 2 == 0
+        return prose and not self._gap and not line.split()[0].isupper()
+
     def _comments(self, rest: str, ended: bool) -> Misfit | Undecided | None:
         """Whether the model talks about the cut, greets the question or says the anchor twice, or may yet."""
         words = rest.lstrip()
@@ -170,6 +178,8 @@ class Seam:
             return _begins(words, _ASIDES + _COURTESIES, ended)
         if rest[0] in _QUOTES:
             return _begins(rest[1:].lstrip(), _AFTER_A_QUOTE, ended)
+        if words.rstrip() == "." and self._body[-1].isalnum():  # a model that gives up closes its quotation so
+            return Misfit() if ended else Undecided()
         if stop := _NUMBERING.match(rest):
             again = (self.anchor,) if len(self.anchor) >= ECHO_CHARS else ()
             return _begins(rest[stop.end() :], _ASIDES + again, ended)

@@ -137,8 +137,9 @@ class Routes:
     # Operations
 
     async def _health(self, _: Request) -> Response:
-        closing = self._runtime.node.closing
-        return json_response(dumps({"status": "closing" if closing else "ok"}), 503 if closing else 200)
+        node = self._runtime.node
+        status = "closing" if node.closing else "ok" if node.store_up else "store unreachable"
+        return json_response(dumps({"status": status}), 200 if status == "ok" else 503)
 
     async def _metrics(self, request: Request) -> Response:
         for agent in self._runtime.agents.values():

@@ -77,7 +77,7 @@ async def test_the_default_asks_with_a_note_that_is_never_stored(Fake):
             assert (await chat.result(await chat.send("Go"))).text == "The cat sat down."
             assert len(await chat.messages()) == 2
     assert fake.requests[1].turns[-1][0] == "user"
-    assert fake.requests[1].turns[-1][1].endswith("<cut>The cat</cut>")
+    assert fake.requests[1].turns[-1][1].endswith("<cut>The cat sat</cut>")
 
 
 @pytest.mark.parametrize("Fake", FAKES)
@@ -156,8 +156,9 @@ async def test_a_scripted_model_that_follows_the_note_is_joined_at_every_cut(kin
 
     agent = scripted(script, continuation="anchor")
     async with Runtime(agent, "sqlite://") as runtime:
-        chats = [runtime.chat(agent, str(cut + 1)) for cut in range(len(text))]
-        for cut, chat in enumerate(chats, 1):
+        cuts = [cut for cut in range(1, len(text) + 1) if text[cut:].strip() != "."]  # that one is replaced
+        chats = [runtime.chat(agent, str(cut)) for cut in cuts]
+        for cut, chat in zip(cuts, chats, strict=True):
             await chat.send(str(cut))
         assert {(await chat.result()).text for chat in chats} == {text}
     assert (requests.count("anchor"), len(requests)) == (len(chats), 2 * len(chats))

@@ -195,3 +195,12 @@ def test_a_producers_finish_reason_is_kept_and_an_error_is_recovered():
     rig.wait(1)
     rig.finish("Two", {"type": "finish", "finishReason": "length"})
     assert (rig.text, rig.turn.run.ending.reason) == ("Two", "length")
+
+
+def test_a_join_that_goes_on_to_quote_the_note_is_replaced(codec):
+    rig = cut("The keeper climbed the stairs and found the", codec=codec, continuation="anchor")
+    rig.say(rig.attempt.anchor, " lamp cold. <c")
+    assert "lamp" in rig.text
+    rig.say("ut>The keeper")
+    rig.finish("Another answer.")
+    assert rig.text == "Another answer."

@@ -104,4 +104,6 @@ def test_a_model_that_follows_the_note_joins_at_every_character(kind, size):
         prefix, body = text[:cut], text[:cut].rstrip()
         assert body.count(anchor_of(prefix)) == 1
         quoted = anchor_note(anchor_of(prefix)).partition("<cut>")[2].removesuffix("</cut>")
-        assert judged("anchor", prefix, text[body.rindex(quoted) :], size) == text, prefix
+        # Only a full stop left looks just like a model that gives up, so that one cut is replaced.
+        expected = None if text[cut:].strip() == "." else text
+        assert judged("anchor", prefix, text[body.rindex(quoted) :], size) == expected, prefix

@@ -137,6 +137,7 @@ def test_a_node_cut_off_for_longer_than_its_lease_says_so_and_sends_its_viewers_
         proxy.silent = True
         assert until_closed(tab) == 1012
     assert metric(node, "store_up") == 0
+    assert node.http.get("/healthz").status_code == 503
     proxy.silent = False
     until(lambda: metric(node, "store_up") == 1)
 
