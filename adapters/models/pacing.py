@@ -4,17 +4,37 @@ A timer costs more than the rest of a token's way to the client. So deadlines ar
 sleeper of a slot holds its only timer, and the others wait for that one.
 """
 
+import asyncio
+from collections.abc import Callable
+from typing import Protocol
+
 import anyio
 from anyio.lowlevel import RunVar
 
 SLOTS_PER_SECOND = 250
 
 
+class _Event(Protocol):
+    def set(self) -> None: ...
+
+    async def wait(self) -> object: ...
+
+
+def _native_event() -> Callable[[], _Event]:
+    """The running loop's own event. Going through anyio's would add a tenth to the cost of each token."""
+    if anyio.get_cancelled_exc_class() is asyncio.CancelledError:
+        return asyncio.Event
+    import trio
+
+    return trio.Event
+
+
 class Pacer:
     """The sleepers of one event loop."""
 
     def __init__(self) -> None:
-        self._slots: dict[int, anyio.Event] = {}
+        self._slots: dict[int, _Event] = {}
+        self._new_event = _native_event()
         self._now = -float("inf")
 
     @staticmethod
@@ -37,7 +57,7 @@ class Pacer:
                 continue
             self._now = anyio.current_time()
             if self._now < deadline:
-                self._slots[slot] = woken = anyio.Event()
+                self._slots[slot] = woken = self._new_event()
                 try:
                     await anyio.sleep_until(slot / SLOTS_PER_SECOND)
                     self._now = max(anyio.current_time(), deadline)

@@ -88,6 +88,10 @@ class Node:
         warmed = self._warming = anyio.Event()
         self.spawn("warming up", run)
 
+    async def warmed(self) -> None:
+        if self._warming:
+            await self._warming.wait()
+
     def spawn(self, what: str, job: Callable[..., Coroutine[Any, Any, object]], *args: Any) -> None:
         """Run a job whose failure must harm nothing else."""
 
@@ -112,6 +116,10 @@ class Node:
         room.pins += 1
         try:
             faults = room.faults
+            if not (self.store.shared or room.core.owned) and self.now() >= room.shunned_until:
+                await self.claim(room).wait()  # alone, owning costs no more than reading, and saves a send the trip
+                if room.faults != faults:
+                    raise StoreUnavailable(UNLOADABLE)
             # Among other nodes even an owner must look: it may have been frozen, and have lost the conversation.
             while self.store.shared or not room.core.owned:
                 generation = room.generation
@@ -214,9 +222,9 @@ class Node:
                             self.rooms[key].handle(e.Posted(self.now(), inbox))
 
     async def _adopt(self, orphans: Collection[Key]) -> None:
-        if self._warming and self.store.shared:
+        if self.store.shared:
             with anyio.move_on_after(COLD_DELAY):
-                await self._warming.wait()
+                await self.warmed()
         for room in map(self._room, () if self.closing else orphans):
             if room.core.owned:
                 # The report is older than our claim, or another node has owned the conversation since and is gone.

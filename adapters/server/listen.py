@@ -24,10 +24,11 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 async def serve(app: App, listen: Callable[[], socket.socket]) -> None:
-    """Run the app. `listen` is called once the store is open, so a port that answers means a working server."""
+    """Run the app. `listen` is called once the store is open and the SDKs are loaded: an open port means ready."""
     connections: set[Link] = set()
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         async with app.runtime:
+            await app.runtime.node.warmed()
             listener = trio.SocketListener(trio.socket.from_stdlib_socket(listen()))
             _calm_the_collector()
             async with trio.open_nursery() as handlers:

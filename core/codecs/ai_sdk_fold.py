@@ -175,6 +175,7 @@ def fold_data(draft: Draft, chunk: Json) -> None:
         part["data"] = chunk["data"]
     else:
         part = dict(chunk)
+        part.pop("toolCallId", None)  # that field is what marks a part as a call
         draft.remember(name, part)
         draft.add(part)
 

@@ -9,7 +9,7 @@ import msgspec
 from perdure.core.log import Row
 from perdure.storage.sqlite.database import Database
 
-MOST_ROWS = 16_384
+MOST_ROWS = 32_768
 MOST_BYTES = 4 << 20
 
 Entry = list[tuple[int, list[Row]]]
@@ -26,7 +26,9 @@ class Journal:
         self._database = database
         self.position: int = database.run("SELECT coalesce(max(position), 0) FROM journal")[0][0]
         self.unfiled: dict[int, list[Row]] = {}
-        self._rows = self._bytes = 0
+        self._rows = self._bytes = 0  # since the last trim
+        self._trimmed_at = 0
+        self._older: dict[int, list[Row]] = {}  # `unfiled` as it was then
         stored = database.run("SELECT position, entry FROM journal ORDER BY position")
         entries = [(position, _decode(encoded), len(encoded)) for position, encoded in stored]
         ids = {(id,) for _, entry, _ in entries for id, _ in entry}
@@ -66,9 +68,31 @@ class Journal:
             [(id, seq, int(kept), body) for id, rows in entry for seq, kept, body in rows],
         )
 
+    def trim(self) -> None:
+        """Drop the entries from before the last trim, in a transaction of its own.
+
+        A streaming conversation files its own rows whenever it packs them, so few that old are left. Filing them all
+        at once would pause every stream.
+        """
+        old = sorted((id, rows) for id, rows in self._older.items() if self.unfiled.get(id) is rows)
+        with self._database.transaction():
+            self.file(old)
+            self.mark_filed([id for id, _ in old])
+            self._database.run("DELETE FROM journal WHERE position <= ?", self._trimmed_at)
+        for id, _ in old:
+            del self.unfiled[id]
+        self._trimmed_at, self._older = self.position, self.unfiled.copy()
+        self._rows = self._bytes = 0
+
+    def mark_filed(self, ids: list[int]) -> None:
+        self._database.run_many(
+            "UPDATE conversations SET filed = column2 FROM {given} WHERE id = column1",
+            [(id, self.position) for id in ids],
+        )
+
     def file_all(self) -> None:
         """Move every row into its log, in a transaction of its own."""
-        if not self._bytes:
+        if not self._bytes and not self._trimmed_at:
             return
         with self._database.transaction():
             self.file(sorted(self.unfiled.items()))
@@ -76,5 +100,5 @@ class Journal:
             # An empty entry keeps the position rising across restarts.
             self.write([])
         self.position += 1
-        self.unfiled = {}
-        self._rows = self._bytes = 0
+        self.unfiled, self._older = {}, {}
+        self._rows = self._bytes = self._trimmed_at = 0

@@ -101,7 +101,7 @@ class Logs:
 
     def commit(self, writes: Sequence[Write]) -> set[Key]:
         if self._journal.full:
-            self._journal.file_all()
+            self._journal.trim()
         stale = set()
         entry: Entry = []
         direct: list[tuple[Key, Owned, list[Row], Append]] = []
@@ -150,10 +150,7 @@ class Logs:
             "INSERT OR IGNORE INTO conversations (id, agent, name) SELECT * FROM {given}",
             [(owned.id, *key) for key, owned, _, _ in writes if not owned.stored],
         )
-        run_many(
-            "UPDATE conversations SET filed = column2 FROM {given} WHERE id = column1",
-            [(owned.id, journal.position) for _, owned, _, _ in writes if owned.id in journal.unfiled],
-        )
+        journal.mark_filed([owned.id for _, owned, _, _ in writes if owned.id in journal.unfiled])
         journal.file([(owned.id, journal.unfiled.get(owned.id, []) + rows) for _, owned, rows, _ in writes])
         run_many(
             "UPDATE conversations SET status = coalesce(column2, status), floor = coalesce(column3, floor), "
