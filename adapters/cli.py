@@ -17,7 +17,7 @@ import trio
 from perdure.adapters.agent import Agent
 from perdure.adapters.runtime.runtime import DEFAULT_STORE
 from perdure.adapters.server import listen, supervisor
-from perdure.adapters.telemetry import JsonLines, logger
+from perdure.adapters.telemetry import JsonLines, logger, root_of
 from perdure.adapters.web.access import is_loopback
 from perdure.adapters.web.app import App
 from perdure.storage import StoreError, StoreUnavailable
@@ -172,9 +172,7 @@ def _run(app: App, inherited: socket.socket | None, host: str, port: int) -> Non
 
 
 def _fail(error: BaseException) -> NoReturn:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    raise click.ClickException(str(error)) from None
+    raise click.ClickException(str(root_of(error))) from None
 
 
 def _set_up_logs(level: str, format: str | None) -> None:

@@ -25,10 +25,15 @@ def log(level: int, event: str, **fields: Any) -> None:
         )
 
 
-def log_exception(event: str, error: BaseException, **fields: Any) -> None:
-    """An exception's text can quote a prompt or a key, so it is logged only at the debug level. A store's cannot."""
+def root_of(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
+    return error
+
+
+def log_exception(event: str, error: BaseException, **fields: Any) -> None:
+    """An exception's text can quote a prompt or a key, so it is logged only at the debug level. A store's cannot."""
+    error = root_of(error)
     if isinstance(error, StoreError):
         fields["reason"] = str(error)
     if logger.isEnabledFor(logging.DEBUG):

@@ -35,7 +35,8 @@ RESUME = Work("Port open to first new token after SIGKILL, ms", 2)
 UNATTENDED = Work("Restart to recovery with no client, s", 10)
 FIRST = Work("First token on an idle server, ms", 1)
 POSTGRES_CPU = "Postgres's own CPU per token at 500 conversations, µs"
-LOST = "Tokens seen but lost in a SIGKILL"
+RESTART = "Process start to first new token after SIGKILL, ms"
+LOST = "Tokens seen but lost in a SIGKILL, worst of 5"
 
 
 def held(side: Side) -> int:
@@ -62,7 +63,8 @@ def measure(side: Side) -> dict[Work | str, float]:
         RESUME: kill["portToTokenMs"],
         UNATTENDED: probe(side, "kill", "--no-client", runs=1, budget=90)["modelCalledMs"] / 1000,
         FIRST: probe(side, "ttft", runs=41)["firstTurnMs"],
-        LOST: kill["lost"],
+        RESTART: kill["restartToTokenMs"],
+        LOST: kill["mostLost"],
     }
     return figures | ({POSTGRES_CPU: load["postgresCpu"] / load["delivered"] * 1e6} if side.postgres else {})
 

@@ -22,7 +22,9 @@ def draw(works: list[str], ratios: dict[str, list[float]], path: Path) -> None:
     axes.set_yticks(range(len(works)), works)
     axes.invert_yaxis()
     axes.axvline(1, color="#444", linewidth=1)
-    axes.set_xlabel("Times better than Cloudflare Agents' fastest path, one core each")
+    axes.set_xlabel(
+        "Times better than Cloudflare Agents' fastest path\nOne core for each server; Postgres runs on another"
+    )
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.tick_params(left=False)
     axes.legend(frameon=False, loc="lower right")

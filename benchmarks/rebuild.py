@@ -1,6 +1,6 @@
 """Rebuilding a partial from the rows that Perdure really stores, against the peer's codec on the same chunks.
 
-Each chunk is committed alone, as on an idle server, which is the log's least merged form.
+Each chunk is committed alone, as on an idle server, and the rows are packed as usual.
 Run `python -m benchmarks.rebuild`.
 """
 

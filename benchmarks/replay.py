@@ -125,7 +125,7 @@ def main() -> None:
         print(f"{row.corpus:8}{row.chunks:10,}  {row.vocabulary:8}{rates}")
     print(
         "\nThe peer exports only an AI SDK codec, so the ag-ui and pi rows compare with it on the same reply in AI SDK"
-        "\nchunks. Its figure is the faster of agents 0.29.0 and 0.36.0. All agreed on text, parts and settled tools."
+        "\nchunks. Its figure is the faster of agents 0.29.0 and 0.36.0. All agreed on every count."
     )
 
 

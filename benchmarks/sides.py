@@ -52,11 +52,11 @@ def on_postgres() -> Iterator[Side]:
 
 
 def probe(side: Side, mode: str, *flags: str, **options: object) -> dict[str, float]:
-    """The median of each figure over the probe's runs. Raises if any stream or stored reply was not exact."""
+    """The median of each figure over the probe's runs. Raises if any delivered text was not exact."""
     given = [word for name, value in options.items() for word in (f"--{name}", str(value))]
     server = f"taskset -c {SERVER_CORE} {side.command()}"
     command = ["node", peer.FOLDER / "probe.mjs", mode, "--url", f"http://127.0.0.1:{PORT}", "--cmd", server]
-    before = _postgres_cpu(side.postgres)
+    before = postgres_cpu(side.postgres)
     output = subprocess.run([*command, *side.options, *flags, *given], cwd=ROOT, capture_output=True, text=True)
     rows = [row for row in map(json.loads, output.stdout.splitlines()) if "median" not in row]
     wrong = [row for row in rows if "error" in row or not _exact(row)]
@@ -65,7 +65,8 @@ def probe(side: Side, mode: str, *flags: str, **options: object) -> dict[str, fl
     figures = {
         name: statistics.median(row[name] for row in rows) for name, value in rows[0].items() if _is_number(value)
     }
-    return figures | {"postgresCpu": _postgres_cpu(side.postgres) - before}
+    most_lost = max(row.get("lost", 0) for row in rows)
+    return figures | {"mostLost": most_lost, "postgresCpu": postgres_cpu(side.postgres) - before}
 
 
 def _is_number(value: object) -> bool:
@@ -74,11 +75,11 @@ def _is_number(value: object) -> bool:
 
 def _exact(row: dict) -> bool:
     if "finalOk" in row:
-        return row["finalOk"] and row.get("exact", True)
+        return row["finalOk"] and row.get("exact", True) and row.get("unattended", True)
     return row["exact"] is True or (_is_number(row["exact"]) and row["exact"] == row["conns"])
 
 
-def _postgres_cpu(postgres: Postgres | None) -> float:
+def postgres_cpu(postgres: Postgres | None) -> float:
     """Seconds used by the cluster's processes, living and ended."""
     if postgres is None:
         return 0.0

@@ -3,14 +3,13 @@
 Real runtimes stream real turns, so the commits have their true shape, with claims, packing and each turn's records.
 """
 
-import os
 import time
 from contextlib import AsyncExitStack
-from pathlib import Path
 
 import click
 import trio
 
+from benchmarks.sides import postgres_cpu
 from perdure.adapters import Agent
 from perdure.adapters.models import ScriptedModel
 from perdure.adapters.runtime.runtime import Runtime
@@ -19,19 +18,6 @@ from tests.support.postgres import Postgres
 
 ROWS = "SELECT sum(last) FROM (SELECT max(seq) AS last FROM perdure.log GROUP BY conversation) logs"
 WAL = "SELECT pg_current_wal_lsn() - '0/0'"
-
-
-def cpu_seconds(pid):
-    """Of a process and of its children, living or ended."""
-    ticks = 0
-    for stat in Path("/proc").glob("[0-9]*/stat"):
-        try:
-            fields = stat.read_text().rpartition(")")[2].split()
-        except OSError:
-            continue
-        if str(pid) in (stat.parent.name, fields[1]):
-            ticks += sum(map(int, fields[11:15]))
-    return ticks / os.sysconf("SC_CLK_TCK")
 
 
 async def converse(url, conversations, rate, tokens, remote):
@@ -69,12 +55,12 @@ def main(conversations, rate, seconds):
             for remote in (False, True):
                 url = postgres.create_database()
                 trio.run(expire, url)  # creates the schema
-                wal, cpu, began = int(postgres.sql(url, WAL)), cpu_seconds(postgres.pid), time.monotonic()
+                wal, cpu, began = int(postgres.sql(url, WAL)), postgres_cpu(postgres), time.monotonic()
                 trio.run(converse, url, count, rate, rate * seconds, remote)
                 took = time.monotonic() - began
                 trio.run(expire, url)
                 postgres.sql(url, "VACUUM perdure.log, perdure.conversations")
-                cpu, wal = cpu_seconds(postgres.pid) - cpu, int(postgres.sql(url, WAL)) - wal
+                cpu, wal = postgres_cpu(postgres) - cpu, int(postgres.sql(url, WAL)) - wal
                 rows = int(postgres.sql(url, ROWS))
                 cells = [count, "another node" if remote else "the owner", f"{rows / seconds:,.0f}"]
                 cells += [f"{count * rate * seconds / rows:.1f}", f"{1e6 * cpu / rows:.0f}", f"{wal / rows:.0f}"]

@@ -72,7 +72,7 @@ class Audience:
         self._journal = journal
         self._state = journal.state
         self.sockets: dict[int, Socket] = {}
-        self.live: dict[bytes, tuple[int, ...]] = {}
+        self.live: dict[bytes, dict[int, None]] = {}
         """The sockets that get the current run live, by the head of their frames."""
         self._ends: list[tuple[float, int, bytes]] = []
         self._list_at: float | None = None
@@ -84,7 +84,7 @@ class Audience:
     def tell(self, viewers: Iterable[int], type: str, **members: object) -> None:
         self.send(viewers, [f.notice(type, **members)])
 
-    def send_chunks(self, viewers: Sequence[int], head: bytes, chunks: Iterable[Chunk]) -> None:
+    def send_chunks(self, viewers: Iterable[int], head: bytes, chunks: Iterable[Chunk]) -> None:
         self.send(viewers, f.chunks(head, map(dumps, chunks)))
 
     def tick(self) -> None:
@@ -99,14 +99,13 @@ class Audience:
 
     def go_live(self, head: bytes, viewers: Sequence[int]) -> None:
         if viewers:
-            self.live[head] = (*self.live.get(head, ()), *viewers)
+            self.live.setdefault(head, {}).update(dict.fromkeys(viewers))
 
     def go_quiet(self, viewer: int) -> None:
         for head, viewers in list(self.live.items()):
-            if viewers == (viewer,):
+            viewers.pop(viewer, None)
+            if not viewers:
                 del self.live[head]
-            elif viewer in viewers:
-                self.live[head] = tuple(other for other in viewers if other != viewer)
 
     # Ends
 

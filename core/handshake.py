@@ -89,7 +89,7 @@ class Handshake:
         for viewer, socket in self.viewers.items():
             match socket.wait:
                 case Greeting(until) | Pending(remind_at=until) if now < until:
-                    self._journal.wake(until)
+                    self._journal.wake(max(until, now + GRACE / 10))  # a crowd's timers share their ticks
                 case Greeting():
                     socket.wait = None
                     if run := self._showing() or self._news(socket):
@@ -202,7 +202,7 @@ class Handshake:
                 return
             self._show(turn.run, start)
         for head, viewers in self._audience.live.items():
-            self._journal.emit(Send(viewers, f.chunks(head, lines)))
+            self._journal.emit(Send(tuple(viewers), f.chunks(head, lines)))
 
     def on_record(self, record: r.Record) -> None:
         if not self.viewers:
@@ -279,7 +279,7 @@ class Handshake:
         if (run := self._run) is None:
             return
         chunks = retraction(self._state)
-        for head, viewers in list(self._audience.live.items()):
+        for head, viewers in [(head, tuple(live)) for head, live in self._audience.live.items()]:
             for viewer in viewers:
                 socket = self.viewers[viewer]
                 if chunks is not None and (socket.attached or self._codec.watchers_retract):

@@ -13,8 +13,8 @@ from perdure.adapters.agent import by_name, check_model
 from perdure.adapters.hooks import CallSettings, Turn, call_hook
 from perdure.adapters.models.model import ContinuationRefused, Model, ModelError, ModelRequest, ToolSchema
 from perdure.adapters.runtime.committer import Feed
-from perdure.adapters.runtime.tool_runs import NEEDS_ASYNCIO, ToolRuns, is_fault, needs_asyncio, root_of
-from perdure.adapters.telemetry import log_exception
+from perdure.adapters.runtime.tool_runs import NEEDS_ASYNCIO, ToolRuns, is_fault, needs_asyncio
+from perdure.adapters.telemetry import log_exception, root_of
 from perdure.adapters.tools import Tool, ToolError
 from perdure.core import commands as c
 from perdure.core import events as e

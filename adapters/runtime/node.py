@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Mapping
 from contextlib import asynccontextmanager, suppress
+from itertools import islice
 from typing import Any, NoReturn
 
 import anyio
@@ -178,7 +179,7 @@ class Node:
             if not self._claims:
                 self._claims_wanted = anyio.Event()
                 await self._claims_wanted.wait()
-            rooms = list(self._claims)[:CLAIMS_AT_ONCE]
+            rooms = list(islice(self._claims, CLAIMS_AT_ONCE))
             await self._claim([room for room in rooms if not room.core.owned and not self.closing])
             for room in rooms:
                 self._claims.pop(room).set()
@@ -193,7 +194,15 @@ class Node:
 
         if not rooms:
             return
-        generations, claims = await persistently(attempt)
+        try:
+            generations, claims = await persistently(attempt)
+        except Exception as error:  # such as one corrupt page, which must not stop the others from loading
+            for room in rooms:
+                if len(rooms) > 1:
+                    await self._claim([room])
+                else:
+                    room.abandon(error)
+            return
         for room, generation in zip(rooms, generations, strict=True):
             if (claim := claims.get(room.key)) is None:
                 continue

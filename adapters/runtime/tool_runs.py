@@ -1,5 +1,6 @@
 """Runs the tool calls that the core starts, and reports how each ends."""
 
+import asyncio
 import contextvars
 import inspect
 import itertools
@@ -14,7 +15,7 @@ from attrs import Factory, define
 
 from perdure.adapters.hooks import call_hook
 from perdure.adapters.models.model import ModelError
-from perdure.adapters.telemetry import log_exception
+from perdure.adapters.telemetry import log_exception, root_of
 from perdure.adapters.tools import OutcomeUnknown, Tool, ToolContext, ToolError, bind, json_object
 from perdure.core import commands as c
 from perdure.core import events as e
@@ -38,19 +39,11 @@ _ASYNCIO_SIGNS = ("no running event loop", "no current event loop", "trio.run re
 _tickets = itertools.count(1)
 
 
-def root_of(error: BaseException) -> BaseException:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return error
-
-
 def is_fault(error: BaseException) -> bool:
     """Whether a user's code failed. A `sys.exit`, or another task's cancellation, must not stop the node."""
     if isinstance(error, BaseExceptionGroup):
         return all(map(is_fault, error.exceptions))
     if type(error).__module__ == "asyncio.exceptions" and isinstance(error, anyio.get_cancelled_exc_class()):
-        import asyncio  # not at import: the trio server never needs it
-
         task = asyncio.current_task()
         return task is not None and not task.cancelling()
     return not isinstance(error, (anyio.get_cancelled_exc_class(), KeyboardInterrupt, GeneratorExit))

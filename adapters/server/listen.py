@@ -15,6 +15,7 @@ from perdure.adapters.server.link import Link
 from perdure.adapters.telemetry import log, log_exception
 from perdure.adapters.web.app import App
 
+WARM_SECONDS = 5.0
 GOODBYE_SECONDS = 1.0
 
 
@@ -24,11 +25,12 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 async def serve(app: App, listen: Callable[[], socket.socket]) -> None:
-    """Run the app. `listen` is called once the store is open and the SDKs are loaded: an open port means ready."""
+    """Run the app. `listen` is called once the store is open and the SDKs are in, so no client waits on an import."""
     connections: set[Link] = set()
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         async with app.runtime:
-            await app.runtime.node.warmed()
+            with trio.move_on_after(WARM_SECONDS):
+                await app.runtime.node.warmed()
             listener = trio.SocketListener(trio.socket.from_stdlib_socket(listen()))
             _calm_the_collector()
             async with trio.open_nursery() as handlers:

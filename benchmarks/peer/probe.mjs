@@ -19,7 +19,8 @@ const { values: o, positionals: [mode] } = parseArgs({ allowPositionals: true, o
 const now = () => performance.now();
 const sleep = (ms) => new Promise((r) => setTimeout(r, ms));
 const pct = (xs, p) => Float64Array.from(xs).sort()[Math.min(xs.length - 1, Math.floor(xs.length * p))];
-const expected = (n) => Array.from({ length: n }, (_, i) => `w${i} `).join("");
+const texts = {};
+const expected = (n) => (texts[n] ??= Array.from({ length: n }, (_, i) => `w${i} `).join(""));
 const print = (x) => console.log(JSON.stringify(x, (_, v) => (typeof v === "number" ? +v.toFixed(3) : v)));
 const left = () => o.budget * 1000 - now();
 async function until(what, test, ms = left() - 500) {
@@ -81,7 +82,7 @@ async function ledger() {
 const TEXT_DELTAS = new Set(["text-delta", "TEXT_MESSAGE_CONTENT", "text_delta"]);
 const userMessage = (text) => ({ id: randomUUID(), role: "user", parts: [{ type: "text", text }] });
 class Tab {
-  frames = 0; bytes = 0; chunks = 0; idx = []; times = []; acked = new Set();
+  frames = 0; bytes = 0; chunks = 0; text = ""; idx = []; times = []; acked = new Set();
   static async open(room = randomUUID(), resume = false, origin = base.origin) {
     const t = new Tab();
     t.room = room; t.began = now();
@@ -118,6 +119,7 @@ class Tab {
     this.chunks++;
     const event = c.assistantMessageEvent ?? c;
     // A delta may hold several tokens: a server is free to coalesce.
+    if (TEXT_DELTAS.has(event.type)) this.text += event.delta;
     if (TEXT_DELTAS.has(event.type)) for (const w of event.delta.split(" ")) if (w) { this.idx.push(+w.slice(1)); this.times.push(t); }
     this.onChunk?.(c);
   }
@@ -135,7 +137,7 @@ class Tab {
     if (f.replayComplete) this.caughtUp ??= t;
     if (f.done) this.done = t;
   }
-  exact(n) { return this.idx.length === n && this.idx.every((v, i) => v === i); }
+  exact(n) { return !this.error && this.text === expected(n); }
   async finish() { await until("done", () => this.done); this.close(); return this; }
   close() { this.ws?.terminate(); }
 }
@@ -175,7 +177,7 @@ const modes = {
       const t = await Tab.open(), connectMs = now() - t.began, out = { connectMs };
       for (const key of ["firstTurnMs", "secondTurnMs"]) {
         await sleep(30);
-        t.times = []; t.idx = []; t.done = undefined;
+        t.times = []; t.idx = []; t.text = ""; t.done = undefined;
         t.ask({ tokens: 3, rate: 50 });
         await until("done", () => t.done);
         out[key] = t.times[0] - t.asked;
@@ -204,7 +206,7 @@ const modes = {
     const drift = tabs.flatMap((t) => t.times.map((x, k) => x - t.times[0] - t.idx[k] * step));
     const [w0, w1] = [t0 + 1500, t0 + n * step - 500]; // every conversation is due to be streaming
     const steady = tabs.reduce((a, t) => a + t.times.filter((x) => x >= w0 && x < w1).length, 0);
-    yield { conns: tabs.length, tokens: n, exact: tabs.filter((t) => t.exact(n)).length, delivered: lag.length, wall,
+    yield { conns: tabs.length, tokens: n, exact: tabs.filter((t, i) => t.exact(n) && expected(n).startsWith(senders[i].text)).length, delivered: lag.length, wall,
       tokensPerS: lag.length / wall, steadyTokensPerS: (steady * 1000) / (w1 - w0),
       lagP50: pct(lag, 0.5), lagP99: pct(lag, 0.99),
       driftP50: pct(drift, 0.5), driftP99: pct(drift, 0.99), cpuPer1k: ((v.cpu - u.cpu) * 1000) / lag.length,
@@ -219,7 +221,7 @@ const modes = {
     for (let r = 0; r < o.runs; r++) {
       const t = await Tab.open(owner.room, true);
       await until("replayComplete", () => t.caughtUp);
-      yield { tokens: n, ms: t.caughtUp - t.began, frames: t.frames, bytes: t.bytes, exact: t.exact(n) };
+      yield { tokens: n, ms: t.caughtUp - t.began, frames: t.frames, bytes: t.bytes, exact: t.exact(n) && owner.exact(n) };
       t.close();
       await sleep(100);
     }
@@ -248,7 +250,7 @@ const modes = {
       Object.assign(out, { recovered: from, lost: Math.max(0, seen - from), portOpenMs: up.open - up.spawned, modelCalledMs: again().t - up.spawned });
       if (!out.unattended) {
         await until("last token", () => b.idx.includes(n - 1), 10000);
-        out.exact = b.exact(n);
+        out.exact = b.exact(n) && a.exact(seen);
         const first = b.times[b.idx.findIndex((i) => i >= from)];
         Object.assign(out, { restartToTokenMs: first - up.spawned, portToTokenMs: first - up.open });
       }
@@ -305,7 +307,7 @@ const modes = {
     const list = async () => (await fetch(`${base.origin}${o.path}/${t.room}/get-messages`)).json();
     await until("the history", async () => (await list()).length === history.length || (await sleep(100)));
     for (let r = 0; r < o.runs; r++) {
-      Object.assign(t, { times: [], idx: [], done: undefined }).ask({ tokens: 2000, rate: 0 }, await list());
+      Object.assign(t, { times: [], idx: [], text: "", done: undefined }).ask({ tokens: 2000, rate: 0 }, await list());
       await until("done", () => t.done);
       yield { firstTokenMs: t.times[0] - t.asked, turnMs: t.done - t.asked, exact: t.exact(2000) };
       await sleep(300);

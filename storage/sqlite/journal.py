@@ -27,14 +27,15 @@ class Journal:
         self.position: int = database.run("SELECT coalesce(max(position), 0) FROM journal")[0][0]
         self.unfiled: dict[int, list[Row]] = {}
         self._rows = self._bytes = 0  # since the last trim
-        self._trimmed_at = 0
-        self._older: dict[int, list[Row]] = {}  # `unfiled` as it was then
         stored = database.run("SELECT position, entry FROM journal ORDER BY position")
         entries = [(position, _decode(encoded), len(encoded)) for position, encoded in stored]
         ids = {(id,) for _, entry, _ in entries for id, _ in entry}
         filed = dict(database.select_many("id, filed", "{given} CROSS JOIN conversations ON id = column1", [*ids]))
         for position, entry, size in entries:
             self._hold([(id, rows) for id, rows in entry if position > filed[id]], size)
+        # Start-up counts as a trim, or a process that keeps dying young would never drop anything.
+        self._trimmed_at = max(0, self.position - 1)
+        self._older = self.unfiled.copy()
 
     @property
     def full(self) -> bool:

@@ -119,7 +119,7 @@ class Logs:
             if rows:
                 advanced.append((owned, rows[-1].seq))
             plain = not (append.status or append.drops or append.consumed) and append.floor is None
-            if plain and rows and owned.stored and len(rows[-1].body) < LARGE:
+            if plain and rows and owned.stored and all(len(row.body) < LARGE for row in rows):
                 entry.append((owned.id, rows))
             else:
                 direct.append((key, owned, rows, append))
