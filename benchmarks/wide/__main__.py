@@ -56,7 +56,10 @@ def header(*names: str) -> None:
 
 
 def streaming(side: Side, **options: object) -> None:
-    flat = [probe(side, "flat", tokens=tokens, runs=3, budget=120)["tokensPerS"] for tokens in (5_000, 50_000)]
+    flat = [
+        "" if "watch" in options else probe(side, "flat", tokens=tokens, runs=3, budget=120)["tokensPerS"]
+        for tokens in (5_000, 50_000)
+    ]
     few, many = (probe(side, "load", conns=conns, tokens=150, budget=120, **options) for conns in (20, 200))
     row(side.name, *flat, few["cpuPer1k"] * 1000, many["cpuPer1k"] * 1000, many["lagP99"])
 
