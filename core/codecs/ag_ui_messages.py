@@ -184,10 +184,10 @@ def _absorb(message: Json, part: Json) -> None:
 
 
 def _reply(reply: Json) -> list[Json]:
-    groups: dict[str, list[Json]] = {}  # a message, then the results of its calls
+    groups: dict[tuple[str, bool], list[Json]] = {}  # a message or an activity, then the results of its calls
     for id, part in _owned_parts(reply):
         role = "reasoning" if part["type"] == "reasoning" else "assistant"
-        group = groups.setdefault(id, [{"id": id, "role": role}])
+        group = groups.setdefault((id, "data" in part), [{"id": id, "role": role}])
         message = group[0]
         if "toolCallId" in part:
             kept = dict(part.get("agUi", {}))
