@@ -7,9 +7,9 @@ import resource
 import socket
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import click
 import trio
@@ -124,10 +124,8 @@ def inspect(agent: str | None, conversation: str | None, turn: str | None, store
     """List conversations, or show the timeline of a conversation's turns. TURN is a turn's or a request's id."""
     from perdure.adapters.inspection import report
 
-    try:
+    with _explained(StoreError, StoreUnavailable, LookupError):
         trio.run(report, store, agent, conversation, turn, as_json, click.echo)
-    except* (StoreError, StoreUnavailable, LookupError) as errors:
-        _fail(errors)
 
 
 def _load(target: str) -> list[Agent]:
@@ -165,14 +163,19 @@ def _run(app: App, inherited: socket.socket | None, host: str, port: int) -> Non
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # the usual soft limit of 1,024 is far below --max-connections
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    try:
+    with _explained(StoreError, StoreUnavailable):
         trio.run(listen.serve, app, ready)
-    except* (StoreError, StoreUnavailable) as errors:
-        _fail(errors)
 
 
-def _fail(error: BaseException) -> NoReturn:
-    raise click.ClickException(str(root_of(error))) from None
+@contextmanager
+def _explained(*kinds: type[Exception]) -> Iterator[None]:
+    """Show these errors as a message, with no traceback, however deep in task groups they were raised."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(cause := root_of(error), (*kinds, click.ClickException)):
+            raise click.ClickException(str(cause)) from None
+        raise
 
 
 def _set_up_logs(level: str, format: str | None) -> None:

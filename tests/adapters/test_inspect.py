@@ -63,7 +63,7 @@ def test_it_lists_conversations_and_shows_a_turns_attempts_joins_and_tool_calls(
         assert "result='unknown'" in readable
         assert "private" not in readable
         assert "no conversation 'other'" in inspect(store_url, "work", "other", status=1)
-        assert "no turn 'other'" in inspect(store_url, "work", "tool", "other", status=1)
+        assert "no turn or request 'other'" in inspect(store_url, "work", "tool", "other", status=1)
 
 
 def test_it_creates_no_store(tmp_path):
