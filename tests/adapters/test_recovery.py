@@ -94,7 +94,7 @@ async def test_a_stop_hangs_up_on_the_provider(Fake):
     with Fake(["Some words ", STALL]) as fake:
         async with chatting(talking_to(fake)) as chat:
             await chat.send("Go")
-            await shown(chat, "words")
+            await shown(chat, "words ")
             await chat.stop()
             await eventually(fake.requests[0].hung_up.is_set)
             assert ((await chat.result()).text, len(fake.requests)) == ("Some words ", 1)
@@ -108,7 +108,7 @@ async def test_a_strict_provider_takes_back_signed_reasoning_and_calls_after_a_c
     with Fake(first, first, [Reasoning("Now "), "It is ", STALL], "It is seen.") as fake:
         async with doomed(talking_to(fake, tools=[look]), store_in(tmp_path)) as chat:
             await chat.send("Go")
-            await shown(chat, "It is")
+            await shown(chat, "It is ")
         async with chatting(talking_to(fake, tools=[look]), store_in(tmp_path)) as chat:
             result = await chat.result()
     assert (result.text, results(result.message), runs, len(fake.requests)) == ("It is seen.", ["seen"] * 2, [1, 1], 4)
@@ -127,7 +127,7 @@ async def test_a_background_response_is_reattached_or_else_generated_again(tmp_p
     with FakeResponses(["The cat ", STALL, "sat down."], "A new answer.") as fake:
         async with doomed(talking_to(fake, background=True), store_in(tmp_path)) as chat:
             await chat.send("Go")
-            await shown(chat, "cat")
+            await shown(chat, "cat ")
         if lost:
             fake.stored.clear()
         async with chatting(talking_to(fake, background=True), store_in(tmp_path)) as chat:
@@ -140,7 +140,7 @@ async def test_a_stop_cancels_a_background_response_and_a_shutdown_does_not():
         for ending in ("stop", "shutdown"):
             async with chatting(talking_to(fake, background=True)) as chat:
                 await chat.send("Go")
-                await shown(chat, "cat")
+                await shown(chat, "cat ")
                 if ending == "stop":
                     await chat.stop()
     assert fake.cancelled == ["r1"]
