@@ -30,7 +30,7 @@ class Report(Struct, omit_defaults=True):
     detail: str = ""
 
 
-class Submit(Stored):
+class Submit(Stored, tag="submit"):
     """Start a turn, whose id and whose reply's id are `id`."""
 
     id: str
@@ -49,7 +49,7 @@ class Submit(Stored):
     concurrency: int | UnsetType | None = UNSET
 
 
-class Respond(Stored):
+class Respond(Stored, tag="respond"):
     """Answer pending calls. With `request`, the run that follows goes by that id."""
 
     id: str
@@ -61,32 +61,32 @@ class Respond(Stored):
     """Refuse the input if it answers nothing. Clients repeat their answers, so theirs are passed over."""
 
 
-class Stop(Stored):
+class Stop(Stored, tag="stop"):
     """Stop one request, or else the turn in progress."""
 
     id: str
     request: str | None = None
 
 
-class Clear(Stored):
+class Clear(Stored, tag="clear"):
     id: str
 
 
-class SetMessages(Stored):
+class SetMessages(Stored, tag="setmessages"):
     """A client's list. A string is a stored message's id; only a user's message can be given whole."""
 
     id: str
     messages: list[str | Json]
 
 
-class Import(Stored):
+class Import(Stored, tag="import"):
     """Server code's messages, of any role, added to the transcript."""
 
     id: str
     messages: list[Json]
 
 
-class LateResult(Stored):
+class LateResult(Stored, tag="lateresult"):
     """From a process that started a call and then lost the conversation."""
 
     id: str

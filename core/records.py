@@ -28,8 +28,8 @@ class CallKey(NamedTuple):
     position: int
 
 
-class Stored(Struct, tag_field="is", tag=str.lower, omit_defaults=True, gc=False):
-    pass
+class Stored(Struct, tag_field="is", omit_defaults=True, gc=False):
+    """Each kind spells out its tag. Stores hold the tags, so a class can be renamed and its tag never can."""
 
 
 class Result(Struct, omit_defaults=True):
@@ -56,7 +56,7 @@ class Call(Struct, omit_defaults=True):
     """For a producer's side effect: how many with this name and these arguments its attempt had asked for."""
 
 
-class Receipt(Stored):
+class Receipt(Stored, tag="receipt"):
     """An input was dealt with. `request` names the run that answers it."""
 
     input: str
@@ -67,7 +67,7 @@ class Receipt(Stored):
     """The client's own name for that run, if it attached to one that was there already."""
 
 
-class Submitted(Stored):
+class Submitted(Stored, tag="submitted"):
     turn: str
     request: str
     at: float
@@ -80,7 +80,7 @@ class Submitted(Stored):
     """The turn's own `tool_call_concurrency`, if server code gave it one."""
 
 
-class Passed(Stored):
+class Passed(Stored, tag="passed"):
     """A queued turn will not run. Its message still joins the transcript, in order."""
 
     turn: str
@@ -88,18 +88,18 @@ class Passed(Stored):
     outcome: Literal["skipped", "stopped"]
 
 
-class Began(Stored):
+class Began(Stored, tag="began"):
     turn: str
     at: float
 
 
-class Chose(Stored):
+class Chose(Stored, tag="chose"):
     """The turn's model continues in another way than the agent's own."""
 
     continuation: Strategy
 
 
-class Attempted(Stored):
+class Attempted(Stored, tag="attempted"):
     """The model or producer is about to be called."""
 
     at: float
@@ -110,30 +110,30 @@ class Attempted(Stored):
     had_settled_tool: bool = False
 
 
-class Output(Stored):
+class Output(Stored, tag="output"):
     """Chunks from `offset` on. A row that packs earlier ones starts before the reply's end."""
 
     offset: int
     cursor: Json | None = None
 
 
-class Withdrawn(Stored):
+class Withdrawn(Stored, tag="withdrawn"):
     """The reply is cut back to `offset`."""
 
     offset: int
 
 
-class Progressed(Stored):
+class Progressed(Stored, tag="progressed"):
     pass
 
 
-class Interrupted(Stored):
+class Interrupted(Stored, tag="interrupted"):
     at: float
     cause: Cause
     reason: str = ""
 
 
-class Planned(Stored):
+class Planned(Stored, tag="planned"):
     """A step ended in these calls."""
 
     at: float
@@ -142,18 +142,18 @@ class Planned(Stored):
     usage: dict[str, int] = {}
 
 
-class EffectRequested(Stored):
+class EffectRequested(Stored, tag="effectrequested"):
     at: float
     call: Call
 
 
-class CallStarted(Stored):
+class CallStarted(Stored, tag="callstarted"):
     key: CallKey
     at: float
     reconciling: bool = False
 
 
-class CallSettled(Stored):
+class CallSettled(Stored, tag="callsettled"):
     """A second one for the same call is its late result: it corrects the ledger and leaves the message alone."""
 
     key: CallKey
@@ -161,14 +161,14 @@ class CallSettled(Stored):
     result: Result
 
 
-class Decided(Stored):
+class Decided(Stored, tag="decided"):
     key: CallKey
     at: float
     approved: bool
     caller: Any = None
 
 
-class Paused(Stored):
+class Paused(Stored, tag="paused"):
     """The run ends, and the turn waits for a person."""
 
     at: float
@@ -176,16 +176,16 @@ class Paused(Stored):
     """As in `Ended`."""
 
 
-class ResumeWanted(Stored):
+class ResumeWanted(Stored, tag="resumewanted"):
     """An answer asked that the turn go on once every call has one."""
 
 
-class Resumed(Stored):
+class Resumed(Stored, tag="resumed"):
     request: str
     at: float
 
 
-class Ended(Stored):
+class Ended(Stored, tag="ended"):
     at: float
     outcome: TurnOutcome
     length: int
@@ -198,7 +198,7 @@ class Ended(Stored):
     """The ids of calls in the message that no `Planned` names, such as one that was cut. They too are taken."""
 
 
-class Rewritten(Stored):
+class Rewritten(Stored, tag="rewritten"):
     """The transcript becomes its first `keep` messages and then `tail`. What it loses stays in the log."""
 
     at: float
@@ -206,7 +206,7 @@ class Rewritten(Stored):
     tail: list[Json] = []
 
 
-class Cleared(Stored):
+class Cleared(Stored, tag="cleared"):
     """Every earlier row is deleted. Its receipts live on here, for inputs that are awaited or will be repeated."""
 
     at: float
