@@ -1,12 +1,12 @@
 """Perdure's public names. Models are in `perdure.adapters.models`."""
 
 from perdure.adapters.agent import Agent
+from perdure.adapters.asgi.app import App
+from perdure.adapters.chat import Chat, Refused, StreamBroken
 from perdure.adapters.hooks import Access, CallRecord, CallSettings, Interruption, Recovery, Turn, TurnResult
-from perdure.adapters.runtime.chat import Chat, Refused, StreamBroken
 from perdure.adapters.runtime.runtime import Runtime
 from perdure.adapters.runtime.standalone import TurnFailed
 from perdure.adapters.tools import OutcomeUnknown, Tool, ToolContext, ToolError, tool
-from perdure.adapters.web.app import App
 from perdure.core import Budget
 
 __all__ = [

@@ -15,11 +15,11 @@ import click
 import trio
 
 from perdure.adapters.agent import Agent
+from perdure.adapters.asgi.access import is_loopback
+from perdure.adapters.asgi.app import App
 from perdure.adapters.runtime.runtime import DEFAULT_STORE
-from perdure.adapters.server import listen, supervisor
 from perdure.adapters.telemetry import JsonLines, logger, root_of
-from perdure.adapters.web.access import is_loopback
-from perdure.adapters.web.app import App
+from perdure.adapters.trio_server import listen, supervisor
 from perdure.storage import StoreError, StoreUnavailable
 
 SECONDS = click.FloatRange(0, min_open=True)

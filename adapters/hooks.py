@@ -10,13 +10,13 @@ from msgspec import UNSET, UnsetType
 
 from perdure.adapters.models.model import Model
 from perdure.adapters.tools import Tool
-from perdure.core import state
 from perdure.core.codecs import Codec, Partial
 from perdure.core.codecs.codec import Outcome
 from perdure.core.codecs.draft import parsed
 from perdure.core.commands import StartAttempt
 from perdure.core.prompt import text_of
-from perdure.core.records import Cause
+from perdure.core.state import fold as state
+from perdure.core.state.records import Cause
 from perdure.core.text import Json, loads
 
 if TYPE_CHECKING:

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 
-from perdure.core import records as r
 from perdure.core.log import Row
+from perdure.core.state import records as r
 from perdure.core.text import Json, dumps
 from perdure.storage import Key, Store, open_store
 

@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
 
-from perdure.core.records import Cause, TurnOutcome
+from perdure.core.state.records import Cause, TurnOutcome
 from perdure.core.text import dumps
 from perdure.storage import StoreError
 

@@ -13,7 +13,7 @@ from attrs import frozen
 from perdure.adapters.models.model import ModelError, ToolSchema
 from perdure.core.policy import check_seconds
 from perdure.core.text import dumps, loads
-from perdure.core.wire.requests import BadRequest, shallow
+from perdure.core.wire.checks import BadRequest, shallow
 
 if TYPE_CHECKING:
     from pydantic import BaseModel

@@ -17,7 +17,7 @@ import trio
 
 from perdure.adapters import Agent, Budget
 from perdure.adapters.models import Anthropic, ModelRequest, OpenAIChat
-from perdure.core.wire.requests import text_message
+from perdure.core.wire.checks import text_message
 from tests.support.llama import Llama
 
 STRATEGIES = ("prefill", "anchor", "restart")

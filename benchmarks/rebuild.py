@@ -15,7 +15,7 @@ from perdure.core.codecs import codec_for
 from perdure.core.commands import StartAttempt
 from perdure.core.inputs import Submit
 from perdure.core.log import Append, Row
-from perdure.core.wire.requests import text_message
+from perdure.core.wire.checks import text_message
 
 SIZES = (1_000, 10_000, 100_000)
 

@@ -9,8 +9,8 @@ from perdure.core.codecs import Partial
 from perdure.core.inputs import Input
 from perdure.core.log import Append
 from perdure.core.model import Strategy
-from perdure.core.records import Action, Call, CallKey, Cause, Receipt, Result, Submitted
-from perdure.core.state import Turn
+from perdure.core.state.fold import Turn
+from perdure.core.state.records import Action, Call, CallKey, Cause, Receipt, Result, Submitted
 from perdure.core.text import Json
 
 

@@ -11,16 +11,16 @@ import msgspec
 
 from perdure.core import commands as c
 from perdure.core import events as e
-from perdure.core.admission import Admission
-from perdure.core.driver import Driver
-from perdure.core.handshake import Handshake
 from perdure.core.inputs import Input, LateResult
 from perdure.core.journal import Journal
 from perdure.core.policy import Policy
-from perdure.core.records import Submitted
-from perdure.core.state import State
-from perdure.core.streams import Streams
+from perdure.core.state.fold import State
+from perdure.core.state.records import Submitted
 from perdure.core.text import dumps
+from perdure.core.turn.admission import Admission
+from perdure.core.turn.lifecycle import Driver
+from perdure.core.viewers.handshake import Handshake
+from perdure.core.viewers.streams import Streams
 
 _decode_input = msgspec.json.Decoder(Input).decode
 

@@ -8,7 +8,7 @@ from attrs import Factory, define
 from perdure.core.inputs import Input, Report
 from perdure.core.log import Row
 from perdure.core.model import Finish, Strategy, ToolCall
-from perdure.core.records import Call, CallKey
+from perdure.core.state.records import Call, CallKey
 
 # The store
 

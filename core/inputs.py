@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 from msgspec import UNSET, Struct, UnsetType
 
-from perdure.core.records import CallKey, Stored
+from perdure.core.state.records import CallKey, Stored
 from perdure.core.text import Json
 
 

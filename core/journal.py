@@ -8,13 +8,13 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from math import inf
 from typing import Protocol
 
-from perdure.core import records as r
 from perdure.core.codecs.codec import Chunk
 from perdure.core.commands import Acknowledge, Command, WakeAt
 from perdure.core.inputs import Input
 from perdure.core.log import Append, Row
-from perdure.core.reply import Piece
-from perdure.core.state import State, Turn
+from perdure.core.state import records as r
+from perdure.core.state.chunks import Piece
+from perdure.core.state.fold import State, Turn
 from perdure.core.text import Json, dumps
 
 PACK_ROWS = 64

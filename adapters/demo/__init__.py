@@ -9,10 +9,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from perdure.adapters.asgi.app import App
 from perdure.adapters.demo.agent import demo_agent
 from perdure.adapters.demo.harness import Harness, harness_agent
 from perdure.adapters.models import Model
-from perdure.adapters.web.app import App
 
 _PAGE = {
     "/": ("index.html", "text/html"),

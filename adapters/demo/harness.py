@@ -6,16 +6,16 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from perdure.adapters.agent import Agent
+from perdure.adapters.asgi.routes import json_response, read_body
+from perdure.adapters.chat import Refused
 from perdure.adapters.hooks import CallSettings, Turn
 from perdure.adapters.models import Call, Model, ModelRequest, ScriptedModel
-from perdure.adapters.runtime.chat import Refused
 from perdure.adapters.runtime.runtime import Runtime
 from perdure.adapters.tools import tool
-from perdure.adapters.web.routes import json_response, read_body
 from perdure.core import Conversation
 from perdure.core.prompt import text_of
 from perdure.core.text import Json, dumps, loads
-from perdure.core.wire.requests import check_id, parse
+from perdure.core.wire.checks import check_id, parse
 
 NAME = "tan-stack-agent"
 WORDS = 200

@@ -4,10 +4,10 @@ from collections.abc import Container
 
 from perdure.adapters.hooks import Turn
 from perdure.adapters.models.model import ContinuationRefused
-from perdure.core.merge import anchor_note
 from perdure.core.prompt import is_our_call, repair, steps
 from perdure.core.text import Json
-from perdure.core.wire.requests import text_message
+from perdure.core.turn.merge import anchor_note
+from perdure.core.wire.checks import text_message
 
 
 def history(turn: Turn, unanswered: Container[str] = ()) -> list[Json]:

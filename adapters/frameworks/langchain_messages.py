@@ -5,9 +5,9 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
 
+from perdure.adapters.chat import new_id
 from perdure.adapters.frameworks.history import denial
 from perdure.adapters.models.calls import PendingCalls
-from perdure.adapters.runtime.chat import new_id
 from perdure.adapters.runtime.tool_runs import as_json
 from perdure.core.codecs.draft import parsed, tool_name
 from perdure.core.model import ToolCall

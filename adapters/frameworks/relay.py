@@ -18,9 +18,9 @@ from perdure.adapters.models.model import ModelError
 from perdure.adapters.tools import ToolError
 from perdure.core.codecs.draft import tool_name
 from perdure.core.model import ModelEvent, ToolCall
-from perdure.core.records import Call
-from perdure.core.scribe import Scribe
+from perdure.core.state.records import Call
 from perdure.core.text import Json, dumps
+from perdure.core.turn.from_model import Scribe
 
 BACKLOG = 256
 """The framework is held up once this many events or chunks wait to be taken."""

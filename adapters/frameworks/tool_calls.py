@@ -11,9 +11,9 @@ from attrs import frozen
 from perdure.adapters.hooks import Turn
 from perdure.adapters.tools import Tool, ToolContext, ToolError, json_object
 from perdure.core.codecs.draft import tool_name
-from perdure.core.intake import INTERRUPTED
 from perdure.core.policy import check_seconds
 from perdure.core.text import Json
+from perdure.core.turn.from_producer import INTERRUPTED
 
 WAITING = "This call was put off to wait for a person."
 CALLS_BEFORE_WAIT = "callsBeforeWait"

@@ -18,13 +18,13 @@ from perdure.adapters.telemetry import log_exception, root_of
 from perdure.adapters.tools import Tool, ToolError
 from perdure.core import commands as c
 from perdure.core import events as e
-from perdure.core.merge import anchor_note
 from perdure.core.model import Finish, ToolCall
 from perdure.core.prompt import repair
-from perdure.core.records import Submitted
 from perdure.core.scheduler import check_concurrency
+from perdure.core.state.records import Submitted
 from perdure.core.text import Json, mend
-from perdure.core.wire.requests import text_message
+from perdure.core.turn.merge import anchor_note
+from perdure.core.wire.checks import text_message
 
 if TYPE_CHECKING:
     from perdure.adapters.runtime.room import Room

@@ -21,7 +21,7 @@ from perdure.core import commands as c
 from perdure.core import events as e
 from perdure.core.inputs import Input
 from perdure.core.log import Append, Row
-from perdure.core.records import CallKey, Receipt
+from perdure.core.state.records import CallKey, Receipt
 from perdure.core.text import dumps, loads
 from perdure.storage import Key, StoreUnavailable
 

@@ -1,21 +1,24 @@
 """The runtime as users hold it: agents and a store, running for the length of a `with` block."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from types import TracebackType
-from typing import Self
+from typing import Self, TypeAlias
 
 import anyio
 
 from perdure.adapters.agent import Agent
-from perdure.adapters.runtime.chat import Chat
+from perdure.adapters.chat import Chat
 from perdure.adapters.runtime.node import Node
 from perdure.adapters.telemetry import Metrics
 from perdure.core.policy import check_seconds
-from perdure.core.wire.requests import check_id
-from perdure.storage import Summary, open_store
+from perdure.core.wire.checks import check_id
+from perdure.storage import Store, Summary, open_store
 
 DEFAULT_STORE = "sqlite:///perdure.db"
+
+OpenStore: TypeAlias = Callable[[], AbstractAsyncContextManager[Store]]
+"""Opens a store of your own, in place of a URL."""
 
 
 class Runtime:
@@ -24,7 +27,7 @@ class Runtime:
     def __init__(
         self,
         agents: Agent | Sequence[Agent],
-        store: str = DEFAULT_STORE,
+        store: str | OpenStore = DEFAULT_STORE,
         *,
         grace: float = 25.0,
         lease: float = 10.0,
@@ -95,7 +98,8 @@ class Runtime:
     @asynccontextmanager
     async def _run(self) -> AsyncIterator[None]:
         models = {id(agent.model): agent.model for agent in self.agents.values()}.values()
-        async with open_store(self._store, lease=self._lease) as store, anyio.create_task_group() as tasks:
+        opening = open_store(self._store, lease=self._lease) if isinstance(self._store, str) else self._store()
+        async with opening as store, anyio.create_task_group() as tasks:
             self._node = node = Node(self.agents, store, tasks, self.metrics)
             try:
                 node.start(idle=self._idle, retention=self._retention)

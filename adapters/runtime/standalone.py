@@ -10,8 +10,8 @@ import anyio
 from msgspec import UNSET, UnsetType
 
 from perdure.adapters.agent import Agent
+from perdure.adapters.chat import Chat
 from perdure.adapters.hooks import TurnResult
-from perdure.adapters.runtime.chat import Chat
 from perdure.adapters.runtime.runtime import Runtime
 from perdure.core.scheduler import check_concurrency
 from perdure.core.text import Json

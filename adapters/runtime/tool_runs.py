@@ -21,7 +21,7 @@ from perdure.core import commands as c
 from perdure.core import events as e
 from perdure.core.inputs import Report
 from perdure.core.model import ToolCall
-from perdure.core.records import Call, CallKey, Result, Submitted
+from perdure.core.state.records import Call, CallKey, Result, Submitted
 from perdure.core.text import dumps, loads, mend
 
 if TYPE_CHECKING:

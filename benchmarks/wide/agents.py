@@ -6,7 +6,7 @@ import os
 from benchmarks.probe_agent import ProbeModel, tokens
 from perdure.adapters import Agent, App, tool
 from perdure.adapters.models import Anthropic, Call, ModelRequest, OpenAIChat, OpenAIResponses, ScriptedModel
-from perdure.core.wire.requests import text_message
+from perdure.core.wire.checks import text_message
 
 SOURCE = os.environ.get("WIDE_SOURCE", "scripted")
 VOCABULARY = os.environ.get("WIDE_VOCABULARY", "ai-sdk")

@@ -1,10 +1,10 @@
 """Vocabularies of chunks. This package is the only place that knows them."""
 
-from perdure.core.codecs.ag_ui import AGUICodec
-from perdure.core.codecs.ai_sdk import AISDKCodec
+from perdure.core.codecs.ag_ui.codec import AGUICodec
+from perdure.core.codecs.ai_sdk.codec import AISDKCodec
 from perdure.core.codecs.codec import Codec
 from perdure.core.codecs.draft import Partial
-from perdure.core.codecs.pi import PiCodec
+from perdure.core.codecs.pi.codec import PiCodec
 
 __all__ = ["AGUICodec", "AISDKCodec", "Codec", "Partial", "PiCodec", "codec_for"]
 

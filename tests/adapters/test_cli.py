@@ -50,7 +50,7 @@ def test_a_port_in_use_is_named(tmp_path):
 
 def test_a_proxy_on_this_machine_is_served_under_its_allowed_names(tmp_path):
     args = ["--open", "--allow-host", "chat.example", "--allow-origin", "https://app.example"]
-    with Server("tests.adapters.web.agents:unguarded", f"sqlite:///{tmp_path}/chat.db", args=args) as server:
+    with Server("tests.adapters.asgi.agents:unguarded", f"sqlite:///{tmp_path}/chat.db", args=args) as server:
         proxied = {"host": "chat.example", "origin": "https://app.example", "x-forwarded-for": "203.0.113.9"}
         assert server.messages("sdk", "c", headers=proxied) == []
         assert server.http.get("/healthz", headers=proxied | {"host": "other.example"}).status_code == 403

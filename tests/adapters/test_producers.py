@@ -6,7 +6,7 @@ import pytest
 
 from perdure.adapters import Agent, OutcomeUnknown, ToolContext, ToolError, TurnFailed, tool
 from perdure.adapters.models import ModelError
-from perdure.core.scribe import whole_call
+from perdure.core.turn.from_model import whole_call
 from tests.adapters.scenes import (
     QUICK,
     chatting,

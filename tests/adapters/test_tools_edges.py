@@ -12,7 +12,7 @@ from perdure.adapters import Runtime, tool
 from perdure.adapters.models import Call, Finish
 from perdure.adapters.models.body import provider_data
 from perdure.adapters.runtime import node
-from perdure.core.codecs.ai_sdk import AISDKCodec
+from perdure.core.codecs.ai_sdk.codec import AISDKCodec
 from perdure.core.codecs.draft import Draft
 from tests.adapters.scenes import chatting, eventually, on_both_loops, results, scripted, states
 from tests.adapters.test_tools import Address, once

@@ -6,9 +6,9 @@ import anyio
 
 from perdure.adapters.runtime.node import Node
 from perdure.adapters.runtime.outlet import Outlet
-from perdure.core import calls
 from perdure.core.commands import Send
 from perdure.core.journal import Journal
+from perdure.core.turn import calls
 from perdure.storage.postgres.store import PostgresStore
 
 

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from perdure.core.codecs.ag_ui_messages import to_ag_ui, to_tanstack
+from perdure.core.codecs.ag_ui.messages import to_ag_ui, to_tanstack
 from tests.support.node import npm_install
 from tests.support.server import ROOT
 

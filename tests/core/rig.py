@@ -8,8 +8,8 @@ from perdure.core.log import Append
 from perdure.core.model import Finish, ToolCall
 from perdure.core.policy import Policy
 from perdure.core.prompt import text_of
-from perdure.core.records import Call
-from perdure.core.wire.requests import text_message
+from perdure.core.state.records import Call
+from perdure.core.wire.checks import text_message
 
 VOCABULARIES = ["ai-sdk", "ag-ui", "pi"]
 

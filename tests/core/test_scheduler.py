@@ -7,8 +7,8 @@ import pytest
 
 from perdure.core import commands as c
 from perdure.core import inputs as i
-from perdure.core.records import Call
 from perdure.core.scheduler import Scheduler, after_interruption
+from perdure.core.state.records import Call
 from tests.core.rig import Rig
 
 MAX_CRASHES = 2

@@ -11,7 +11,7 @@ import anyio
 
 from perdure.adapters import Agent, ToolContext, tool
 from perdure.adapters.models import Call, Finish, ModelError, Pause, ScriptedModel, ToolCall
-from perdure.core.scribe import whole_call
+from perdure.core.turn.from_model import whole_call
 from tests.adapters.scenes import calls_in, results
 
 CODECS = ["ai-sdk", "ag-ui", "pi"]

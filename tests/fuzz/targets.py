@@ -8,15 +8,17 @@ from perdure.core import Conversation, Policy
 from perdure.core import commands as c
 from perdure.core import events as e
 from perdure.core.codecs import codec_for
-from perdure.core.codecs.ag_ui_messages import to_ag_ui, to_tanstack
+from perdure.core.codecs.ag_ui.messages import to_ag_ui, to_tanstack
 from perdure.core.inputs import Submit
 from perdure.core.log import Append
 from perdure.core.model import Finish, ToolCall
 from perdure.core.prompt import repair
-from perdure.core.records import Call
+from perdure.core.state.records import Call
 from perdure.core.text import loads
-from perdure.core.wire.hydration import hydration
-from perdure.core.wire.requests import BadRequest, ag_ui_request, ai_sdk_request, text_message
+from perdure.core.viewers.hydration import hydration
+from perdure.core.wire.ag_ui import ag_ui_request
+from perdure.core.wire.ai_sdk import ai_sdk_request
+from perdure.core.wire.checks import BadRequest, text_message
 
 VOCABULARIES = ("ai-sdk", "ag-ui", "pi")
 

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from perdure.core import Conversation
 from perdure.core import commands as c
 from perdure.core import events as e
-from perdure.core.calls import result_chunks
 from perdure.core.inputs import Report
 from perdure.core.log import Append
 from perdure.core.model import Finish, ToolCall
 from perdure.core.text import dumps
+from perdure.core.turn.calls import result_chunks
 from tests.simulation import writers
 from tests.simulation.audit import FORGED, Audit
 from tests.simulation.clients import Reader, Tab

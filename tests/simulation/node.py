@@ -6,7 +6,7 @@ from perdure.core import Conversation
 from perdure.core.commands import RunTool
 from perdure.core.inputs import Input
 from perdure.core.log import Append
-from perdure.core.records import Call
+from perdure.core.state.records import Call
 
 
 class Attempt:

@@ -6,15 +6,17 @@ from typing import Any
 
 from pytest import MonkeyPatch
 
-from perdure.core import calls, ledger, merge, recovery, state
 from perdure.core import commands as c
 from perdure.core import inputs as i
-from perdure.core import records as r
-from perdure.core.admission import Admission
-from perdure.core.driver import Driver
 from perdure.core.journal import Journal
-from perdure.core.wire import frames
-from perdure.core.wire.requests import parse
+from perdure.core.state import fold as state
+from perdure.core.state import ledger
+from perdure.core.state import records as r
+from perdure.core.turn import calls, merge, recovery
+from perdure.core.turn.admission import Admission
+from perdure.core.turn.lifecycle import Driver
+from perdure.core.wire import cloudflare as frames
+from perdure.core.wire.checks import parse
 from tests.simulation.store import Store
 
 Plant = Callable[[MonkeyPatch], None]

@@ -11,7 +11,7 @@ from perdure.core import Conversation
 from perdure.core import events as e
 from perdure.core.inputs import Answer, Respond
 from perdure.core.text import Json, dumps
-from perdure.core.wire.requests import text_message
+from perdure.core.wire.checks import text_message
 from tests.simulation.audit import FORGED
 from tests.simulation.clients import Reader, Tab
 from tests.simulation.cluster import Cluster

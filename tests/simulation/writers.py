@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from perdure.core import model as m
 from perdure.core.commands import StartAttempt
-from perdure.core.intake import INTERRUPTED
-from perdure.core.records import Call
-from perdure.core.scribe import whole_call
+from perdure.core.state.records import Call
 from perdure.core.text import Json, dumps
+from perdure.core.turn.from_model import whole_call
+from perdure.core.turn.from_producer import INTERRUPTED
 from tests.simulation.scenario import Scenario
 from tests.simulation.tape import is_settled
 

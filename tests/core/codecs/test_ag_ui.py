@@ -3,7 +3,7 @@
 import pytest
 
 from perdure.core.codecs import AGUICodec
-from perdure.core.codecs.ag_ui_messages import tanstack_interrupts, to_ag_ui, to_tanstack, user_message
+from perdure.core.codecs.ag_ui.messages import tanstack_interrupts, to_ag_ui, to_tanstack, user_message
 from perdure.core.codecs.codec import Ending, Role, Run
 from perdure.core.codecs.draft import Draft
 

@@ -1,0 +1,110 @@
+"""Connects a WebSocket or an event stream to a room, and carries frames between them."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import anyio
+from starlette.types import Receive, Scope, Send
+from starlette.websockets import WebSocketDisconnect
+
+from perdure.adapters.chat import new_id
+from perdure.adapters.runtime.outlet import Outlet
+from perdure.adapters.runtime.room import Room
+from perdure.core.events import FrameReceived, SocketOpened, StreamOpened
+from perdure.core.policy import MAX_MESSAGE_BYTES
+from perdure.core.wire.sse import KEEP_ALIVE
+
+DIRECT_WRITE = "perdure.write"
+"""An ASGI extension: a function that writes frames to the connection at once, with no task in between."""
+ABORT = "perdure.abort"
+"""An ASGI extension: a function that breaks the connection."""
+
+_SSE_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache, no-transform"),
+    (b"x-accel-buffering", b"no"),
+]
+_CLOSES = {"restart": (1012, "Reconnect to go on."), "done": (1000, "")}
+
+
+class StreamInterrupted(Exception):
+    """Raised to make the host break a response. A body that ended cleanly would pass for a whole reply."""
+
+
+async def serve_socket(
+    room: Room, caller: object, vocabulary: str | None, scope: Scope, receive: Receive, send: Send
+) -> None:
+    node, extensions = room.node, scope.get("extensions") or {}
+    outlet = Outlet(extensions.get(DIRECT_WRITE))
+
+    async def write() -> None:
+        with suppress(OSError, RuntimeError, WebSocketDisconnect):  # how hosts say that the peer is gone
+            while frames := await outlet.take():
+                for frame in frames:
+                    await send({"type": "websocket.send", "text": frame.decode()})
+            code, reason = _CLOSES.get(outlet.closed or "", (1013, ""))
+            await send({"type": "websocket.close", "code": code, "reason": reason})
+        outlet.scope.cancel()
+
+    generation = room.generation
+    await send({"type": "websocket.accept"})
+    with room.viewer(outlet) as viewer, outlet.scope:
+        room.show(SocketOpened(node.now(), viewer, caller, vocabulary), generation)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(write)
+            while (message := await receive())["type"] == "websocket.receive":
+                data = message["text"] if message.get("text") is not None else message["bytes"]
+                if len(data) > MAX_MESSAGE_BYTES:
+                    reason = f"A frame is limited to {MAX_MESSAGE_BYTES} bytes."
+                    await send({"type": "websocket.close", "code": 1009, "reason": reason})
+                    break
+                room.handle(FrameReceived(node.now(), viewer, data, new_id()))
+                del data, message
+                await room.settled()  # so that a client cannot pile up work while the store is slow
+            tasks.cancel_scope.cancel()
+    if outlet.closed == "dropped" and ABORT in extensions:
+        extensions[ABORT]()
+
+
+async def serve_stream(
+    room: Room,
+    opened: Callable[[float, int], StreamOpened],
+    keep_alive: float,
+    scope: Scope,
+    receive: Receive,
+    send: Send,
+) -> None:
+    extensions = scope.get("extensions") or {}
+    outlet = Outlet(extensions.get(DIRECT_WRITE))
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        outlet.scope.cancel()
+
+    async def beat() -> None:
+        while True:
+            await anyio.sleep(keep_alive)
+            outlet.send([KEEP_ALIVE])
+
+    with room.viewer(outlet) as viewer, outlet.scope, suppress(OSError):
+        event = opened(room.node.now(), viewer)
+        marker = [(b"x-vercel-ai-ui-message-stream", b"v1")] if event.dialect == "ai-sdk" else []
+        generation = room.generation
+        await send({"type": "http.response.start", "status": 200, "headers": _SSE_HEADERS + marker})
+        # Some hosts and proxies hold the headers back until there is a body.
+        await send({"type": "http.response.body", "body": KEEP_ALIVE, "more_body": True})
+        room.show(opened(room.node.now(), viewer), generation)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(watch)
+            tasks.start_soon(beat)
+            while frames := await outlet.take():
+                with suppress(OSError):
+                    await send({"type": "http.response.body", "body": b"".join(frames), "more_body": True})
+            tasks.cancel_scope.cancel()
+        if outlet.closed == "done":
+            await send({"type": "http.response.body", "body": b""})
+    if outlet.closed in ("restart", "dropped"):
+        if ABORT not in extensions:
+            raise StreamInterrupted("The client must reconnect: the turn is being handed over, or it stopped reading.")
+        extensions[ABORT]()

@@ -1,0 +1,140 @@
+"""One connection: reads HTTP/1.1 requests with h11, and gives each to the ASGI app."""
+
+from collections.abc import Sequence
+from http import HTTPStatus
+from typing import Any
+from urllib.parse import unquote
+
+import h11
+import trio
+from starlette.types import ASGIApp, Message, Scope
+
+from perdure.adapters.asgi.viewers import ABORT, DIRECT_WRITE
+from perdure.adapters.telemetry import log_exception
+from perdure.adapters.trio_server.link import Link
+from perdure.adapters.trio_server.websocket import serve_upgrade
+from perdure.core.text import dumps
+
+PATIENCE_SECONDS = 75.0
+"""How long a client may be silent while it owes us a request, or leave a response unread."""
+
+
+async def serve_connection(app: ASGIApp, link: Link, client: Any, server: Any, keep_alive: float) -> None:
+    http = h11.Connection(h11.SERVER)
+    try:
+        while True:
+            with trio.fail_after(PATIENCE_SECONDS):
+                request = await _next_event(http, link)
+            if not isinstance(request, h11.Request):
+                return
+            if not all(value.isascii() for name, value in request.headers if name == b"host"):
+                raise h11.RemoteProtocolError("the Host header is not ASCII")
+            scope = _scope(request, client, server)
+            if (b"upgrade", b"websocket") in ((name, value.lower()) for name, value in request.headers):
+                link.unread = _as_bytes(request) + http.trailing_data[0]
+                await serve_upgrade(app, link, scope, keep_alive)
+                return
+            await _Exchange(http, link, request).run(app, scope)
+            with trio.fail_after(PATIENCE_SECONDS):
+                await link.wait_send_all_might_not_block()
+            if link.broken or http.states != {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}:
+                return
+            http.start_next_cycle()
+    except h11.RemoteProtocolError as error:
+        _fail(http, link, error.error_status_hint, f"Invalid HTTP: {error}")
+    except trio.TooSlowError:
+        link.abort()
+
+
+async def _next_event(http: h11.Connection, link: Link) -> object:
+    while (event := http.next_event()) is h11.NEED_DATA:
+        http.receive_data(await link.receive_some())
+    return event
+
+
+def _scope(request: h11.Request, client: Any, server: Any) -> Scope:
+    path, _, query = request.target.partition(b"?")
+    return {
+        "type": "http",
+        "asgi": {"version": "3.0", "spec_version": "2.4"},
+        "http_version": request.http_version.decode(),
+        "method": request.method.decode(),
+        "scheme": "http",
+        "path": unquote(path),
+        "raw_path": path,
+        "query_string": query,
+        "root_path": "",
+        "headers": list(request.headers),
+        "client": client,
+        "server": server,
+    }
+
+
+def _as_bytes(request: h11.Request) -> bytes:
+    lines = [b"%b %b HTTP/%b" % (request.method, request.target, request.http_version)]
+    return b"\r\n".join([*lines, *(b"%b: %b" % header for header in request.headers), b"", b""])
+
+
+def _fail(http: h11.Connection, link: Link, status: int, reason: str) -> None:
+    if http.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
+        link.abort()
+        return
+    body = dumps({"error": reason})
+    headers = [("content-type", "application/json"), ("content-length", str(len(body))), ("connection", "close")]
+    response = h11.Response(status_code=status, headers=headers, reason=HTTPStatus(status).phrase)
+    link.write((http.send(response) or b"") + body)
+
+
+class _Exchange:
+    def __init__(self, http: h11.Connection, link: Link, request: h11.Request) -> None:
+        self._http = http
+        self._link = link
+        self._request = request
+
+    async def run(self, app: ASGIApp, scope: Scope) -> None:
+        scope["extensions"] = {ABORT: self._link.abort}
+        if self._request.http_version == b"1.1" and self._request.method != b"HEAD":
+            scope["extensions"][DIRECT_WRITE] = self._write_chunk
+        try:
+            await app(scope, self._receive, self._send)
+        except (h11.RemoteProtocolError, trio.TooSlowError):
+            raise
+        except Exception as error:
+            log_exception("request failed", error)
+            _fail(self._http, self._link, 500, "The server failed to answer this request.")
+
+    def _write_chunk(self, frames: Sequence[bytes]) -> int:
+        data = b"".join(frames)
+        return self._link.write(b"%x\r\n%b\r\n" % (len(data), data)) if data else 0
+
+    async def _receive(self) -> Message:
+        http = self._http
+        if http.their_state is not h11.SEND_BODY:
+            if not (data := await self._link.receive_some()):
+                return {"type": "http.disconnect"}
+            self._link.unread = data  # the next request, which must wait for this response
+            await trio.sleep_forever()
+        if http.they_are_waiting_for_100_continue:
+            self._link.write(http.send(h11.InformationalResponse(status_code=100, headers=[])) or b"")
+        with trio.fail_after(PATIENCE_SECONDS):
+            event = await _next_event(http, self._link)
+        if isinstance(event, h11.Data):
+            return {"type": "http.request", "body": bytes(event.data), "more_body": True}
+        return {"type": "http.request", "body": b"", "more_body": False}
+
+    async def _send(self, message: Message) -> None:
+        events: list[h11.Event]
+        if message["type"] == "http.response.start":
+            status, headers = message["status"], list(message.get("headers", []))
+            while self._http.their_state is h11.SEND_BODY and self._http.next_event() is not h11.NEED_DATA:
+                pass  # what has arrived of a body that the app did not read
+            if self._http.their_state is h11.SEND_BODY:
+                headers.append((b"connection", b"close"))
+            events = [h11.Response(status_code=status, headers=headers, reason=HTTPStatus(status).phrase)]
+        else:
+            body = b"" if self._request.method == b"HEAD" else message.get("body", b"")
+            events = [h11.Data(data=body)] if body else []
+            events += [] if message.get("more_body") else [h11.EndOfMessage()]
+        self._link.write(b"".join(self._http.send(event) or b"" for event in events))
+        if message.get("more_body"):
+            await self._link.wait_send_all_might_not_block()

@@ -1,0 +1,143 @@
+"""The agent events of pi, without the whole message that each of its updates repeats."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from perdure.core.codecs.codec import NO_LANE, NO_SENSE, Chunk, Codec, Ending, Role, Run, Sense, given
+from perdure.core.codecs.draft import Draft, Lane
+from perdure.core.codecs.lines import LineReader
+from perdure.core.codecs.pi import fold as pi_fold
+from perdure.core.codecs.pi.adopter import PiAdopter, stripped, update_event
+from perdure.core.codecs.pi.fold import KINDS, result_of
+from perdure.core.text import Json
+
+_PREFIXES = {kind: prefix for prefix, kind in KINDS.items()}
+_UPDATES = {
+    f"{prefix}_{phase}": (role, kind)
+    for prefix, kind in KINDS.items()
+    for phase, role in (("start", Role.OPEN), ("delta", Role.DELTA), ("end", Role.CLOSE))
+}
+_CALL_EVENTS = {
+    "tool_execution_start": Role.TOOL,
+    "tool_execution_update": Role.TOOL,
+    "tool_execution_end": Role.RESULT,
+    "tool_approval_request": Role.TOOL,
+    "tool_approval_response": Role.TOOL,
+}
+_STEPS: dict[str, Sense] = {"turn_start": (Role.STEP_START, NO_LANE, ""), "turn_end": (Role.STEP_END, NO_LANE, "")}
+
+
+class PiCodec(Codec):
+    name = "pi"
+    watchers_retract = False
+    reader = LineReader(
+        *(
+            f'{{"type":"message_update","assistantMessageEvent":{{"type":"{prefix}_delta",{place},"delta":TEXT}}}}'
+            for prefix in KINDS
+            for place in ('"contentIndex":INDEX', '"contentIndex":INDEX,"id":ID', '"id":ID')
+        )
+    )
+
+    def encode(self, chunk: Chunk) -> bytes:
+        return super().encode(stripped(chunk))
+
+    def sense(self, chunk: Chunk) -> Sense:
+        type = chunk["type"]
+        if type == "message_update":
+            update = chunk["assistantMessageEvent"]
+            if found := _UPDATES.get(update["type"]):
+                role, kind = found
+                named = update["toolCall"] if update["type"] == "toolcall_end" else update
+                id = named["id"] if "id" in named else str(update["contentIndex"])
+                return role, (kind, id), update["delta"] if role is Role.DELTA else ""
+            if update["type"] == "error":
+                return Role.ERROR, NO_LANE, update["error"]["errorMessage"]
+        elif type in _CALL_EVENTS:
+            return _CALL_EVENTS[type], ("tool", chunk["toolCallId"]), ""
+        return _STEPS.get(type, NO_SENSE)
+
+    def fold(self, draft: Draft, chunks: Iterable[Chunk]) -> None:
+        pi_fold.fold(draft, chunks)
+
+    def adopter(self) -> Callable[[Chunk], Sequence[Chunk]]:
+        return PiAdopter()
+
+    def lane(self, kind: str, stem: str, index: int) -> Lane:
+        return kind, f"{stem}:{index}"
+
+    def step_start(self) -> list[Chunk]:
+        return [{"type": "turn_start"}]
+
+    def step_end(self) -> list[Chunk]:
+        return [{"type": "turn_end"}]
+
+    def open(self, lane: Lane) -> list[Chunk]:
+        return [_update(lane, "start")]
+
+    def delta(self, lane: Lane, text: str) -> Chunk:
+        return _update(lane, "delta", delta=text)
+
+    def close(self, lane: Lane, data: Json | None = None) -> list[Chunk]:
+        return [_update(lane, "end", **given(providerMetadata=data or None))]
+
+    def call_start(self, id: str, name: str, parent: str) -> list[Chunk]:
+        return [_update(("tool", id), "start", toolName=name)]
+
+    def call_end(
+        self, id: str, name: str, input: Any, data: Json | None = None, *, provider_executed: bool = False
+    ) -> list[Chunk]:
+        call = {"type": "toolCall", "id": id, "name": name, "arguments": input}
+        extra = given(providerMetadata=data or None, providerExecuted=provider_executed or None)
+        return [update_event({"type": "toolcall_end", "toolCall": call, **extra})]
+
+    def approval_request(self, id: str, approval: str) -> list[Chunk]:
+        return [{"type": "tool_approval_request", "toolCallId": id, "approvalId": approval}]
+
+    def approval_response(self, id: str, approval: str, approved: bool, reason: str | None) -> list[Chunk]:
+        return [
+            given(type="tool_approval_response", toolCallId=id, approvalId=approval, approved=approved, reason=reason)
+        ]
+
+    def output(self, id: str, name: str, output: Any, *, preliminary: bool = False) -> list[Chunk]:
+        result = result_of("text" if isinstance(output, str) else "json", output)
+        if preliminary:
+            return [{"type": "tool_execution_update", "toolCallId": id, "toolName": name, "partialResult": result}]
+        return _execution_end(id, name, result, failed=False)
+
+    def output_error(self, id: str, name: str, error: str) -> list[Chunk]:
+        return _execution_end(id, name, result_of("error", error), failed=True)
+
+    def output_denied(self, id: str, name: str) -> list[Chunk]:
+        return _execution_end(id, name, result_of("denied", "The call was denied."), failed=True)
+
+    def metadata(self, metadata: Json) -> list[Chunk]:
+        return [{"type": "message_metadata", "metadata": metadata}]
+
+    def begin(self, run: Run) -> list[Chunk]:
+        return [{"type": "agent_start"}]
+
+    def end(self, run: Run, ending: Ending) -> list[Chunk]:
+        chunks = [{"type": "agent_end", "messages": []}]
+        if ending.outcome in ("failed", "stopped"):
+            reason = "error" if ending.outcome == "failed" else "aborted"
+            error = {"role": "assistant", "stopReason": reason, "errorMessage": ending.reason}
+            return [update_event({"type": "error", "reason": reason, "error": error}), *chunks]
+        return chunks
+
+    def snapshot(self, messages: Sequence[Json], shown: Iterable[Chunk] = ()) -> None:
+        return None
+
+    def retract(
+        self, kept: Sequence[Chunk], withdrawn: Sequence[Chunk], messages: Callable[[], Sequence[Json]]
+    ) -> None:
+        return None
+
+
+def _update(lane: Lane, phase: str, **fields: Any) -> Chunk:
+    kind, id = lane
+    place = {} if kind == "tool" else {"contentIndex": int(id.rpartition(":")[2])}
+    return update_event({"type": f"{_PREFIXES[kind]}_{phase}", **place, "id": id, **fields})
+
+
+def _execution_end(id: str, name: str, result: Json, *, failed: bool) -> list[Chunk]:
+    return [{"type": "tool_execution_end", "toolCallId": id, "toolName": name, "result": result, "isError": failed}]

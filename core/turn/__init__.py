@@ -1,0 +1,1 @@
+"""What the owner of a conversation does: take inputs, and move turns along."""

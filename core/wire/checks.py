@@ -1,0 +1,112 @@
+"""The checks that every protocol makes on what a client sends."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Raw, Struct
+
+from perdure.core.policy import MAX_ID_LENGTH, MAX_NESTING
+from perdure.core.text import Json, loads
+
+T = TypeVar("T")
+
+
+class BadRequest(ValueError):
+    """What a client sent cannot be used. The message is for the client."""
+
+
+class _Message(Struct):
+    id: str
+    role: Literal["user", "assistant", "system"]
+    parts: list[Json]
+    metadata: Any = None
+
+
+class DeclaredTool(Struct):
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+
+
+def parse(data: bytes | str | Raw, shape: type[T], what: str) -> T:
+    try:
+        value: T = loads(data, shape)
+    except msgspec.DecodeError as error:
+        raise BadRequest(f"Invalid {what}: {error}") from None
+    return value
+
+
+def convert(value: object, shape: type[T], what: str) -> T:
+    try:
+        return msgspec.convert(value, shape)
+    except msgspec.ValidationError as error:
+        raise BadRequest(f"Invalid {what}: {error}") from None
+
+
+def check_id(id: str, what: str) -> str:
+    if not 0 < len(id) <= MAX_ID_LENGTH or not id.isprintable():
+        raise BadRequest(f"The {what} must be 1 to {MAX_ID_LENGTH} printable characters, not {id[:40]!r}.")
+    return id
+
+
+def shallow(value: T, what: str) -> T:
+    """`value`, if it nests no deeper than the limit."""
+    level: list[Any] = [value]
+    for _ in range(MAX_NESTING + 1):
+        if not (level := [item for item in level if isinstance(item, dict | list)]):
+            return value
+        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
+    raise BadRequest(f"The {what} nests more than {MAX_NESTING} levels deep.")
+
+
+def checked_message(value: object) -> Json:
+    """A UI message of any role, with only the fields that are stored."""
+    message = convert(shallow(value, "message"), _Message, "message")
+    for part in message.parts:
+        kind = part.get("type")
+        if not isinstance(kind, str):
+            raise BadRequest("Each part of a message needs a `type`.")
+        needed = {"text": ("text",), "reasoning": ("text",), "file": ("url", "mediaType")}.get(kind, ())
+        if kind.startswith("tool-") or kind == "dynamic-tool" or "toolCallId" in part:
+            needed = ("toolCallId", "state")
+        if missing := [name for name in needed if not isinstance(part.get(name), str)]:
+            raise BadRequest(f"A {kind[:40]!r} part needs the string field `{missing[0]}`.")
+    checked = {"id": check_id(message.id, "message id"), "role": message.role, "parts": message.parts}
+    return checked if message.metadata is None else checked | {"metadata": message.metadata}
+
+
+def checked_user_message(value: object) -> Json:
+    message = checked_message(value)
+    if message["role"] != "user":
+        raise BadRequest(f"Only a user message can be sent, not a {message['role']} message.")
+    for part in message["parts"]:
+        if "toolCallId" in part or not (part["type"] in ("text", "file") or part["type"].startswith("data-")):
+            raise BadRequest(f"A user message holds text, file and data parts, not {part['type'][:40]!r}.")
+    return message
+
+
+def text_message(id: str, text: str) -> Json:
+    return {"id": id, "role": "user", "parts": [{"type": "text", "text": text}]}
+
+
+def client_tools(tools: Sequence[DeclaredTool]) -> list[Json]:
+    no_arguments = {"type": "object", "properties": {}}
+    listed = [
+        {
+            "name": check_id(t.name, "tool name"),
+            "description": t.description or "",
+            "parameters": t.parameters or no_arguments,
+        }
+        for t in tools
+    ]
+    return shallow(listed, "list of tools")
+
+
+def is_shallow_output(output: object) -> bool:
+    """A server tool's output comes back with the history, and may be deeper than a client's is allowed to be."""
+    try:
+        shallow(output, "tool output")
+    except BadRequest:
+        return False
+    return True

@@ -1,0 +1,202 @@
+"""The frames of the `cf_agent_*` WebSocket protocol."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+from attrs import frozen
+from msgspec import Raw, Struct
+
+from perdure.core import inputs as i
+from perdure.core.codecs.codec import Chunk, Ending
+from perdure.core.text import Json, dumps
+from perdure.core.wire.ag_ui import ag_ui_request
+from perdure.core.wire.ai_sdk import ai_sdk_request
+from perdure.core.wire.checks import BadRequest, check_id, checked_user_message, convert, parse, shallow, text_message
+
+T = TypeVar("T")
+
+_OUTCOMES = {"completed": "completed", "waiting": "completed", "stopped": "aborted", "failed": "error"}
+
+# From the client
+
+
+@frozen
+class Probe:
+    id: str | None
+    requests: Sequence[str]
+
+
+@frozen
+class Ack:
+    request: str
+
+
+@frozen
+class Rpc:
+    id: Any
+
+
+@frozen
+class Malformed:
+    reason: str
+    request: str | None = None
+
+
+Frame: TypeAlias = i.Input | Probe | Ack | Rpc | Malformed
+
+
+class _Init(Struct):
+    body: str
+
+
+class _Envelope(Struct, rename="camel"):
+    type: str
+    id: Any = None
+    run_id: Any = None
+
+
+class _Members(Struct, rename="camel"):
+    """The members of every chat frame. Each type reads its own."""
+
+    id: str | None = None
+    init: _Init | None = None
+    messages: list[Json] | None = None
+    probe_id: str | None = None
+    request_ids: list[str] | None = None
+    tool_call_id: str | None = None
+    output: Any = None
+    state: str | None = None
+    error_text: str | None = None
+    approved: bool | None = None
+    reason: str | None = None
+    auto_continue: bool | None = None
+    text: str | None = None
+    run_id: str | None = None
+    input: Raw = Raw()
+
+
+def parse_frame(data: str | bytes, id: str, caller: Any, speaks: str, reads: str | None) -> Frame | None:
+    """What a frame asks, or None if it is not about chat. The agent `speaks` one vocabulary; the client `reads` one."""
+    request = None
+    try:
+        if not isinstance(data, str):
+            raise BadRequest("Frames must be text, not binary.")
+        envelope = parse(data, _Envelope, "frame")
+        if envelope.type == "rpc":
+            return Rpc(envelope.id if isinstance(envelope.id, str | int) else None)
+        if envelope.type == "cf_agent_state" or not envelope.type.startswith(("cf_agent_", "tanstack-")):
+            return None
+        if envelope.type in ("cf_agent_use_chat_request", "tanstack-run"):
+            given = envelope.id if envelope.type == "cf_agent_use_chat_request" else envelope.run_id or id
+            request = check_id(convert(given, str, "request id"), "request id")
+            reads = "ag-ui" if envelope.type == "tanstack-run" else reads
+            if reads and reads != speaks:
+                raise BadRequest(wrong_vocabulary(speaks, reads))
+        return _read(envelope.type, parse(data, _Members, "frame"), id, request or "", caller)
+    except BadRequest as error:
+        return Malformed(str(error), request)
+
+
+def wrong_vocabulary(speaks: str, reads: str) -> str:
+    return (
+        f"This agent speaks the {speaks!r} vocabulary, and this client reads {reads[:40]!r}. "
+        f"Serve it with Agent(..., vocabulary={reads[:40]!r}), or use another client."
+    )
+
+
+def _read(type: str, frame: _Members, id: str, request: str, caller: Any) -> Frame | None:
+    match type:
+        case "cf_agent_use_chat_request":
+            return ai_sdk_request(_needed(frame.init, "init").body, id, request, caller)[1]
+        case "tanstack-run" if frame.input:
+            return ag_ui_request(frame.input, id, caller, tanstack=True)[1]
+        case "tanstack-run":
+            return i.Submit(id, request, text_message(f"{id}-user", _needed(frame.text, "text")), caller=caller)
+        case "cf_agent_chat_request_cancel":
+            return i.Stop(id, frame.id)
+        case "cf_agent_chat_clear":
+            return i.Clear(id)
+        case "cf_agent_chat_messages":
+            return i.SetMessages(id, [_listed(message) for message in _needed(frame.messages, "messages")])
+        case "cf_agent_stream_resume_request":
+            return Probe(frame.probe_id, (frame.request_ids or [])[:16])
+        case "cf_agent_stream_resume_ack":
+            return Ack(_needed(frame.id, "id"))
+        case "cf_agent_tool_result" | "cf_agent_tool_approval":
+            call = _needed(frame.tool_call_id, "toolCallId")
+            if type == "cf_agent_tool_approval":
+                answer = i.Answer(call, _needed(frame.approved, "approved"), frame.reason)
+            elif frame.state == "output-error":
+                answer = i.Answer(call, error=frame.error_text or "The client could not run this tool.")
+            else:
+                answer = i.Answer(call, output=shallow(frame.output, "tool output"))
+            return i.Respond(id, [answer], resume=frame.auto_continue is not False, caller=caller)
+    return None
+
+
+def _needed(value: T | None, name: str) -> T:
+    if value is None:
+        raise BadRequest(f"The frame has no `{name}`.")
+    return value
+
+
+def _listed(message: Json) -> str | Json:
+    return checked_user_message(message) if message.get("role") == "user" else convert(message.get("id"), str, "id")
+
+
+# To the client
+
+
+def notice(type: str, **members: object) -> bytes:
+    """A control frame. Absent members are left out, since clients refuse null."""
+    return dumps({"type": f"cf_agent_{type}"} | {name: value for name, value in members.items() if value is not None})
+
+
+def message_list(
+    bodies: Iterable[bytes], queued: Sequence[Json], *, connect: bool = False, snapshot: list[Chunk] | None = None
+) -> bytes:
+    """`snapshot` is our addition: the same messages as chunks, for a client that cannot read UI messages."""
+    messages = [*map(Raw, bodies), *queued]
+    ids = [message["id"] for message in queued] or None
+    return notice("chat_messages", messages=messages, queuedMessageIds=ids, connect=connect or None, snapshot=snapshot)
+
+
+def message_updated(message: Json) -> bytes:
+    return notice("message_updated", message=message)
+
+
+def chunk_head(request: str, *, replay: bool = False, continues: str | None = None) -> bytes:
+    """The start of each chunk frame of one run, up to its body."""
+    flags = {"replay": replay or None, "continuation": True if continues else None, "messageId": continues}
+    return notice("use_chat_response", id=request, done=False, **flags)[:-1] + b',"body":'
+
+
+def chunks(head: bytes, lines: Iterable[bytes]) -> list[bytes]:
+    return [b"%b%b}" % (head, dumps(line.decode())) for line in lines]
+
+
+def replay_complete(head: bytes) -> bytes:
+    return head + b'"","replayComplete":true}'
+
+
+def done(request: str, ending: Ending, *, asked: str | None = None, replay: bool = False) -> bytes:
+    failed = ending.outcome == "failed"
+    return notice(
+        "use_chat_response",
+        id=request,
+        body=ending.reason if failed else "",
+        done=True,
+        error=failed or None,
+        outcome=_OUTCOMES.get(ending.outcome, "skipped"),
+        messageIds=[asked] if asked else None,
+        replay=replay or None,
+    )
+
+
+def detach(request: str) -> bytes:
+    """Ends a tab's stream without ending its turn, so that it will take a new offer."""
+    return notice("use_chat_response", id=request, body="", done=True, outcome="recovering")
+
+
+def rpc_refusal(id: object) -> bytes:
+    return dumps({"type": "rpc", "id": id, "success": False, "error": "This server has no callable methods."})

@@ -1,0 +1,206 @@
+import pytest
+
+from perdure.core import commands as c
+from perdure.core import inputs as i
+from perdure.core.model import Reasoning, ReasoningEnd, ToolInput
+from perdure.core.state.records import Call
+from perdure.core.turn.from_model import whole_call
+from tests.core.rig import VOCABULARIES, Rig
+
+
+@pytest.fixture(params=VOCABULARIES)
+def codec(request):
+    return request.param
+
+
+def cut(text, **policy):
+    rig = Rig(**policy)
+    rig.send()
+    rig.say(text)
+    rig.crash()
+    return rig
+
+
+@pytest.mark.parametrize("source", ["model", "producer"])
+@pytest.mark.parametrize("continuation", ["prefill", "anchor", "restart"])
+def test_a_retry_that_repeats_itself_is_shown_once(codec, source, continuation):
+    rig = cut("Alpha beta ", codec=codec, source=source, continuation=continuation)
+    rig.finish("Alpha beta ", "gamma.")
+    assert [part["text"] for part in rig.parts] == ["Alpha beta gamma."]
+
+
+def test_a_misfit_is_replaced_and_costs_no_budget(codec):
+    rig = cut("The first answer was", codec=codec, continuation="prefill")
+    rig.say("Another answer")
+    assert (rig.text, rig.attempt.strategy, rig.turn.spent.interruptions) == ("The first answer was", None, 1)
+    rig.finish("A third answer.")
+    rig.crash()
+    assert rig.text == "A third answer."
+
+
+def test_what_the_user_read_stays_until_there_is_something_in_its_place(codec):
+    rig = cut("The first answer was", codec=codec, continuation="restart")
+    rig.say()
+    rig.fail("permanent")
+    assert (rig.outcome, rig.text) == ("failed", "The first answer was")
+
+
+def test_a_prefix_that_was_the_whole_reply_completes(codec):
+    rig = cut("All done.", codec=codec, continuation="prefill")
+    rig.finish()
+    assert (rig.outcome, rig.parts[0]["text"], rig.parts[0]["state"]) == ("completed", "All done.", "done")
+
+
+def test_a_continuation_may_go_straight_to_a_call(codec):
+    rig = cut("Let me look.", codec=codec, continuation="prefill")
+    rig.plan("look")
+    rig.report("look", output=1)
+    rig.finish("Found.")
+    assert [part.get("text") or part["output"] for part in rig.parts] == ["Let me look.", 1, "Found."]
+
+
+def test_fresh_reasoning_does_not_land_in_mid_sentence(codec):
+    rig = cut("The answer is", codec=codec, continuation="anchor")
+    rig.finish(Reasoning("Where was I?"), ReasoningEnd(), "The answer is", " seven.")
+    assert [part["text"] for part in rig.parts] == ["The answer is seven."]
+
+
+@pytest.mark.parametrize("source", ["model", "producer"])
+@pytest.mark.parametrize(
+    ("deltas", "stored"),
+    [
+        (["a\ud83d", "\ude00b"], "a😀b"),
+        (["a\ud83d", "b"], "a\ufffdb"),
+        (["\ude00", "b"], "\ufffdb"),
+        (["a\0", "b\u2028\n"], "a\0b\u2028\n"),
+    ],
+    ids=["a split pair", "a lone first half", "a lone second half", "NUL"],
+)
+def test_awkward_characters_reach_the_store_and_come_back(codec, source, deltas, stored):
+    rig = Rig(source, codec=codec)
+    rig.send()
+    for delta in deltas:
+        rig.say(delta)
+    rig.finish()
+    rig.crash()
+    assert rig.text == stored
+
+
+def test_a_pair_split_across_a_calls_arguments_is_rejoined(codec):
+    rig = Rig(codec=codec)
+    rig.send()
+    rig.say(ToolInput(0, "c", "look", '{"q": "\ud83d'))
+    rig.say(ToolInput(0, "c", "look", '\ude00"}'))
+    rig.plan(Call("c", "look", '{"q": "\ud83d\ude00"}'))
+    assert (rig.parts[0]["input"], rig.all(c.RunTool)[0].call.arguments) == ({"q": "😀"}, '{"q": "😀"}')
+
+
+def test_reused_and_empty_call_ids_each_keep_their_own_result(codec):
+    rig = Rig(codec=codec)
+    for turn in ("first", "second"):
+        rig.send(turn)
+        rig.plan(Call("same", "a", "{}"), Call("same", "b", "{}"), Call("", "c", "{}"))
+        for name in "cba":
+            rig.report(name, output=f"{turn} {name}")
+        rig.finish("Done.")
+    calls = [part for message in rig.core.state.history() for part in message["parts"] if "toolCallId" in part]
+    assert [part["output"] for part in calls] == [f"{turn} {name}" for turn in ("first", "second") for name in "abc"]
+    assert len({part["toolCallId"] for part in calls}) == 6
+    assert len({run.idempotency_key for run in rig.all(c.RunTool)}) == 6
+
+
+def shown_call(rig, id, input, output):
+    codec = rig.policy.codec
+    return [*whole_call(codec, id, "look", input, "m"), *codec.output(id, "look", output)]
+
+
+def test_a_producer_that_repeats_a_finished_call_does_not_reopen_it(codec):
+    rig = Rig("producer", codec=codec)
+    rig.send()
+    rig.say("Looking. ", *shown_call(rig, "c", {"q": 1}, "one"), "It is")
+    rig.crash()
+    for item in ["Looking. ", *shown_call(rig, "c", {"q": 1}, "one")]:
+        rig.say(item)
+        assert [part["state"] for part in rig.parts if "toolCallId" in part] == ["output-available"]
+    rig.finish("It is one.")
+    assert [part.get("text") or part["output"] for part in rig.parts] == ["Looking. ", "one", "It is one."]
+
+
+@pytest.mark.parametrize("crash", [False, True])
+def test_a_producer_that_reuses_an_id_for_a_new_call_keeps_both(codec, crash):
+    rig = Rig("producer", codec=codec)
+    rig.send()
+    rig.say(*shown_call(rig, "c", {"q": 1}, "one"))
+    if crash:
+        rig.crash()
+    rig.finish(*shown_call(rig, "c", {"q": 2}, "two"))
+    assert [(part["input"], part["output"]) for part in rig.parts] == [({"q": 1}, "one"), ({"q": 2}, "two")]
+
+
+def test_a_stop_keeps_the_words_that_were_shown(codec):
+    rig = Rig(codec=codec)
+    rig.send()
+    rig.say("thirty words ")
+    rig.ask(i.Stop)
+    rig.say("and one more")
+    rig.send("Go on")
+    assert rig.history == ["Hello", "thirty words ", "Go on"]
+    assert rig.core.state.history()[1]["metadata"] == {"outcome": "stopped"}
+    assert b"thirty words" in rig.attempt.history[1]
+
+
+def test_a_reply_past_its_size_limit_fails():
+    rig = Rig(max_reply_chars=100)
+    rig.send()
+    rig.say("x" * 200)
+    assert "limit of 100 characters" in rig.turn.run.ending.reason
+
+
+def test_the_bytes_written_for_a_chunk_do_not_depend_on_the_chat_or_the_reply():
+    def written(messages, tokens):
+        rig = Rig()
+        rig.ask(i.Import, [{"id": f"m{n}", "role": "user", "parts": []} for n in range(messages)])
+        rig.send()
+        rig.say("word " * tokens)
+        rig.say("next ")
+        return len(rig.rows[-1].body)
+
+    assert written(1000, 2000) <= written(1, 1) + 10
+
+
+def test_a_retry_that_gives_nothing_leaves_what_was_read(codec):
+    rig = Rig("producer", codec=codec)
+    rig.send()
+    rig.say("The first half")
+    rig.crash()
+    rig.finish()
+    assert (rig.text, rig.outcome) == ("The first half", "failed")
+
+
+def test_progress_reports_are_no_replacement():
+    rig = Rig("producer")
+    rig.send()
+    rig.say("The first half")
+    rig.crash()
+    rig.say(*[{"type": "data-status", "data": n, "transient": True} for n in range(100)])
+    rig.fail("permanent")
+    assert (rig.text, rig.outcome) == ("The first half", "failed")
+
+
+def test_a_producers_finish_reason_is_kept_and_an_error_is_recovered():
+    rig = Rig("producer")
+    rig.send()
+    rig.say("One", {"type": "finish", "finishReason": "error"})
+    assert rig.turn.interruption.cause == "error"
+    rig.wait(1)
+    rig.finish("Two", {"type": "finish", "finishReason": "length"})
+    assert (rig.text, rig.turn.run.ending.reason) == ("Two", "length")
+
+
+def test_a_join_that_goes_on_to_quote_the_note_is_replaced(codec):
+    rig = cut("The keeper climbed the stairs and found the", codec=codec, continuation="anchor")
+    rig.say(rig.attempt.anchor, " lamp cold. <c")
+    assert "lamp" in rig.text
+    rig.say("ut>The keeper")
+    rig.finish("Another answer.")
+    assert rig.text == "Another answer."

@@ -1,0 +1,109 @@
+import pytest
+
+from perdure.core.turn.merge import Joined, Misfit, Seam, Undecided, anchor_note, anchor_of
+
+PREFIX = "Photosynthesis is a vital process that occurs in the leaves of"
+ANCHOR = anchor_of(PREFIX)
+
+TEXTS = {
+    "prose": "The keeper climbed the stairs. The lamp was cold, and Anna had gone.\n\nThe keeper climbed down again.",
+    "code": '```python\ndef area(self):\n    return self.w * self.h\n\n\ndef area_of(box):\n    print("Area:", '
+    "box.getArea())\n```\n\nOr, shorter:\n\n```python\ndef area(box): return box.w * box.h\n```",
+    "table": "| Name | Size |\n|------|------|\n| Mars | 6779 |\n| Mars | 6779 |\n| Earth | 12742 |\n| | |\n",
+    "chinese": "光合作用是植物利用光能的过程。光合作用发生在叶绿体中，它把水和二氧化碳变成糖，并且放出氧气。",
+    "markdown": "## Getting started\nInstall it first.\n\n## Next steps\nRun it and open the page\n\nThat is all.",
+    "letter": "Dear Ada,\n\nThank you for the notes on the engine.\n\nBest regards,\nCharles\n",
+    "dockerfile": "FROM python:3.12-slim\nWORKDIR /app\nCOPY requirements.txt /app\nRUN pip install flask\nEXPOSE 80\n",
+    "sql": "SELECT name, total\nFROM orders\nWHERE paid\nORDER BY total;",
+    "chained": "def f(self):\n    self.session.query.filter(a)\n    self.session.query.filter(b)\n    return x\n",
+}
+
+
+def judged(strategy, prefix, said, size):
+    """The final text, or None for a misfit, when `said` arrives `size` characters at a time."""
+    seam = Seam(strategy, prefix)
+    for at in range(0, len(said), size):
+        verdict = seam.feed(said[at : at + size])
+        if not isinstance(verdict, Undecided):
+            return None if isinstance(verdict, Misfit) else prefix + verdict.text + said[at + size :]
+    verdict = seam.end()
+    return None if isinstance(verdict, Misfit) else prefix + verdict.text
+
+
+@pytest.mark.parametrize("size", [1, 5, 1000])
+@pytest.mark.parametrize(
+    ("strategy", "prefix", "said", "added"),
+    [
+        pytest.param("prefill", PREFIX, " green plants.", " green plants.", id="plain"),
+        pytest.param("prefill", PREFIX + " ", " green plants.", "green plants.", id="the space comes again"),
+        pytest.param("prefill", "One.\n", "\n\ntwo", "\ntwo", id="half of a paragraph break"),
+        pytest.param("prefill", PREFIX, PREFIX + " plants.", " plants.", id="echo of all"),
+        pytest.param("prefill", PREFIX, " occurs in the leaves of plants.", " plants.", id="echo of the end"),
+        pytest.param("prefill", "It was very", " very good.", " very good.", id="a short repeat is text"),
+        pytest.param("prefill", "All done.", "", "", id="already whole"),
+        pytest.param("prefill", "All done.", "All done.", "", id="already whole, and echoed"),
+        pytest.param("prefill", PREFIX, " European oaks.", " European oaks.", id="a name comes next"),
+        pytest.param("prefill", "Use SEL", "ECT here.", "ECT here.", id="a word in capitals goes on"),
+        pytest.param("anchor", PREFIX, ANCHOR + " plants.", " plants.", id="anchor"),
+        pytest.param("anchor", PREFIX + " ", f"\n{ANCHOR} plants.", "plants.", id="anchor and whitespace"),
+        pytest.param("anchor", PREFIX, PREFIX + " plants.", " plants.", id="all in place of the anchor"),
+        pytest.param("anchor", "All done.", "All done.", "", id="anchor of a whole reply"),
+    ],
+)
+def test_a_continuation_joins(strategy, prefix, said, added, size):
+    assert judged(strategy, prefix, said, size) == prefix + added
+
+
+@pytest.mark.parametrize("size", [1, 5, 1000])
+@pytest.mark.parametrize(
+    ("strategy", "prefix", "said"),
+    [
+        pytest.param("prefill", PREFIX, "Photosynthesis is the way in which", id="starts over"),
+        pytest.param("prefill", PREFIX, "Plants make sugar from light.", id="starts over in other words"),
+        pytest.param("prefill", PREFIX + " oaks.", "Plants make sugar.", id="starts over after a full stop"),
+        pytest.param("prefill", PREFIX + " oaks. ", " Sure! Photosynthesis is the way", id="after a courtesy"),
+        pytest.param("prefill", TEXTS["chinese"][:22], "光合作用是绿色植物的一种本领。", id="starts over in Chinese"),
+        pytest.param("anchor", PREFIX, " green plants.", id="no anchor"),
+        pytest.param("anchor", PREFIX, "Photosynthesis is the way in which", id="anchor, starts over"),
+        pytest.param("anchor", PREFIX, ANCHOR[:-3], id="half of the anchor"),
+        pytest.param("anchor", PREFIX, ANCHOR, id="only the anchor of an unfinished sentence"),
+        pytest.param("anchor", "The steps are these:", "The steps are these:", id="only the anchor of a lead-in"),
+        pytest.param("anchor", PREFIX, f"{ANCHOR}\n\n{PREFIX} plants.", id="the anchor, and then starts over"),
+        pytest.param("anchor", PREFIX, f"{ANCHOR}</cut> plants.", id="the note's tag"),
+        pytest.param("anchor", PREFIX, f"{ANCHOR}\n\nI apologize for the cut.", id="an apology"),
+        pytest.param("anchor", PREFIX, f'{ANCHOR}" is where I stopped.', id="a closing quote and a comment"),
+        pytest.param("prefill", "They are red, yellow and ", "\n\nRed, yellow and blue are", id="after a space"),
+        pytest.param("prefill", "It happened in 1969", "The first Moon landing", id="after a number"),
+        pytest.param("prefill", "For that you can use SQL", "Postgres is", id="after capitals"),
+        pytest.param("prefill", "1. **Boil**", "Sure! To cook", id="after markup"),
+        pytest.param("prefill", "1. Boil it.\n", "\nSure! To cook", id="a greeting"),
+        pytest.param("anchor", PREFIX, f"{ANCHOR}.\n2. {ANCHOR}", id="the anchor, a full stop and the anchor"),
+        pytest.param("anchor", PREFIX, f"{ANCHOR}\n<cut>plants</cut>", id="the note's tags again"),
+        pytest.param("anchor", PREFIX, "", id="nothing"),
+    ],
+)
+def test_a_second_answer_is_not_spliced_on(strategy, prefix, said, size):
+    assert judged(strategy, prefix, said, size) is None
+
+
+@pytest.mark.parametrize("closing", [".", "\nA leaf is green.", "</cut>", ""])
+def test_a_model_that_only_quotes_the_note_is_not_joined(closing):
+    quoted = anchor_note(ANCHOR).partition("<cut>")[2].removesuffix("</cut>")
+    assert judged("anchor", PREFIX, quoted + closing, 1) is None
+
+
+def test_a_good_join_is_not_held_back():
+    assert Seam("prefill", PREFIX).feed(" green") == Joined(" green")
+
+
+@pytest.mark.parametrize("size", [1, 1000])
+@pytest.mark.parametrize("kind", TEXTS)
+def test_a_model_that_follows_the_note_joins_at_every_character(kind, size):
+    text = TEXTS[kind]
+    for cut in range(1, len(text) + 1):
+        prefix, body = text[:cut], text[:cut].rstrip()
+        assert body.count(anchor_of(prefix)) == 1
+        quoted = anchor_note(anchor_of(prefix)).partition("<cut>")[2].removesuffix("</cut>")
+        # Only a full stop left looks just like a model that gives up, so that one cut is replaced.
+        expected = None if text[cut:].strip() == "." else text
+        assert judged("anchor", prefix, text[body.rindex(quoted) :], size) == expected, prefix
