@@ -1,4 +1,8 @@
-"""What the core asks of a store: an append-only list of rows for each conversation."""
+"""What the core asks of a store: for each conversation, an append-only list of rows and an index of marks.
+
+A driver that always loads every row needs only `rows` and `drops`. The rest lets a store find work with no client,
+expire chunks, and load a long conversation from its checkpoint.
+"""
 
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -16,6 +20,22 @@ class Row(NamedTuple):
     body: bytes
 
 
+class Mark(NamedTuple):
+    """An entry of the index. It names a kept row, so that the row can be found without reading the log."""
+
+    name: str
+    """Unique in the conversation: a later mark of the same name replaces the earlier one."""
+    seq: int
+    note: bytes = b""
+
+
+class Span(NamedTuple):
+    """The marks with `first <= name <= last`, compared as UTF-8 bytes."""
+
+    first: str
+    last: str
+
+
 @define
 class Append:
     """Store all of this or none of it, then report `Committed(seq)` with the last row's `seq`."""
@@ -24,11 +44,27 @@ class Append:
     status: Status | None = None
     """The conversation's new status, if it changed."""
     floor: int | None = None
-    """If set: unkept rows below this `seq` belong to earlier turns, and a full read may leave them out."""
+    """If set: unkept rows below this `seq` belong to earlier turns, and a load may leave them out."""
     drops: list[tuple[int, int]] = Factory(list)
-    """After adding `rows`, delete every row with `low <= seq < high`. The new rows say all that those did."""
+    """After adding `rows` and `marks`, delete every row with `low <= seq < high`."""
     consumed: list[str] = Factory(list)
     """Ids of posted inputs to remove from the inbox."""
+    base: int | None = None
+    """If set: a load may leave out every row below this `seq`, which is a checkpoint."""
+    marks: list[Mark] = Factory(list)
+    due: float | None = None
+    """If set: from this Unix time on, the conversation needs an owner whatever its status. Infinity means never."""
+
+    @property
+    def erased_below(self) -> int:
+        """A drop from 0 is a user's deletion. Below this `seq` the marks go too, and no copy of a row may remain."""
+        return max((high for low, high in self.drops if low == 0), default=0)
+
+    @property
+    def only_adds_rows(self) -> bool:
+        if self.status or self.drops or self.consumed or self.marks:
+            return False
+        return self.floor is None and self.base is None and self.due is None
 
     def extend(self, later: "Append") -> None:
         """Take in the conversation's next append, so that one write carries both."""
@@ -37,3 +73,6 @@ class Append:
         self.floor = later.floor or self.floor
         self.drops += later.drops
         self.consumed += later.consumed
+        self.base = later.base or self.base
+        self.marks += later.marks
+        self.due = self.due if later.due is None else later.due

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 from attrs import Factory, define, frozen
 
-from perdure.core.log import Append, Row, Status
+from perdure.core.log import Append, Mark, Row, Span, Status
 
 Key: TypeAlias = tuple[str, str]
 """An agent's name and a conversation's name. Neither holds a control character."""
@@ -33,6 +33,14 @@ class Claim:
     inbox: list[bytes]
 
 
+@frozen
+class Found:
+    marks: list[Mark]
+    """In order of name."""
+    rows: list[Row]
+    """The rows that the marks name, each once, in order."""
+
+
 @define
 class News:
     changed: set[Key] = Factory(set)
@@ -40,7 +48,7 @@ class News:
     mail: set[Key] = Factory(set)
     """This node owns these, and their inbox is not empty."""
     orphans: set[Key] = Factory(set)
-    """These are running or have mail, and have no live owner."""
+    """These are running, have mail or are due, and have no live owner."""
 
 
 @frozen
@@ -70,8 +78,15 @@ class Store(Protocol):
     async def read(self, after: Mapping[Key, int]) -> dict[Key, list[Row]]:
         """Each conversation's rows past a `seq`, in order, from one snapshot. Those with none are left out.
 
-        From 0, unkept rows below the conversation's floor are skipped. Reading creates nothing.
+        A read from 0 is a load: it skips every row below the conversation's base, and unkept rows below its floor.
+        Reading creates nothing.
         """
+
+    async def read_kept(self, key: Key) -> list[Row]:
+        """Every kept row of a conversation, also those below its base, in order and from one snapshot."""
+
+    async def find(self, key: Key, spans: Sequence[Span]) -> Found:
+        """The marks in these spans, from one snapshot. The cost follows what is found, not the log's length."""
 
     async def claim(self, after: Mapping[Key, int]) -> dict[Key, Claim]:
         """Become the writer of each conversation that has no other live owner, under a higher epoch than any before.
@@ -100,6 +115,9 @@ class Store(Protocol):
 
         Mail and orphans are reported again, after a pause, for as long as they last.
         """
+
+    async def unserved(self, agents: Collection[str]) -> dict[str, int]:
+        """For each agent but these: how many of its conversations are orphans. Agents with none are left out."""
 
     async def expire(self, age: float) -> int:
         """Delete unkept rows that ended turns wrote, once the conversation has been idle for `age` seconds.

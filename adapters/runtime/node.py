@@ -41,7 +41,7 @@ class Node:
         self._warming: anyio.Event | None = None
         self._tasks = tasks
         # Wall time for the log, on a clock that cannot step backwards for the timers.
-        self._epoch = time.time() - time.monotonic()
+        self._epoch = time.time() - anyio.current_time()
         self.committer = Committer(store, metrics, self.now)
         self.threads = anyio.CapacityLimiter(TOOL_THREADS)
         self._alarms: list[tuple[float, Key]] = []
@@ -50,7 +50,7 @@ class Node:
         self._claims_wanted = anyio.Event()
 
     def now(self) -> float:
-        return self._epoch + time.monotonic()
+        return self._epoch + anyio.current_time()
 
     @property
     def store_up(self) -> bool:
