@@ -9,7 +9,7 @@ import pytest
 from perdure.adapters import Agent, Budget, Recovery, Runtime, TurnFailed, tool
 from perdure.adapters.models import Call, Cut, Pause, Reasoning
 from tests.adapters.scenes import QUICK, chatting, doomed, eventually, results, scripted, shown, store_in
-from tests.core.test_merge import TEXTS
+from tests.core.turn.test_merge import TEXTS
 from tests.support.providers import KEY, Drop, Fail, FakeAnthropic, FakeChat, FakeResponses, Status
 
 FAKES = [FakeChat, FakeResponses, FakeAnthropic]
