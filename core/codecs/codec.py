@@ -57,8 +57,9 @@ def given(**fields: Any) -> Json:
 
 
 @frozen
-class Run:
-    """One request's share of a reply. A reply that waits for a person goes on in a new run."""
+class RunIds:
+    """The ids that name a run to a client. A run is one request's share of a reply: a reply that waits for a
+    person goes on in a new run."""
 
     conversation: str
     request: str
@@ -201,10 +202,10 @@ class Codec(ABC):
     # Writing for one viewer. None of this is logged.
 
     @abstractmethod
-    def begin(self, run: Run) -> list[Chunk]: ...
+    def begin(self, run: RunIds) -> list[Chunk]: ...
 
     @abstractmethod
-    def end(self, run: Run, ending: Ending) -> list[Chunk]: ...
+    def end(self, run: RunIds, ending: Ending) -> list[Chunk]: ...
 
     @abstractmethod
     def snapshot(self, messages: Sequence[Json], shown: Iterable[Chunk] = ()) -> list[Chunk] | None:

@@ -40,6 +40,12 @@ class Partial:
     has_settled_tool_results: bool
 
 
+def is_call(part: Json) -> bool:
+    """Whether a part is a tool call. In an imported history, such a part may still lack its `toolCallId`."""
+    kind: str = part["type"]
+    return kind.startswith("tool-") or kind == "dynamic-tool"
+
+
 def is_settled(part: Json) -> bool:
     """Whether a part is a tool call with a final output, an error or a denial."""
     return part.get("state") in ("output-available", "output-error", "output-denied") and not part.get("preliminary")

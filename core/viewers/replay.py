@@ -21,8 +21,8 @@ class Replay:
     stop: int
 
 
-def named(conversation: str, run: Run, alias: str | None = None) -> codec.Run:
-    return codec.Run(conversation, alias or run.request, run.turn.id)
+def named(conversation: str, run: Run, alias: str | None = None) -> codec.RunIds:
+    return codec.RunIds(conversation, alias or run.request, run.turn.id)
 
 
 def has_snapshots(vocabulary: codec.Codec) -> bool:

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from perdure.core.codecs.codec import Codec, Ending, Run
+from perdure.core.codecs.codec import Codec, Ending, RunIds
 from perdure.core.text import Json, dumps
 
 DONE = b"data: [DONE]\n\n"
@@ -44,7 +44,7 @@ def empty_run(codec: Codec, conversation: str, request: str, dialect: str, histo
     """A well-formed stream with no reply. An AG-UI client gets the history from it."""
     if dialect != "ag-ui":
         return [_NOTHING_FOLLOWS, DONE] if dialect == "ai-sdk" else []
-    run = Run(conversation, request, request)
+    run = RunIds(conversation, request, request)
     chunks = (*codec.begin(run), *(codec.snapshot(history) or ()), *codec.end(run, Ending("skipped")))
     return [frame(dialect, dumps(chunk)) for chunk in chunks]
 

@@ -13,7 +13,7 @@ from perdure.core.codecs.ag_ui.fold import (
 )
 from perdure.core.codecs.ag_ui.messages import interrupts, result_id, to_ag_ui
 from perdure.core.codecs.ag_ui.shorthand import Shorthand
-from perdure.core.codecs.codec import NO_LANE, NO_SENSE, Chunk, Codec, Ending, Role, Run, Sense, given
+from perdure.core.codecs.codec import NO_LANE, NO_SENSE, Chunk, Codec, Ending, Role, RunIds, Sense, given
 from perdure.core.codecs.draft import Draft, Lane
 from perdure.core.codecs.lines import LineReader
 from perdure.core.codecs.shapes import AG_UI
@@ -168,10 +168,10 @@ class AGUICodec(Codec):
     def metadata(self, metadata: Json) -> list[Chunk]:
         return _custom(METADATA, metadata)
 
-    def begin(self, run: Run) -> list[Chunk]:
+    def begin(self, run: RunIds) -> list[Chunk]:
         return [{"type": "RUN_STARTED", "threadId": run.conversation, "runId": run.request}]
 
-    def end(self, run: Run, ending: Ending) -> list[Chunk]:
+    def end(self, run: RunIds, ending: Ending) -> list[Chunk]:
         outcome: Json
         if ending.outcome == "failed":
             return [{"type": "RUN_ERROR", "message": ending.reason}]

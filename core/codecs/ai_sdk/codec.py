@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from perdure.core.codecs.ai_sdk.fold import FOLDERS, fold_data
-from perdure.core.codecs.codec import NO_LANE, NO_SENSE, Chunk, Codec, Ending, Role, Run, Sense, given
+from perdure.core.codecs.codec import NO_LANE, NO_SENSE, Chunk, Codec, Ending, Role, RunIds, Sense, given
 from perdure.core.codecs.draft import Draft, Lane, fold_with
 from perdure.core.codecs.lines import LineReader
 from perdure.core.codecs.shapes import AI_SDK
@@ -147,10 +147,10 @@ class AISDKCodec(Codec):
     def metadata(self, metadata: Json) -> list[Chunk]:
         return [{"type": "message-metadata", "messageMetadata": metadata}]
 
-    def begin(self, run: Run) -> list[Chunk]:
+    def begin(self, run: RunIds) -> list[Chunk]:
         return [{"type": "start", "messageId": run.message}]
 
-    def end(self, run: Run, ending: Ending) -> list[Chunk]:
+    def end(self, run: RunIds, ending: Ending) -> list[Chunk]:
         match ending.outcome:
             case "failed":
                 return [{"type": "error", "errorText": ending.reason}]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from perdure.core.codecs.codec import NO_LANE, NO_SENSE, Chunk, Codec, Ending, Role, Run, Sense, given
+from perdure.core.codecs.codec import NO_LANE, NO_SENSE, Chunk, Codec, Ending, Role, RunIds, Sense, given
 from perdure.core.codecs.draft import Draft, Lane
 from perdure.core.codecs.lines import LineReader
 from perdure.core.codecs.pi import fold as pi_fold
@@ -113,10 +113,10 @@ class PiCodec(Codec):
     def metadata(self, metadata: Json) -> list[Chunk]:
         return [{"type": "message_metadata", "metadata": metadata}]
 
-    def begin(self, run: Run) -> list[Chunk]:
+    def begin(self, run: RunIds) -> list[Chunk]:
         return [{"type": "agent_start"}]
 
-    def end(self, run: Run, ending: Ending) -> list[Chunk]:
+    def end(self, run: RunIds, ending: Ending) -> list[Chunk]:
         chunks = [{"type": "agent_end", "messages": []}]
         if ending.outcome in ("failed", "stopped"):
             reason = "error" if ending.outcome == "failed" else "aborted"

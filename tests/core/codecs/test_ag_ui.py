@@ -4,11 +4,11 @@ import pytest
 
 from perdure.core.codecs import AGUICodec
 from perdure.core.codecs.ag_ui.messages import tanstack_interrupts, to_ag_ui, to_tanstack, user_message
-from perdure.core.codecs.codec import Ending, Role, Run
+from perdure.core.codecs.codec import Ending, Role, RunIds
 from perdure.core.codecs.draft import Draft
 
 codec = AGUICodec()
-RUN = Run("chat", "request", "m")
+RUN = RunIds("chat", "request", "m")
 TEXT, THOUGHT = ("text", "t"), ("reasoning", "r")
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from perdure.core.codecs import AISDKCodec
-from perdure.core.codecs.codec import Ending, Role, Run
+from perdure.core.codecs.codec import Ending, Role, RunIds
 from perdure.core.codecs.draft import Draft
 
 codec = AISDKCodec()
@@ -124,7 +124,7 @@ def test_a_delta_with_provider_data_is_not_mergeable():
     ],
 )
 def test_a_run_ends_with_a_chunk_that_the_client_knows(ending, chunk):
-    assert codec.end(Run("chat", "request", "m"), ending) == [chunk]
+    assert codec.end(RunIds("chat", "request", "m"), ending) == [chunk]
 
 
 def test_a_late_result_is_noted_on_the_step_of_its_call():

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from perdure.core.codecs import AISDKCodec, Codec, codec_for
-from perdure.core.codecs.codec import NO_LANE, Ending, Role, Run
+from perdure.core.codecs.codec import NO_LANE, Ending, Role, RunIds
 from perdure.core.codecs.draft import Draft
 
 SIGNED = {"provider": {"signature": "abc"}}
@@ -100,7 +100,7 @@ def test_folding_in_pieces_changes_neither_the_result_nor_earlier_snapshots_nor_
 
 def test_adopting_written_chunks_keeps_their_meaning(codec):
     adopt = codec.adopter()
-    run = Run("chat", "request", "m")
+    run = RunIds("chat", "request", "m")
     stream = [*codec.begin(run), *reply(codec), *codec.end(run, Ending("completed"))]
     adopted = [kept for chunk in stream for kept in adopt(chunk)]
     assert len(adopted) == len(reply(codec))
@@ -123,7 +123,7 @@ def test_written_chunks_have_the_sense_they_were_written_with(codec):
         *codec.output_denied("c", "find"),
     ]
     assert [codec.sense(chunk)[:2] for chunk in chunks] == [(role, CALL) for role in roles]
-    failure = codec.end(Run("chat", "request", "m"), Ending("failed", "broke"))[0]
+    failure = codec.end(RunIds("chat", "request", "m"), Ending("failed", "broke"))[0]
     assert codec.sense(failure) == (Role.ERROR, NO_LANE, "broke")
 
 
