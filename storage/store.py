@@ -10,6 +10,9 @@ from perdure.core.log import Append, Mark, Row, Span, Status
 Key: TypeAlias = tuple[str, str]
 """An agent's name and a conversation's name. Neither holds a control character."""
 
+CLOSED = "The store is closed. Use it inside `async with open_store(...)`."
+READ_ONLY = "This store was opened as an observer, which can only read."
+
 
 class StoreError(Exception):
     """The store cannot be opened or used, and trying again will not help. The message says what to do."""
@@ -127,3 +130,12 @@ class Store(Protocol):
 
     async def conversations(self, agent: str | None, *, after: Key | None = None, limit: int = 100) -> list[Summary]:
         """A page of the conversations that are not empty, ordered by key."""
+
+
+def first_key(agent: str | None, after: Key | None) -> Key:
+    """The lowest key that a page of `Store.conversations` may hold."""
+    start = (agent or "", "")
+    if after is None:
+        return start
+    # Keys have no control characters, so none lies between `after` and this.
+    return max(start, (after[0], after[1] + "\x01"))

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import asyncpg
 
+from perdure.storage.migrations import known_version
 from perdure.storage.store import StoreError, StoreUnavailable
 
 Connection: TypeAlias = "asyncpg.Connection[Any]"
@@ -16,6 +17,8 @@ FAILURES = (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.Inte
 # SQLSTATE classes: connection, rollback (deadlock), resources (full disk), operator (shutdown), system (I/O);
 # then a lock timeout, and a standby that is not yet promoted.
 PASSING = ("08", "40", "53", "57", "58", "55P03", "25006")
+WRONG_VERSION = "PD001"
+"""The SQLSTATE with which the schema refuses a migration or an older program. Its message is meant for the user."""
 
 # Set after connecting, since PgBouncer refuses start-up parameters. Plans are cached while the tables are still
 # small, so the planner is left no choice but the indexes.
@@ -35,6 +38,8 @@ SELECT set_config('application_name', 'perdure', false) WHERE current_setting('a
 
 
 def explain(error: Exception) -> StoreError | StoreUnavailable:
+    if isinstance(error, asyncpg.PostgresError) and error.sqlstate == WRONG_VERSION:
+        return StoreError(str(error))
     if isinstance(error, asyncpg.PostgresError) and not (error.sqlstate or "").startswith(PASSING):
         # Only the first line: the details may quote a row.
         return StoreError(f"Postgres refused: {str(error).splitlines()[0]} (SQLSTATE {error.sqlstate}).")
@@ -59,7 +64,7 @@ async def connect(url: str, **options: Any) -> Connection:
 async def open_session(url: str, settings: str = "") -> Connection:
     connection = await connect(url, max_cached_statement_lifetime=0)
     try:
-        await connection.execute(SETTINGS + settings)
+        await connection.execute(f"SET perdure.version = {known_version('postgres')}; {SETTINGS} {settings}")
     except BaseException:
         connection.terminate()
         raise
@@ -87,19 +92,20 @@ async def refuse_shared_sessions(url: str) -> None:
 class Pool:
     """Up to `size` connections, opened on demand. A call that takes longer than `patience` seconds fails."""
 
-    def __init__(self, url: str, size: int, patience: float, settings: str = "") -> None:
+    def __init__(self, url: str, size: int, patience: float) -> None:
         self._url = url
         self._patience = patience
-        self._settings = settings
         self._slots = asyncio.Semaphore(size)
         self._idle: list[Connection] = []
 
     @asynccontextmanager
-    async def connection(self) -> AsyncIterator[Connection]:
-        async with asyncio.timeout(self._patience), self._slots:
+    async def connection(self, *, timed: bool = True) -> AsyncIterator[Connection]:
+        async with asyncio.timeout(self._patience) as timeout, self._slots:
             while self._idle and self._idle[-1].is_closed():
                 self._idle.pop()
-            connection = self._idle.pop() if self._idle else await open_session(self._url, self._settings)
+            connection = self._idle.pop() if self._idle else await open_session(self._url)
+            if not timed:
+                timeout.reschedule(None)
             try:
                 yield connection
             except BaseException:

@@ -1,29 +1,45 @@
-"""The Postgres store. Every call is one statement; the ones that lock are functions in `migrations/postgres_*.sql`."""
+"""The Postgres store, which any number of nodes share.
+
+A call is one statement, so no transaction ever waits for this process. Those that lock rows are functions in
+`migrations/postgres_*.sql`. A write is fenced by its conversation's epoch, and `Lease` decides when a conversation may
+move. Only a read that meets payloads takes a second statement, to fetch each of them once.
+
+asyncpg needs asyncio, so every statement runs through `_run`: on the caller's loop, or on a `GuestLoop` under trio.
+"""
 
 import asyncio
-from collections.abc import AsyncIterator, Collection, Coroutine, Mapping, Sequence
+import time
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager
-from itertools import accumulate, count
-from operator import itemgetter
-from typing import Any, NamedTuple, TypeVar
+from itertools import count
+from typing import Any, TypeVar
 
 import anyio
-import msgspec
 
-from perdure.core.log import Append, Row
+from perdure.core.log import Mark, Row, Span
+from perdure.storage import payloads
 from perdure.storage.bulletin import Bulletin
 from perdure.storage.loops import asyncio_loop
-from perdure.storage.paging import first_key
 from perdure.storage.postgres.connections import FAILURES, Pool, explain, refuse_shared_sessions
+from perdure.storage.postgres.group import Group, Owned, array
 from perdure.storage.postgres.guest import GuestLoop
-from perdure.storage.postgres.node import EVERYONE, Node
+from perdure.storage.postgres.lease import EVERYONE, Lease
 from perdure.storage.postgres.schema import migrate
-from perdure.storage.refusals import CLOSED, READ_ONLY
-from perdure.storage.store import Claim, Key, News, Store, StoreError, Summary, Write
+from perdure.storage.store import (
+    CLOSED,
+    READ_ONLY,
+    Claim,
+    Found,
+    Key,
+    News,
+    Store,
+    StoreError,
+    Summary,
+    Write,
+    first_key,
+)
 
 T = TypeVar("T")
-
-NO_ROWS = [Row(0, False, b"")]
 
 COMMIT = """
 SELECT perdure.commit(
@@ -31,14 +47,46 @@ SELECT perdure.commit(
     $7::text::integer[], $8::text::integer[], $9, $10::text::jsonb
 )
 """
-CLAIM = "SELECT * FROM perdure.claim($1, $2, $3, $4, $5::text::bigint[])"
 RELEASE = "SELECT perdure.release($1, $2, $3, $4::text::bigint[])"
-READ = """
-SELECT k.place, l.*
+
+# The next four give records of one shape: (place, part, number, value, body, cuts). `place` counts the keys from 1.
+OWNED = 0  # number: the conversation's id; value: the epoch
+ROW = 1  # number: the seq; value: whether it is kept
+INPUT = 2  # number: its position in the inbox
+MARK = 3  # number: the seq; value: the name; body: the note
+CLAIM = "SELECT place, part, number, value, bytes, cuts FROM perdure.claim($1, $2, $3, $4, $5::text::bigint[])"
+READ = f"""
+SELECT k.place, {ROW}, l.seq, l.kept, l.body, l.cuts
 FROM unnest($1::text[], $2::text[], $3::text::bigint[]) WITH ORDINALITY k (agent, name, after, place),
-LATERAL (SELECT id, floor FROM perdure.conversations c WHERE (c.agent, c.name) = (k.agent, k.name) OFFSET 0) c,
-LATERAL perdure.rows_after(c.id, c.floor, k.after) l
+LATERAL (SELECT id, base, floor FROM perdure.conversations c WHERE (c.agent, c.name) = (k.agent, k.name) OFFSET 0) c,
+LATERAL perdure.rows_after(c.id, c.base, c.floor, k.after) l
 ORDER BY k.place, l.seq
+"""
+CONVERSATION = "(SELECT id FROM perdure.conversations WHERE (agent, name) = ($1, $2))"
+READ_KEPT = f"""
+SELECT 1, {ROW}, seq, kept, body, cuts FROM perdure.log WHERE conversation = {CONVERSATION} AND kept ORDER BY seq
+"""
+FIND = f"""
+WITH found AS MATERIALIZED (
+    SELECT DISTINCT ON (m.name) m.* FROM unnest($3::text[], $4::text[]) span (first, last), LATERAL (
+        SELECT conversation, name, seq, note FROM perdure.marks
+        WHERE conversation = {CONVERSATION} AND name BETWEEN decode(span.first, 'hex') AND decode(span.last, 'hex')
+        OFFSET 0
+    ) m
+)
+SELECT 1, {MARK}, seq, name, note, NULL::bytea FROM found
+UNION ALL
+SELECT 1, {ROW}, named.seq, NULL, l.body, l.cuts FROM (SELECT DISTINCT conversation, seq FROM found) named,
+LATERAL (SELECT body, cuts FROM perdure.log WHERE (conversation, seq) = (named.conversation, named.seq) OFFSET 0) l
+"""
+
+PAYLOADS = """
+SELECT p.digest, p.body FROM unnest($1::text[], $2::text[], $3::text[]) k (agent, name, digest),
+LATERAL (SELECT id FROM perdure.conversations c WHERE (c.agent, c.name) = (k.agent, k.name) OFFSET 0) c,
+LATERAL (
+    SELECT digest, body FROM perdure.payloads p WHERE (p.conversation, p.digest) = (c.id, decode(k.digest, 'hex'))
+    OFFSET 0
+) p
 """
 POST = """
 WITH posted AS (INSERT INTO perdure.inbox (agent, name, id, body) VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING)
@@ -52,17 +100,33 @@ SELECT k.agent, k.name, i.body FROM unnest($1::text[], $2::text[]) k (agent, nam
 LATERAL (SELECT position, body FROM perdure.inbox i WHERE (i.agent, i.name) = (k.agent, k.name) OFFSET 0) i
 ORDER BY i.position
 """
-# Whatever needs an owner and has none but, perhaps, this node. $3 spares it the running turns that it knows about.
+# Whatever needs an owner at the time $4 and has none but, perhaps, this node. $3 spares it those that it knows about.
 SURVEY = """
 SELECT agent, name, owner = $1, mail FROM (
-    SELECT agent, name, owner, false AS mail FROM perdure.conversations
-    WHERE status = 'running' AND agent = ANY ($2)
-        AND (owner IS DISTINCT FROM $1 OR id NOT IN (SELECT unnest($3::text::bigint[])))
+    SELECT agent, name, owner, false AS mail FROM (
+        SELECT id, agent, name, owner FROM perdure.conversations WHERE status = 'running' AND agent = ANY ($2)
+        UNION ALL
+        SELECT * FROM (SELECT id, agent, name, owner FROM perdure.conversations WHERE due_at <= $4 OFFSET 0) due
+        WHERE agent = ANY ($2)
+    ) busy
+    WHERE owner IS DISTINCT FROM $1 OR id NOT IN (SELECT unnest($3::text::bigint[]))
     UNION ALL
     SELECT agent, name, (SELECT owner FROM perdure.conversations c WHERE (c.agent, c.name) = (i.agent, i.name)), true
     FROM (SELECT DISTINCT agent, name FROM perdure.inbox WHERE agent = ANY ($2)) i
 ) wanted
 WHERE owner IS NULL OR owner <> ALL (ARRAY(SELECT id FROM perdure.nodes WHERE id <> $1))
+"""
+UNSERVED = """
+SELECT agent, count(*) FROM (
+    SELECT agent, name FROM perdure.conversations WHERE status = 'running'
+    UNION SELECT agent, name FROM perdure.conversations WHERE due_at <= $2
+    UNION SELECT agent, name FROM perdure.inbox
+) wanted
+WHERE agent <> ALL ($1) AND NOT EXISTS (
+    SELECT FROM perdure.conversations c JOIN perdure.nodes n ON n.id = c.owner
+    WHERE (c.agent, c.name) = (wanted.agent, wanted.name) OFFSET 0
+)
+GROUP BY agent
 """
 PAGE = """
 SELECT agent, name, status, extract(epoch FROM updated_at)::float8 FROM perdure.conversations
@@ -79,11 +143,6 @@ async def open_postgres(url: str, lease: float, observer: bool) -> AsyncIterator
     finally:
         with anyio.CancelScope(shield=True):
             await store.close()
-
-
-class Owned(NamedTuple):
-    id: int
-    epoch: int
 
 
 class HostLoop:
@@ -108,7 +167,7 @@ class PostgresStore:
         self._commits = Pool(url, 2, self._patience)
         self._queries = Pool(url, 4, self._patience)
         self._bulletin = Bulletin(self._survey)
-        self._node = Node(url, lease, self._bulletin, self._drop_idle)
+        self._lease = Lease(url, lease, self._bulletin, self._drop_idle)
         self._calls = count(1)
         self._running: set[asyncio.Task[Any]] = set()
         self._closed = False
@@ -117,11 +176,11 @@ class PostgresStore:
 
     @property
     def reachable(self) -> bool:
-        return self._node.reachable
+        return self._lease.reachable
 
     @property
     def outages(self) -> int:
-        return self._node.outages
+        return self._lease.outages
 
     async def open(self) -> None:
         await self._run(self._open())
@@ -129,13 +188,12 @@ class PostgresStore:
     async def _open(self) -> None:
         async with asyncio.timeout(self._patience):
             await refuse_shared_sessions(self._url)
-        async with self._queries.connection() as connection:
-            await migrate(connection, self._observer)
+        await migrate(self._queries, observer=self._observer)
         if not self._observer:
             async with asyncio.timeout(self._patience):
-                await self._node.start()
+                await self._lease.start()
             # An empty commit opens its connection and compiles its statements, so that the first turn need not.
-            await self._commits.fetch(COMMIT, self._id, 0, *["{}"] * 6, b"", "[]")
+            await self._commits.fetch(COMMIT, self._node, 0, *["{}"] * 6, b"", "[]")
 
     async def close(self) -> None:
         self._closed = True
@@ -149,7 +207,7 @@ class PostgresStore:
         for task in self._running:
             task.cancel()
         await asyncio.gather(*self._running, return_exceptions=True)
-        await self._node.stop()
+        await self._lease.stop()
         self._drop_idle()
 
     def _drop_idle(self) -> None:
@@ -176,65 +234,107 @@ class PostgresStore:
             self._running.remove(task)
 
     @property
-    def _id(self) -> int:
-        if self._node.id is None:
+    def _node(self) -> int:
+        if self._lease.node is None:
             raise StoreError(READ_ONLY)
-        return self._node.id
+        return self._lease.node
 
     async def read(self, after: Mapping[Key, int]) -> dict[Key, list[Row]]:
         keys = list(after)
+        arguments = _columns_with(after)
+        records = await self._fetch_whole(keys, lambda: self._queries.fetch(READ, *arguments))
         found: dict[Key, list[Row]] = {}
-        for place, seq, kept, body in await self._run(self._queries.fetch(READ, *_columns_with(after))):
+        for place, _, seq, kept, body, _ in records:
             found.setdefault(keys[place - 1], []).append(Row(seq, kept, body))
         return found
+
+    async def read_kept(self, key: Key) -> list[Row]:
+        records = await self._fetch_whole([key], lambda: self._queries.fetch(READ_KEPT, *key))
+        return [Row(seq, kept, body) for _, _, seq, kept, body, _ in records]
+
+    async def find(self, key: Key, spans: Sequence[Span]) -> Found:
+        firsts = [span.first.encode().hex() for span in spans]
+        lasts = [span.last.encode().hex() for span in spans]
+        records = await self._fetch_whole([key], lambda: self._queries.fetch(FIND, *key, firsts, lasts))
+        marks = [Mark(name.decode(), seq, note) for _, part, seq, name, note, _ in records if part == MARK]
+        rows = [Row(seq, True, body) for _, part, seq, _, body, _ in records if part == ROW]
+        return Found(sorted(marks), sorted(rows))
 
     async def claim(self, after: Mapping[Key, int]) -> dict[Key, Claim]:
         keys = list(after)
         for key in keys:
             self._owned.pop(key, None)
-        records = await self._run(self._queries.fetch(CLAIM, self._id, next(self._calls), *_columns_with(after)))
+        node = self._node
+        arguments = _columns_with(after)
+        records = await self._fetch_whole(keys, lambda: self._queries.fetch(CLAIM, node, next(self._calls), *arguments))
         claims: dict[Key, Claim] = {}
-        for place, part, number, value, body in records:
+        won: dict[Key, Owned] = {}
+        for place, part, number, value, body, cuts in records:
             key = keys[place - 1]
-            if part == 0:
-                self._owned[key] = max(Owned(number, value), self._owned.get(key, Owned(0, 0)))
-                claims[key] = Claim(value, [], [])
-            elif part == 1:
+            if part == OWNED:
+                won[key] = Owned(id=number, epoch=value)
+                claims[key] = Claim(epoch=value, rows=[], inbox=[])
+            elif part == ROW:
                 claims[key].rows.append(Row(number, bool(value), body))
-            else:
+                if cuts:
+                    won[key].stored({number: cuts})
+            elif part == INPUT:
                 claims[key].inbox.append(body)
+        for key, owned in won.items():
+            # An overlapping claim may have been made later and answered sooner.
+            if key not in self._owned or self._owned[key].epoch < owned.epoch:
+                self._owned[key] = owned
         return claims
+
+    async def _fetch_whole(self, keys: Sequence[Key], fetch: Callable[[], Coroutine[Any, Any, list[Any]]]) -> list[Any]:
+        """Fetch records of the shape above, and put the payloads back into their bodies.
+
+        A payload never changes, so the second statement needs no common snapshot. It can only have been erased
+        meanwhile, with its row, and then the rows are fetched again.
+        """
+        incomplete = None
+        while True:
+            records = await self._run(fetch())
+            cut_rows = [(place, seq, cuts) for place, _, seq, _, _, cuts in records if cuts]
+            if not cut_rows:
+                return records
+            wanted = {digest: keys[place - 1] for place, _, cuts in cut_rows for digest in payloads.digests([cuts])}
+            hexes = [digest.hex() for digest in wanted]
+            found = dict(await self._run(self._queries.fetch(PAYLOADS, *_columns(wanted.values()), hexes)))
+            missing = wanted.keys() - found.keys()
+            if not missing:
+                return [
+                    (*start, payloads.restore(body, cuts, found) if cuts else body, cuts)
+                    for *start, body, cuts in records
+                ]
+            if cut_rows == incomplete:
+                raise StoreError(payloads.describe_loss(wanted[missing.pop()]))
+            incomplete = cut_rows
 
     async def commit(self, writes: Sequence[Write]) -> set[Key]:
         stale = set()
         keys: dict[int, Key] = {}
-        rows = []
-        changes = []
+        group = Group()
         for key, epoch, append in writes:
-            id, known = self._owned.get(key) or (0, None)
-            if epoch != known:
+            owned = self._owned.get(key)
+            if owned is None or owned.epoch != epoch:
                 stale.add(key)
-                continue
-            keys[id] = key
-            for seq, kept, body in append.rows or NO_ROWS:
-                rows.append((id, epoch, seq, kept, body))
-            if append.status or append.drops or append.consumed or append.floor is not None:
-                changes.append(_describe(id, append))
-        if not rows:
+            else:
+                keys[owned.id] = key
+                group.add(owned, append)
+        if not keys:
             return stale
-        rows.sort(key=itemgetter(0))
-        *numbers, bodies = zip(*rows, strict=True)
-        sizes = list(map(len, bodies))
-        arrays = map(_array, (*numbers, list(accumulate(sizes[:-1], initial=1)), sizes))
-        arguments = (self._id, next(self._calls), *arrays, b"".join(bodies), msgspec.json.encode(changes).decode())
+        arguments = [self._node, next(self._calls), *group.arguments()]
         lost = {keys[id] for id in await self._run(self._commit(arguments, keys.values()))}
         if lost:
             self._forget({key: epoch for key, epoch, _ in writes if key in lost})
+        for owned, cuts in group.cuts:
+            owned.stored(cuts)
         return stale | lost
 
     async def _commit(self, arguments: Sequence[object], keys: Collection[Key]) -> list[int]:
         stale = await self._commits.fetch(COMMIT, *arguments)
-        self._node.announce(keys)
+        self._lease.announce(keys)
         return [id for (id,) in stale]
 
     def _forget(self, epochs: Mapping[Key, int]) -> None:
@@ -248,18 +348,18 @@ class PostgresStore:
             await self._run(self._release(dict(epochs)))
 
     async def _release(self, epochs: Mapping[Key, int]) -> None:
-        [(orphaned,)] = await self._queries.fetch(RELEASE, self._id, *_columns_with(epochs))
+        [(orphaned,)] = await self._queries.fetch(RELEASE, self._node, *_columns_with(epochs))
         if orphaned:
-            self._node.prompt(EVERYONE)
+            self._lease.prompt(EVERYONE)
 
     async def post(self, key: Key, id: str, body: bytes) -> None:
         await self._run(self._post(key, id, body))
 
     async def _post(self, key: Key, id: str, body: bytes) -> None:
-        [(_, owner)] = await self._queries.fetch(POST, *key, id, body, self._id)
-        if owner != self._id:
-            self._node.prompt(owner or EVERYONE)
-        if owner in (self._id, None):
+        [(_, owner)] = await self._queries.fetch(POST, *key, id, body, self._node)
+        if owner != self._node:
+            self._lease.prompt(owner or EVERYONE)
+        if owner in (self._node, None):
             self._bulletin.prompt()
 
     async def inbox(self, keys: Collection[Key]) -> dict[Key, list[bytes]]:
@@ -273,21 +373,26 @@ class PostgresStore:
 
     async def _survey(self, agents: Collection[str]) -> News:
         known = dict(self._owned)
-        ids = _array([owned.id for owned in known.values()])
+        ids = array([owned.id for owned in known.values()])
+        records = await self._run(self._queries.fetch(SURVEY, self._node, [*agents], ids, time.time()))
         news = News()
-        for agent, name, ours, mail in await self._run(self._queries.fetch(SURVEY, self._id, [*agents], ids)):
+        for agent, name, ours, mail in records:
             key = (agent, name)
             owned = self._owned.get(key)
-            if owned is None or (not ours and owned == known.get(key)):
+            taken_away = not ours and owned is known.get(key)  # and not claimed again since the survey began
+            if owned is None or taken_away:
                 news.orphans.add(key)
             elif mail:
                 news.mail.add(key)
         return news
 
+    async def unserved(self, agents: Collection[str]) -> dict[str, int]:
+        return dict(await self._run(self._queries.fetch(UNSERVED, [*agents], time.time())))
+
     async def expire(self, age: float) -> int:
         total = 0
         while True:
-            [(deleted,)] = await self._run(self._queries.fetch("SELECT perdure.sweep($1, $2)", self._id, age))
+            [(deleted,)] = await self._run(self._queries.fetch("SELECT perdure.sweep($1, $2)", self._node, age))
             if deleted is None:
                 return total
             total += deleted
@@ -305,20 +410,4 @@ def _columns(keys: Collection[Key]) -> tuple[list[str], list[str]]:
 
 
 def _columns_with(numbers: Mapping[Key, int]) -> tuple[list[str], list[str], str]:
-    return *_columns(numbers), _array([*numbers.values()])
-
-
-def _array(values: Sequence[int]) -> str:
-    """An array literal. asyncpg's arrays cost more per element, and a catalogue query per connection."""
-    return f"{{{msgspec.json.encode(values)[1:-1].decode()}}}"
-
-
-def _describe(id: int, append: Append) -> dict[str, object]:
-    return {
-        "id": id,
-        "last": append.rows[-1].seq if append.rows else None,
-        "status": append.status,
-        "floor": append.floor,
-        "drops": append.drops,
-        "consumed": append.consumed,
-    }
+    return *_columns(numbers), array([*numbers.values()])

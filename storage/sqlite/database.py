@@ -78,20 +78,21 @@ class Database:
             self.run(f"PRAGMA {setting}")
         self._migrate(str(path), observer)
 
-    def _pending(self, where: str, observer: bool) -> list[str]:
+    def _pending(self, where: str, observer: bool) -> dict[int, str]:
         [(application, version, tables)] = self.run(
             "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
         )
         if application != APPLICATION_ID and (application or version or tables):
             raise StoreError(f"{where} is another program's database. Give Perdure a file of its own.")
-        return migrations.pending("sqlite", version, where, observer=observer)
+        [(oldest,)] = self.run("SELECT oldest FROM compatibility") if version >= 2 else [(version,)]
+        return migrations.pending("sqlite", migrations.Schema(version, oldest), where, observer=observer)
 
     def _migrate(self, where: str, observer: bool) -> None:
         self.run("PRAGMA temp_store = MEMORY")
         if scripts := self._pending(where, observer):
             self._connection.executescript(
-                f"BEGIN; {''.join(scripts)} PRAGMA application_id = {APPLICATION_ID};"
-                f"PRAGMA user_version = {len(migrations.scripts('sqlite'))}; COMMIT"
+                f"BEGIN; {''.join(scripts.values())} PRAGMA application_id = {APPLICATION_ID};"
+                f"PRAGMA user_version = {max(scripts)}; COMMIT"
             )
 
     def run(self, sql: str, *parameters: object) -> list[Any]:
@@ -130,13 +131,17 @@ class Database:
             if self._connection.in_transaction:
                 self.run("ROLLBACK")
 
-    def scrub(self) -> None:
-        """Empty the write-ahead log, which still holds deleted text, unless a reader is using it."""
+    def scrub(self) -> bool:
+        """Empty the write-ahead log, which still holds deleted text. False if a reader or the disk prevents it."""
         [(patience,)] = self.run("PRAGMA busy_timeout")
         self.run("PRAGMA busy_timeout = 0")
-        with suppress(sqlite3.OperationalError):
-            self.run("PRAGMA wal_checkpoint(TRUNCATE)")
-        self.run(f"PRAGMA busy_timeout = {patience}")
+        try:
+            [(blocked, _, _)] = self.run("PRAGMA wal_checkpoint(TRUNCATE)")
+        except sqlite3.OperationalError:
+            return False
+        finally:
+            self.run(f"PRAGMA busy_timeout = {patience}")
+        return not blocked
 
 
 def _batches(rows: Sequence[tuple[object, ...]]) -> Iterator[Sequence[tuple[object, ...]]]:

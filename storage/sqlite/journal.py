@@ -44,7 +44,7 @@ class Journal:
     def write(self, entry: Entry) -> int:
         """Store an entry and return its size."""
         encoded = _encode(entry)
-        self._database.run("INSERT OR REPLACE INTO journal VALUES (?, ?)", self.position + 1, encoded)
+        self._database.run("INSERT OR REPLACE INTO journal (position, entry) VALUES (?, ?)", self.position + 1, encoded)
         return len(encoded)
 
     def remember(self, entry: Entry, size: int) -> None:
@@ -63,9 +63,9 @@ class Journal:
         self._rows += count
         self._bytes += size
 
-    def file(self, entry: Entry) -> None:
+    def _file(self, entry: Entry) -> None:
         self._database.run_many(
-            "INSERT OR IGNORE INTO log SELECT * FROM {given}",
+            "INSERT OR IGNORE INTO log (conversation, seq, kept, body) SELECT * FROM {given}",
             [(id, seq, int(kept), body) for id, rows in entry for seq, kept, body in rows],
         )
 
@@ -77,15 +77,15 @@ class Journal:
         """
         old = sorted((id, rows) for id, rows in self._older.items() if self.unfiled.get(id) is rows)
         with self._database.transaction():
-            self.file(old)
-            self.mark_filed([id for id, _ in old])
+            self._file(old)
+            self.note_filed([id for id, _ in old])
             self._database.run("DELETE FROM journal WHERE position <= ?", self._trimmed_at)
         for id, _ in old:
             del self.unfiled[id]
         self._trimmed_at, self._older = self.position, self.unfiled.copy()
         self._rows = self._bytes = 0
 
-    def mark_filed(self, ids: list[int]) -> None:
+    def note_filed(self, ids: list[int]) -> None:
         self._database.run_many(
             "UPDATE conversations SET filed = column2 FROM {given} WHERE id = column1",
             [(id, self.position) for id in ids],
@@ -96,7 +96,7 @@ class Journal:
         if not self._bytes and not self._trimmed_at:
             return
         with self._database.transaction():
-            self.file(sorted(self.unfiled.items()))
+            self._file(sorted(self.unfiled.items()))
             self._database.run("DELETE FROM journal")
             # An empty entry keeps the position rising across restarts.
             self.write([])

@@ -8,13 +8,12 @@ from typing import TypeVar
 
 import anyio
 
-from perdure.core.log import Row
+from perdure.core.log import Row, Span
 from perdure.storage.bulletin import Bulletin
-from perdure.storage.refusals import CLOSED
 from perdure.storage.sqlite.database import Database, explain
 from perdure.storage.sqlite.logs import Logs
 from perdure.storage.sqlite.worker import Inline, Worker
-from perdure.storage.store import Claim, Key, News, Store, StoreError, Summary, Write
+from perdure.storage.store import CLOSED, Claim, Found, Key, News, Store, StoreError, Summary, Write
 
 T = TypeVar("T")
 
@@ -72,6 +71,13 @@ class SqliteStore:
         after = dict(after)  # the caller's may change while the thread reads it
         return await self._run(lambda: self._logs.read(after))
 
+    async def read_kept(self, key: Key) -> list[Row]:
+        return await self._run(lambda: self._logs.read_kept(key))
+
+    async def find(self, key: Key, spans: Sequence[Span]) -> Found:
+        spans = list(spans)
+        return await self._run(lambda: self._logs.find(key, spans))
+
     async def claim(self, after: Mapping[Key, int]) -> dict[Key, Claim]:
         after = dict(after)
         try:
@@ -100,6 +106,10 @@ class SqliteStore:
 
     async def news(self, agents: Collection[str]) -> News:
         return await self._bulletin.wait(agents)
+
+    async def unserved(self, agents: Collection[str]) -> dict[str, int]:
+        agents = set(agents)
+        return await self._run(lambda: self._logs.unserved(agents))
 
     async def expire(self, age: float) -> int:
         before = time.time() - age

@@ -13,6 +13,8 @@ class Proxy:
     - "lose answer": Postgres runs it, and the client's connection drops.
     - "delay": the client's connection drops, and Postgres gets the request only at `deliver()`.
     - "stall": Postgres runs it but for the final Sync, which commits. Then every link goes silent.
+
+    `carried` counts the bytes that passed, in both directions.
     """
 
     def __init__(self, url, port):
@@ -21,6 +23,7 @@ class Proxy:
         self.url = url.replace(f":{port}/", f":{self._listener.getsockname()[1]}/")
         self.silent = False
         self.refusing = False
+        self.carried = 0
         self.sprung = threading.Event()
         self._trap = None
         self._sockets = []
@@ -71,6 +74,7 @@ class Proxy:
     def _requests(self, client, server, trapped):
         with suppress(OSError):
             while data := client.recv(1 << 16):
+                self.carried += len(data)
                 if self._trap and self._trap[0] in data:
                     trapped.set()
                     return self._spring(client, server, data)
@@ -95,6 +99,7 @@ class Proxy:
     def _answers(self, server, client, trapped):
         with suppress(OSError):
             while data := server.recv(1 << 16):
+                self.carried += len(data)
                 if trapped.is_set():
                     self._answered.set()
                 elif not self.silent:

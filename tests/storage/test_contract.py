@@ -2,14 +2,15 @@
 
 import asyncio
 import itertools
+import math
 import os
 import time
 
 import anyio
 import pytest
 
-from perdure.core.log import Append, Row
-from perdure.storage import StoreError, Write, bulletin, open_store
+from perdure.core.log import Append, Mark, Row, Span
+from perdure.storage import Found, StoreError, Write, bulletin, open_store
 from tests.storage.writes import A, B, C, begin, chunks, hear, kept, log, own, write
 
 
@@ -49,6 +50,94 @@ async def test_a_full_read_skips_chunks_below_the_floor(store):
     await write(store, A, epoch, chunks(4, 5), floor=4)
     assert await log(store) == (await store.claim({A: 0}))[A].rows == kept(1, 3) + chunks(4, 5)
     assert await log(store, after=1) == chunks(2) + kept(3) + chunks(4, 5)
+
+
+async def test_a_load_starts_at_the_base_and_the_kept_rows_below_it_stay(store):
+    epoch = await begin(store)
+    await write(store, A, epoch, chunks(2) + kept(3, 4))
+    await write(store, A, epoch, chunks(5) + kept(6), base=4, floor=6)
+    await write(store, A, epoch, kept(7) + chunks(8))
+    assert await log(store) == (await store.claim({A: 0}))[A].rows == kept(4, 6, 7) + chunks(8)
+    assert await log(store, after=2) == kept(3, 4) + chunks(5) + kept(6, 7) + chunks(8)
+    assert await store.read_kept(A) == kept(1, 3, 4, 6, 7)
+    assert await store.read_kept(B) == []
+
+
+async def test_marks_are_found_by_span_with_each_row_once(store):
+    epoch = await begin(store)
+    await write(store, B, await own(store, B), kept(1), marks=[Mark("b", 1, b"another conversation's")])
+    await write(store, A, epoch, kept(2, 3))
+    names = ["B", "a", "a\0", "b", "é", "\uffff", "😀"]
+    marks = [Mark(name, seq, b"\0\xff") for name, seq in zip(names, [4, 3, 3, 1, 2, 2, 4], strict=True)]
+    await write(store, A, epoch, kept(4), marks=marks[::-1])
+    assert await store.find(A, [Span("", "😀")]) == Found(marks, kept(1, 2, 3, 4))
+    assert await store.find(A, [Span("a\0", "b"), Span("a", "b")]) == Found(marks[1:4], kept(1, 3))
+    assert await store.find(A, [Span("a", "a"), Span("f", "\uffff")]) == Found([marks[1], *marks[4:6]], kept(2, 3))
+    for key, spans in [(A, []), (A, [Span("b", "a")]), (C, [Span("", "z")])]:
+        assert await store.find(key, spans) == Found([], [])
+
+
+async def test_the_last_mark_of_a_name_wins_among_fifty_thousand(store):
+    epoch = await begin(store)
+    await write(store, A, epoch, [], marks=[Mark("00000", 1, b"an earlier write's")])
+    marks = [Mark(f"{number % 30_000:05}", 2, b"%d" % number) for number in range(50_000)]
+    await write(store, A, epoch, kept(2), marks=[*marks, Mark("19999", 1)])
+    expected = [*marks[30_000:-1], Mark("19999", 1), *marks[20_000:30_000]]
+    assert await store.find(A, [Span("0", "9")]) == Found(expected, kept(1, 2))
+
+
+async def test_a_deletion_takes_the_marks_below_it(store):
+    epoch = await begin(store)
+    await write(store, B, await own(store, B), kept(1), marks=[Mark("other", 1)])
+    await write(store, A, epoch, kept(2), marks=[Mark("old", 1)], base=2)
+    await write(store, A, epoch, kept(3, 4), marks=[Mark("just added", 3), Mark("new", 4)], drops=[(0, 4)])
+    assert await store.find(A, [Span("a", "z")]) == Found([Mark("new", 4)], kept(4))
+    assert await store.find(B, [Span("a", "z")]) == Found([Mark("other", 1)], kept(1))
+    assert await log(store) == await store.read_kept(A) == kept(4)
+
+
+async def test_a_repeated_write_does_not_bring_back_its_marks_base_or_due_time(store):
+    epoch = await begin(store)
+    first = {"rows": kept(2), "marks": [Mark("name", 2)], "base": 2, "due": 1.0}
+    await write(store, A, epoch, **first, status="idle")
+    await write(store, A, epoch, kept(3), marks=[Mark("name", 3)], base=3, due=math.inf)
+    assert await write(store, A, epoch, **first)
+    await store.release({A: epoch})
+    assert await store.find(A, [Span("a", "z")]) == Found([Mark("name", 3)], kept(3))
+    assert await log(store) == kept(3)
+    assert await store.unserved([]) == {}
+
+
+async def test_a_conversation_is_an_orphan_from_its_due_time_whatever_its_status(store):
+    soon = time.time() + 0.3
+    dues = {"past": [0.0, None], "soon": [soon], "later": [1.0, soon + 3600], "never": [1.0, math.inf], "held": [1.0]}
+    for name, times in dues.items():
+        key = ("agent", name)
+        epoch = await own(store, key)
+        for seq, due in enumerate(times, start=1):
+            await write(store, key, epoch, kept(seq), due=due, status="empty")
+        if name != "held":
+            await store.release({key: epoch})
+    news = await hear(store, "orphans", ("agent", "soon"))
+    assert time.time() >= soon
+    assert news.orphans == {("agent", "past"), ("agent", "soon")}
+
+
+async def test_orphans_of_other_agents_are_counted(store):
+    await store.release({A: await begin(store)})
+    await begin(store, ("owned", "a"))
+    await store.post(("renamed", "mail only"), "id", b"")
+    await store.post(("renamed", "all three"), "id", b"")
+    for key, changes in [
+        (("renamed", "all three"), {"status": "running", "due": 1.0}),
+        (("renamed", "runs"), {"status": "running"}),
+        (("owes", "now"), {"status": "idle", "due": 1.0}),
+        (("rests", "a"), {"status": "waiting", "due": time.time() + 3600}),
+    ]:
+        epoch = await own(store, key)
+        await write(store, key, epoch, kept(1), **changes)
+        await store.release({key: epoch})
+    assert await store.unserved(["agent"]) == {"renamed": 3, "owes": 1}
 
 
 async def test_drops_apply_after_the_rows_are_added(store):

@@ -57,6 +57,16 @@ async def test_a_conversation_moves_only_when_released_or_closed(url, no_polling
         assert await own(other, B) > epochs[B]
 
 
+async def test_the_release_of_a_due_conversation_prompts_the_others(url, no_polling):
+    async with open_store(url) as owner, open_store(url) as other:
+        epoch = await own(owner)
+        await write(owner, A, epoch, kept(1), status="idle", due=1.0)
+        await settle(other)
+        assert await other.unserved([]) == {}
+        await owner.release({A: epoch})
+        await hear(other, "orphans")
+
+
 async def test_other_nodes_hear_of_every_conversation_in_a_large_commit(url):
     keys = {("agent", f"对话 {number:040}") for number in range(1000)}
     async with open_store(url) as owner, open_store(url) as other:
@@ -137,7 +147,7 @@ def race(url, statement, call):
         async with open_store(url) as store:
             epoch = await begin(store)
             async with rival.transaction():
-                await rival.execute(statement)
+                await rival.execute(f"SET perdure.version = 2; {statement}")
                 waiting = asyncio.create_task(call(store, epoch))
                 await eventually(lambda: watcher.fetchval(WAITING))
             result = await waiting, await log(store)
@@ -335,13 +345,9 @@ async def test_nodes_that_start_together_migrate_once(postgres, url):
     assert postgres.sql(url, "SELECT count(*) FROM perdure.conversations") == "6"
 
 
-async def test_a_newer_schema_is_refused_and_an_observer_is_no_node(postgres, url):
+async def test_an_observer_is_no_node(postgres, url):
     async with open_store(url), open_store(url, observer=True):
         assert postgres.sql(url, "SELECT count(*) FROM perdure.nodes") == "1"
-    postgres.sql(url, "INSERT INTO perdure.migrations VALUES (999)")
-    with pytest.raises(StoreError, match=r"version 999.*Upgrade Perdure"):
-        async with open_store(url):
-            pass
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,8 @@ async def test_a_file_that_cannot_be_used_is_left_untouched(path, url, kind, mes
             async with open_store(url):
                 pass
         with closing(sqlite3.connect(path)) as database:
-            database.execute("PRAGMA user_version = 999" if kind == "newer" else "CREATE TABLE orders (id)")
+            newer = "PRAGMA user_version = 999; UPDATE compatibility SET oldest = 999"
+            database.executescript(newer if kind == "newer" else "CREATE TABLE orders (id)")
     before = files(path)
     assert message in await refusal(url)
     assert message in await refusal(url, observer=True)
@@ -114,7 +115,7 @@ async def test_a_cleared_conversation_leaves_no_text_on_disk(path, url):
         await write(store, A, epoch, [Row(2, True, b"private" * 2000)], status="idle")
         await write(store, A, epoch, [Row(3, False, b"private")])
         assert b"private" in b"".join(files(path).values())
-        await write(store, A, epoch, kept(4), status="empty", drops=[(1, 4)])
+        await write(store, A, epoch, kept(4), status="empty", drops=[(0, 4)])
         assert b"private" not in b"".join(files(path).values())
 
 

@@ -38,16 +38,16 @@ UPDATE perdure.nodes SET expires_at = clock_timestamp() + $2::float8 * interval 
 NOTIFY = "SELECT pg_notify('perdure', payload) FROM unnest($1::text[]) payload"
 
 
-class Node:
-    def __init__(self, url: str, lease: float, bulletin: Bulletin, on_lost_link: Callable[[], None]) -> None:
-        self.id: int | None = None
+class Lease:
+    def __init__(self, url: str, period: float, bulletin: Bulletin, on_lost_link: Callable[[], None]) -> None:
+        self.node: int | None = None
         self.peers: set[int] = set()
         self.outages = 0
         self._linked = True
         self._renewed_at = time.monotonic()
         self._url = url
-        self._lease = lease
-        self._patience = max(lease / 3, 1.0)
+        self._period = period
+        self._patience = max(period / 3, 1.0)
         self._bulletin = bulletin
         self._on_lost_link = on_lost_link
         self._connection: Connection | None = None
@@ -60,7 +60,7 @@ class Node:
 
     @property
     def reachable(self) -> bool:
-        return self._linked or time.monotonic() < self._renewed_at + self._lease
+        return self._linked or time.monotonic() < self._renewed_at + self._period
 
     async def start(self) -> None:
         connection = await self._enrol()
@@ -77,7 +77,7 @@ class Node:
         if connection := self._connection:
             with suppress(*FAILURES):
                 async with asyncio.timeout(self._patience):
-                    await connection.execute("DELETE FROM perdure.nodes WHERE id = $1", self.id)
+                    await connection.execute("DELETE FROM perdure.nodes WHERE id = $1", self.node)
                     self._notices.add(f"survey {EVERYONE}")
                     await self._send_hints(connection)
                     await connection.close()
@@ -101,7 +101,7 @@ class Node:
             connection.add_termination_listener(lambda _: self._wake.set())
             await connection.add_listener("perdure", self._hear)
             beacon = secrets.randbits(63)
-            self.id = await connection.fetchval("SELECT perdure.enrol($1, $2, $3)", self.id, beacon, self._lease)
+            self.node = await connection.fetchval("SELECT perdure.enrol($1, $2, $3)", self.node, beacon, self._period)
         except BaseException:
             connection.terminate()
             raise
@@ -118,7 +118,7 @@ class Node:
             try:
                 await self._serve(connection)
             except Exception as error:
-                logger.warning("Node %s lost its lease connection and is reconnecting. %s", self.id, explain(error))
+                logger.warning("Node %s lost its lease connection and is reconnecting. %s", self.node, explain(error))
             self._linked = False
             self.outages += 1
             self._on_lost_link()
@@ -127,7 +127,7 @@ class Node:
                 connection = await self._reconnect()
             finally:
                 lost.terminate()  # only now: if it was merely slow, the beacon never went out
-            logger.info("Node %s is connected again.", self.id)
+            logger.info("Node %s is connected again.", self.node)
 
     async def _reconnect(self) -> Connection:
         pause = 0.01
@@ -136,7 +136,7 @@ class Node:
                 async with asyncio.timeout(self._patience):
                     return await self._enrol()
             await asyncio.sleep(pause)
-            pause = min(pause * 2, self._lease / 10, 0.25)
+            pause = min(pause * 2, self._period / 10, 0.25)
 
     async def _serve(self, connection: Connection) -> None:
         loop = asyncio.get_running_loop()
@@ -156,15 +156,15 @@ class Node:
         raise ConnectionError("the connection was closed")
 
     async def _renew(self, connection: Connection) -> None:
-        self._renew_at = time.monotonic() + self._lease / 5
-        if not await connection.fetchval(RENEW, self.id, self._lease):
+        self._renew_at = time.monotonic() + self._period / 5
+        if not await connection.fetchval(RENEW, self.node, self._period):
             raise ConnectionError("another node took this one for dead")
         self._renewed_at = time.monotonic()
         await connection.execute("SELECT perdure.evict()")
 
     async def _watch(self, connection: Connection) -> None:
         self._watch_at = float("inf")
-        seen = await connection.fetch(PEERS, self.id)
+        seen = await connection.fetch(PEERS, self.node)
         peers = {id for id, _ in seen}
         if self.peers - peers:
             self._bulletin.prompt()
@@ -176,22 +176,22 @@ class Node:
             self._notices.add(f"survey {EVERYONE}")
             self._bulletin.prompt()
         self._suspects = dead
-        self._watch_at = min(self._watch_at, time.monotonic() + (WATCH if peers else min(self._lease / 5, 1.0)))
+        self._watch_at = min(self._watch_at, time.monotonic() + (WATCH if peers else min(self._period / 5, 1.0)))
 
     async def _send_hints(self, connection: Connection) -> bool:
         payloads = [*self._notices, *(f"changed {lines}" for lines in _pack(self._changed))]
         self._notices, self._changed = set(), set()
         if payloads:
-            await connection.execute(NOTIFY, [f"{self.id} {payload}" for payload in payloads])
+            await connection.execute(NOTIFY, [f"{self.node} {payload}" for payload in payloads])
         return bool(payloads)
 
     def _hear(self, _connection: object, _pid: int, _channel: str, payload: object) -> None:
         match str(payload).split(" ", 2):
-            case [sender, *_] if sender == str(self.id):
+            case [sender, *_] if sender == str(self.node):
                 pass
             case [_, "changed", lines]:
                 self._bulletin.changed(_unpack(lines))
-            case [_, "survey", node] if node in (str(EVERYONE), str(self.id)):
+            case [_, "survey", node] if node in (str(EVERYONE), str(self.node)):
                 self._bulletin.prompt()
             case [sender, "hello"] if sender.isdecimal():
                 self.peers.add(int(sender))

@@ -1,0 +1,122 @@
+"""A group commit, as the arguments of the SQL function `perdure.commit`.
+
+Most writes only add a few small rows. Those travel as parallel arrays, with one element for each row, and one string
+of all the bodies. Whatever else a write does is a `Change`, and the changes travel as JSON.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from operator import itemgetter
+
+import msgspec
+from attrs import Factory, define
+
+from perdure.core.log import Append, Row, Status
+from perdure.storage import payloads
+
+NO_ROWS = [Row(0, False, b"")]
+"""Stands in for the rows of a write that has none, so that its epoch is still checked."""
+
+
+@define
+class Owned:
+    """A conversation that this node has claimed."""
+
+    id: int
+    epoch: int
+    digests: set[bytes] = Factory(set)
+    """Payloads that the store is known to hold, which need not be sent again."""
+    erased_below: int = 0
+
+    def erasing(self, below: int) -> None:
+        self.erased_below = max(self.erased_below, below)
+        self.digests.clear()
+
+    def stored(self, cuts: dict[int, bytes]) -> None:
+        """Note that rows with these cuts were committed. Those that are already erased prove nothing."""
+        self.digests |= payloads.digests(packed for seq, packed in cuts.items() if seq >= self.erased_below)
+
+
+class Change(msgspec.Struct, omit_defaults=True):
+    id: int
+    last: int | None = None
+    """The `seq` of the write's last row."""
+    status: Status | None = None
+    floor: int | None = None
+    base: int | None = None
+    due: str | None = None
+    """As text, since JSON has no infinity."""
+    cuts: list[tuple[int, bytes]] = []
+    payloads: list[tuple[bytes, int, int]] = []
+    """Each one's digest, and its start and size in the string of bodies."""
+    marks: list[tuple[bytes, int, bytes]] = []
+    drops: list[tuple[int, int]] = []
+    erased_below: int = 0
+    consumed: list[str] = []
+
+
+class Group:
+    def __init__(self) -> None:
+        self._rows: list[tuple[int, int, int, bool, bytes]] = []
+        self._changes: list[Change] = []
+        self._unsent: list[tuple[Change, bytes, memoryview]] = []
+        self.cuts: list[tuple[Owned, dict[int, bytes]]] = []
+        """For each write that has payloads."""
+
+    def add(self, owned: Owned, append: Append) -> None:
+        rows = append.rows
+        if not append.only_adds_rows or payloads.any_large(rows):
+            rows = self._add_change(owned, append)
+        for seq, kept, body in rows or NO_ROWS:
+            self._rows.append((owned.id, owned.epoch, seq, kept, body))
+
+    def _add_change(self, owned: Owned, append: Append) -> list[Row]:
+        """Returns the write's rows, without their payloads."""
+        cut = payloads.cut(append.rows)
+        if append.only_adds_rows and not cut.cuts:
+            return cut.rows
+        change = _describe(owned.id, append)
+        self._changes.append(change)
+        if change.erased_below:
+            owned.erasing(change.erased_below)
+        if cut.cuts:
+            change.cuts = list(cut.cuts.items())
+            self.cuts.append((owned, cut.cuts))
+            self._unsent += [(change, *item) for item in cut.payloads.items() if item[0] not in owned.digests]
+        return cut.rows
+
+    def arguments(self) -> list[object]:
+        """Those that follow the node and the call's number."""
+        self._rows.sort(key=itemgetter(0))  # the order in which conversations are locked
+        ids, epochs, seqs, kepts, bodies = zip(*self._rows, strict=True)
+        sizes = list(map(len, bodies))
+        *starts, end = accumulate(sizes, initial=1)
+        pieces = list(bodies)
+        for change, digest, payload in self._unsent:
+            change.payloads.append((digest, end, len(payload)))
+            pieces.append(payload)
+            end += len(payload)
+        arrays = map(array, (ids, epochs, seqs, kepts, starts, sizes))
+        return [*arrays, b"".join(pieces), msgspec.json.encode(self._changes).decode()]
+
+
+def array(values: Sequence[int]) -> str:
+    """An array literal. asyncpg's arrays cost more per element, and a catalogue query per connection."""
+    elements = msgspec.json.encode(values)[1:-1].decode()
+    return f"{{{elements}}}"
+
+
+def _describe(id: int, append: Append) -> Change:
+    latest_marks = {mark.name: mark for mark in append.marks}
+    return Change(
+        id=id,
+        last=append.rows[-1].seq if append.rows else None,
+        status=append.status,
+        floor=append.floor,
+        base=append.base,
+        due=None if append.due is None else str(append.due),
+        marks=[(name.encode(), seq, note) for name, seq, note in latest_marks.values()],
+        drops=append.drops,
+        erased_below=append.erased_below,
+        consumed=append.consumed,
+    )
