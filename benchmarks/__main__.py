@@ -5,15 +5,17 @@ It needs Linux, two cores, Node 22 and Postgres, and takes about a quarter of an
 """
 
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks import rebuild, replay, sides
+from benchmarks import rebuild, sides
 from benchmarks.chart import draw
 from benchmarks.sides import Side, probe
 
 LADDER = (25, 50, 100, 150, 200, 250, 300, 400, 500, 600, 700, 800, 1000, 1200, 1500)
 LAG_LIMIT_MS = 100
+REBUILD_TARGET = 5
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,9 @@ def measure(side: Side) -> dict[Work | str, float]:
 
 
 def number(value: float | None) -> str:
-    return "" if value is None else f"{value:,.0f}" if value >= 100 or value == int(value) else f"{value:.1f}"
+    if value is None:
+        return ""
+    return f"{value:,.0f}" if value >= 100 or value == int(value) else f"{value:.1f}"
 
 
 def verdict(ratio: float, target: float) -> str:
@@ -88,14 +92,11 @@ def server_table(figures: dict[str, dict]) -> list[str]:
     return lines
 
 
-def codec_table(replayed: list[replay.Row], rebuilt: list[replay.Row]) -> list[str]:
-    names = " | ".join(f"`{name}` (2×)" for name in replay.VOCABULARIES)
-    lines = [f"| Corpus | Chunks | Peer, M/s | {names} | From our log (5×) |", "|---" * 7 + "|"]
-    for corpus, chunks in dict.fromkeys(row[:2] for row in replayed):
-        rows = [row for row in replayed if row[:2] == (corpus, chunks)]
-        from_log = next((verdict(row.ratio, 5) for row in rebuilt if row[:2] == (corpus, chunks)), "")
-        ratios = " | ".join(verdict(row.ratio, 2) for row in rows)
-        lines.append(f"| {corpus} | {chunks:,} | {rows[0].peer_rate / 1e6:.1f} | {ratios} | {from_log} |")
+def rebuild_table(results: Iterable[rebuild.Result]) -> list[str]:
+    lines = [f"| Corpus | Chunks | Peer, M/s | Perdure to the peer (target {REBUILD_TARGET}×) |", "|---" * 4 + "|"]
+    for result in results:
+        ratio = verdict(result.ratio, REBUILD_TARGET)
+        lines.append(f"| {result.corpus} | {result.chunks:,} | {result.peer_rate / 1e6:.1f} | {ratio} |")
     return lines
 
 
@@ -103,7 +104,7 @@ def main(folder: Path) -> None:
     sides.set_up()
     with sides.on_postgres() as postgres:
         figures = {side.name: measure(side) for side in (sides.RAW, sides.SDK, sides.SQLITE, postgres)}
-    table = "\n".join([*server_table(figures), "", *codec_table(replay.rows(), rebuild.rows(replay.SIZES)), ""])
+    table = "\n".join([*server_table(figures), "", *rebuild_table(rebuild.results()), ""])
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "results.md").write_text(table)
     raw, _, *ours = figures.items()

@@ -1,27 +1,88 @@
-"""Rebuilding a partial from the rows that Perdure really stores, against the peer's codec on the same chunks.
+"""Rebuilding a reply as recovery does, from the rows that Perdure stores, against the peer's codec on the same chunks.
 
 Each chunk is committed alone, as on an idle server, and the rows are packed as usual.
-Run `python -m benchmarks.rebuild`.
+Run `python -m benchmarks.rebuild [CHUNKS ...]`.
 """
 
+import argparse
+import json
 import statistics
+import subprocess
+import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
-from benchmarks import peer, replay
+from benchmarks import peer
 from perdure.core import Conversation, Policy
 from perdure.core import events as e
-from perdure.core.codecs import codec_for
+from perdure.core.codecs import Codec, Partial, codec_for
+from perdure.core.codecs.codec import Chunk
+from perdure.core.codecs.draft import is_settled
 from perdure.core.commands import StartAttempt
 from perdure.core.inputs import Submit
 from perdure.core.log import Append, Row
 from perdure.core.wire.checks import text_message
 
-SIZES = (1_000, 10_000, 100_000)
+SIZES = (1_000, 10_000, 100_000, 1_000_000)
+PEERS = ("agents", "agents-036")  # 0.29.0 and 0.36.0
+
+
+class Result(NamedTuple):
+    corpus: str
+    chunks: int
+    rate: float
+    """Chunks a second."""
+    peer_rate: float
+    """Chunks a second of the faster peer version."""
+
+    @property
+    def ratio(self) -> float:
+        return self.rate / self.peer_rate
+
+
+class Measured(NamedTuple):
+    """A rate, and counts that show whether two sides rebuilt the same reply."""
+
+    rate: float
+    chars: int
+    parts: int
+    """Without `step-start`."""
+    settled: int
+
+
+def text(codec: Codec, size: int) -> Iterator[Chunk]:
+    """One text part."""
+    lane = codec.lane("text", "t", 0)
+    yield from codec.open(lane)
+    yield from (codec.delta(lane, f"w{i} ") for i in range(size - 1))
+
+
+def mixed(codec: Codec, size: int) -> Iterator[Chunk]:
+    """Steps of 100 chunks: 20 reasoning deltas, 56 text deltas, 15 tool input deltas and 9 others."""
+    pieces = ['{"q":"', *(f"a{i} " for i in range(13)), '"}']
+    for step in range(size // 100):
+        stem = f"s{step}"
+        call = f"c{step}"
+        yield from codec.step_start()
+        for index, (kind, count) in enumerate([("reasoning", 20), ("text", 56)]):
+            lane = codec.lane(kind, stem, index)
+            yield from codec.open(lane)
+            yield from (codec.delta(lane, f"w{i} ") for i in range(count))
+            yield from codec.close(lane)
+        yield from codec.call_start(call, "search", lane[1])
+        yield from (codec.delta(("tool", call), piece) for piece in pieces)
+        yield from codec.call_end(call, "search", json.loads("".join(pieces)))
+        yield from codec.output(call, "search", {"hits": [1, 2, 3], "note": "ok"})
+        yield from codec.step_end()
 
 
 def stored_rows(policy: Policy, bodies: list[bytes]) -> list[Row]:
-    core, rows, attempt = Conversation("agent", "chat", policy), {}, ""
+    """The log of a turn that is cut after its producer has yielded `bodies`."""
+    core = Conversation("agent", "chat", policy)
+    rows = {}
+    attempt = ""
 
     def handle(event: e.Event) -> None:
         nonlocal attempt
@@ -42,34 +103,63 @@ def stored_rows(policy: Policy, bodies: list[bytes]) -> list[Row]:
     return list(rows.values())
 
 
-def rebuild(policy: Policy, rows: list[Row]) -> str:
+def rebuild(policy: Policy, rows: list[Row]) -> Partial:
     core = Conversation("agent", "chat", policy)
     core.handle(e.Learned(0, rows))
-    return core.state.active.reply.draft().partial().text
+    return core.state.active.reply.draft().partial()
 
 
-def rows(sizes: Sequence[int] = SIZES) -> list[replay.Row]:
+def measure(policy: Policy, bodies: list[bytes]) -> Measured:
+    """The median of 9 samples of at least 60 ms, after 300 ms of warm-up, as in `peer/codec.mjs`."""
+    rows = stored_rows(policy, bodies)
+
+    def sample(seconds: float) -> float:
+        start = time.perf_counter()
+        runs = 0
+        while not runs or time.perf_counter() - start < seconds:
+            rebuild(policy, rows)
+            runs += 1
+        return runs * len(bodies) / (time.perf_counter() - start)
+
+    sample(0.3)
+    rate = statistics.median(sample(0.06) for _ in range(9))
+    partial = rebuild(policy, rows)
+    parts = [part for part in partial.parts if part["type"] != "step-start"]
+    return Measured(rate, chars=len(partial.text), parts=len(parts), settled=sum(map(is_settled, parts)))
+
+
+def measure_peer(package: str, bodies: list[bytes]) -> Measured:
+    with tempfile.TemporaryDirectory() as folder:
+        corpus = Path(folder) / "corpus.ndjson"
+        corpus.write_bytes(b"\n".join(bodies))
+        return Measured(**json.loads(subprocess.check_output(["node", "codec.mjs", package, corpus], cwd=peer.FOLDER)))
+
+
+def results(sizes: Sequence[int] = SIZES) -> Iterator[Result]:
+    """Time both sides on each corpus. Raises `RuntimeError` if they rebuild different replies."""
     peer.install()
-    codec, found = codec_for("ai-sdk"), []
-    policy = Policy(codec=codec)
-    for corpus in (replay.text, replay.mixed):
+    codec = codec_for("ai-sdk")  # the only vocabulary that the peer has a codec for
+    for corpus in (text, mixed):
         for size in sizes:
             bodies = list(map(codec.encode, corpus(codec, size)))
-            log = stored_rows(policy, bodies)
-            if rebuild(policy, log) != codec.replay(bodies).text:
-                raise RuntimeError(f"the stored log of {size} {corpus.__name__} chunks gives another text")
-            samples = []
-            for _ in range(21):
-                began = time.perf_counter()
-                rebuild(policy, log)
-                samples.append(size / (time.perf_counter() - began))
-            peer_rate = max(replay.measure_peer(package, bodies).rate for package in replay.PEERS)
-            found.append(replay.Row(corpus.__name__, size, codec.name, statistics.median(samples), peer_rate))
-    return found
+            ours = measure(Policy(codec=codec), bodies)
+            peers = [measure_peer(package, bodies) for package in PEERS]
+            if any(theirs._replace(rate=ours.rate) != ours for theirs in peers):
+                raise RuntimeError(f"the sides disagree on {size} {corpus.__name__} chunks: {ours} against {peers}")
+            yield Result(corpus.__name__, size, ours.rate, peer_rate=max(theirs.rate for theirs in peers))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sizes", metavar="CHUNKS", type=int, nargs="*", default=SIZES, help="multiples of 100")
+    sizes = parser.parse_args().sizes
+    if any(size <= 0 or size % 100 for size in sizes):
+        parser.error("each size must be a positive multiple of 100")
+    print(f"{'corpus':8}{'chunks':>10}{'M chunks/s':>12}{'peer':>7}{'ratio':>8}")
+    for result in results(sizes):
+        rates = f"{result.rate / 1e6:12.2f}{result.peer_rate / 1e6:7.2f}{result.ratio:7.2f}x"
+        print(f"{result.corpus:8}{result.chunks:10,}{rates}")
 
 
 if __name__ == "__main__":
-    for row in rows():
-        print(
-            f"{row.corpus:8}{row.chunks:10,}{row.rate / 1e6:8.2f} M/s  peer {row.peer_rate / 1e6:.2f}{row.ratio:7.2f}x"
-        )
+    main()

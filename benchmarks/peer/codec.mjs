@@ -12,7 +12,7 @@ const [pkg, file] = process.argv.slice(2);
 const { aiSdkRecoveryCodec: codec } = await import(`${pkg}/chat`);
 const bodies = fs.readFileSync(file, "utf8").split("\n");
 
-// The same method as benchmarks/replay.py: the median of 9 samples of at least 60 ms, after 300 ms of warm-up.
+// The same method as benchmarks/rebuild.py: the median of 9 samples of at least 60 ms, after 300 ms of warm-up.
 let partial;
 function sample(ms) {
   const start = performance.now();

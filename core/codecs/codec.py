@@ -1,7 +1,12 @@
-"""The seam between the engine and a vocabulary of chunks.
+"""What the engine asks of a vocabulary of chunks.
 
-Every codec folds its chunks into the same message shape, the AI SDK's UI message, so transcripts, model requests and
-hooks are written once. A reply's log holds content only: the chunks that begin and end a run are written per viewer.
+A reply's log holds chunks of one vocabulary, and they come from two places. For a model, the codec *writes* them. A
+producer yields its own, and the codec *adopts* them: it checks each one and brings it into the form that it would have
+written. Everything else reads only such chunks. `sense` says what a chunk does to the shape of a reply, and `fold`
+builds the message.
+
+Every codec folds into the same message shape, the AI SDK's UI message, so transcripts, model requests and hooks are
+written once. The log holds content only: the chunks that begin and end a run are written for each viewer.
 """
 
 from abc import ABC, abstractmethod
@@ -12,7 +17,7 @@ from typing import Any, Literal, TypeAlias
 import msgspec
 from attrs import frozen
 
-from perdure.core.codecs.draft import MALFORMED, Draft, Partial
+from perdure.core.codecs.draft import MALFORMED, Draft
 from perdure.core.codecs.draft import Lane as Lane
 from perdure.core.codecs.lines import LineReader
 from perdure.core.text import Json
@@ -82,7 +87,7 @@ class Codec(ABC):
     watchers_retract: bool
     """Whether a socket that only watches a stream obeys `retract`. If not, it is made to attach again."""
     reader = LineReader()
-    """Tell it what the vocabulary's deltas look like, and reading gets several times faster."""
+    """Works for any vocabulary. One that is told what the deltas look like is several times faster."""
 
     # Reading
 
@@ -94,13 +99,6 @@ class Codec(ABC):
     def read(self, lines: bytes) -> list[Chunk]:
         """Parse chunks, one a line, up to the first that is torn. Adjacent deltas may come back merged."""
         return self.reader.read(lines)
-
-    def replay(self, bodies: Iterable[bytes] | bytes) -> Partial:
-        """Rebuild a reply from stored chunks, given one by one or as lines."""
-        draft = Draft()
-        for chunks in self.reader.batches(bodies):
-            self.fold(draft, chunks)
-        return draft.partial()
 
     def is_milestone(self, chunk: Chunk) -> bool:
         """Whether the chunk opens text or reasoning, completes a call or settles one."""
@@ -118,6 +116,7 @@ class Codec(ABC):
         return None
 
     def _sense_any(self, chunk: Chunk) -> Sense:
+        """`sense` for a chunk that may be malformed."""
         try:
             return self.sense(chunk)
         except MALFORMED:
@@ -129,7 +128,7 @@ class Codec(ABC):
 
     @abstractmethod
     def fold(self, draft: Draft, chunks: Iterable[Chunk]) -> None:
-        """Apply chunks to a draft as the vocabulary's client would. Malformed ones are passed over."""
+        """Apply adopted or written chunks as the vocabulary's client would. Malformed ones are passed over."""
 
     @abstractmethod
     def adopter(self) -> Callable[[Chunk], Sequence[Chunk]]:
@@ -176,8 +175,10 @@ class Codec(ABC):
         if they do not parse. `data` becomes the part's `callProviderMetadata`."""
 
     def call_rejected(self, id: str, name: str, input: Any, error: str, data: Json | None = None) -> list[Chunk]:
-        """`call_end` for a call that no client may run. Its `output_error` follows before the run ends, which is
-        enough unless clients run a call as soon as it is whole."""
+        """`call_end` for a call that no client may run.
+
+        Its `output_error` follows before the run ends. Override this if clients run a call as soon as it is whole.
+        """
         return self.call_end(id, name, input, data)
 
     @abstractmethod
@@ -218,5 +219,7 @@ class Codec(ABC):
         withdrawn: Sequence[Chunk],
         messages: Callable[[], Sequence[Json]],
     ) -> list[Chunk] | None:
-        """Chunks that take a client that has applied `kept + withdrawn` to where `kept` alone would have, lanes
-        included, or None if the vocabulary cannot. `messages()` is the history, with what is kept of the reply."""
+        """Chunks that undo `withdrawn` for a client that has applied `kept + withdrawn`, open lanes included.
+
+        None if the vocabulary has no way to say that. `messages()` is the history, with what is kept of the reply.
+        """

@@ -1,4 +1,17 @@
-"""A reply as a message in the making."""
+"""A reply as a message in the making.
+
+Every codec folds its chunks into a `Draft`, which holds the parts of one AI SDK UI message. The codec knows what a
+chunk means, and the draft knows the rules that all vocabularies share:
+
+- **Lanes.** Text, reasoning and a call's input arrive in pieces. An open lane collects the pieces, and they are joined
+  only when the lane closes or someone reads its part.
+- **Calls.** A call moves through the states in `_RANKS` and never moves back. A preliminary output ranks just below a
+  final one.
+- **Steps.** A `step-start` part begins each model response. A later step may use a call's id again, and the new call
+  then hides the old one.
+
+A chunk that is malformed or out of place makes its folder raise one of `MALFORMED`, and `fold_with` passes over it.
+"""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, TypeAlias
@@ -17,6 +30,12 @@ A tool lane's id is the call's id.
 MALFORMED = (LookupError, TypeError, AttributeError, RecursionError)
 """What reading a chunk raises if a field is missing, of the wrong type, or nested too deeply."""
 
+Folder: TypeAlias = Callable[["Draft", Json], object]
+"""Applies one type of chunk to a draft."""
+
+_Stream: TypeAlias = tuple[Json, str, list[str]]
+"""An open lane: its part, the field that grows, and the pieces that are not yet joined to that field."""
+
 _decode = msgspec.json.Decoder().decode
 
 _SETTLED = 5
@@ -29,6 +48,8 @@ _RANKS = {
     "output-error": _SETTLED,
     "output-denied": _SETTLED,
 }
+_PROTOTYPE_KEYS = ("__proto__", "constructor", "prototype")
+"""The AI SDK leaves these out when it merges metadata, since they could pollute a JavaScript prototype."""
 
 
 @frozen
@@ -74,17 +95,19 @@ class Draft:
     """
 
     def __init__(self) -> None:
-        self.notes: dict[str, Any] = {}
-        """What the codec must remember between one fold and the next."""
         self.step_has_result = False
         self._parts: list[Json] = []
         self._metadata: Any = None
-        self._streams: dict[Lane, tuple[Json, str, list[str]]] = {}  # the part, its growing field, unjoined pieces
+        self._streams: dict[Lane, _Stream] = {}
         self._calls: dict[str, Json] = {}
+        """The latest call with each id."""
         self._named: dict[Hashable, Json] = {}
-        self._step = 0  # where the current step's parts begin
+        self._step = 0
+        """The index at which the current step's parts begin."""
         self._step_of: dict[str, int] = {}
-        self._step_calls: dict[str, Json | None] = {}  # for each call of the step, the earlier one that it hides
+        """The same index for the step of each call."""
+        self._step_calls: dict[str, Json | None] = {}
+        """For each call of the current step, the earlier call that it hides, if any."""
 
     # Reading
 
@@ -92,7 +115,8 @@ class Draft:
         """The reply so far. Later chunks do not change what this returned."""
         parts = self._copy()
         text = "".join([part["text"] for part in parts if part["type"] == "text"])
-        return Partial(text, parts, any(is_settled(part) for part in parts if "toolCallId" in part))
+        has_result = any(is_settled(part) and is_call(part) for part in parts)
+        return Partial(text, parts, has_result)
 
     def message(self, id: str) -> Json:
         """The reply so far as an assistant UI message: `id`, `role`, `parts`, and `metadata` if there is any."""
@@ -103,7 +127,8 @@ class Draft:
 
     def call(self, id: str) -> Json | None:
         """The latest tool part with this call id, in constant time. Input still streaming is its raw text."""
-        if stream := self._streams.get(("tool", id)):
+        stream = self._streams.get(("tool", id))
+        if stream:
             _join(*stream)
         return self._calls.get(id)
 
@@ -181,9 +206,6 @@ class Draft:
         part[field] += "".join(pieces)
         return part
 
-    def is_open(self, lane: Lane) -> bool:
-        return lane in self._streams
-
     # Calls
 
     def step_call(self, id: str) -> Json | None:
@@ -194,16 +216,20 @@ class Draft:
         """Begin a tool part, with its lane open. It hides any earlier call with this id."""
         part = {"type": "tool-" + name, "toolCallId": id, "state": "input-streaming", "input": ""}
         if dynamic:
-            part["type"], part["toolName"] = "dynamic-tool", name
+            part["type"] = "dynamic-tool"
+            part["toolName"] = name
         self._step_calls.setdefault(id, self._calls.get(id))
-        self._calls[id], self._step_of[id] = part, self._step
+        self._calls[id] = part
+        self._step_of[id] = self._step
         self._parts.append(part)
         self.open(("tool", id), part, "input")
         return part
 
     def complete_input(self, id: str) -> tuple[Json, bool]:
-        """A call's part, and whether its input was streaming until now: if so, `input` is the raw text. Raises
-        `KeyError` for an unknown call."""
+        """End a call's input. Returns its part, and whether the input was streaming until now.
+
+        If it was, the part's `input` is the raw text. Raises `KeyError` for an unknown call.
+        """
         part = self._calls[id]
         if part["state"] != "input-streaming":
             return part, False
@@ -213,18 +239,26 @@ class Draft:
         return part, True
 
     def advance(self, part: Json, state: str, *, preliminary: bool = False) -> bool:
-        """Move the latest call with its id to a state, unless that is a step back. If its lane is open, it closes,
-        and `input` is the raw text. An earlier output or error goes, for the caller to set the new one."""
-        rank, old = _RANKS[state] - preliminary, _RANKS[part["state"]]
-        if old == _SETTLED:
-            if rank < old - bool(part.get("preliminary")):
+        """Move a call to a state. Returns False, and changes nothing, if that would be a step back.
+
+        If the call's lane is open, it closes, and `input` is the raw text. An earlier output or error is removed, and
+        the caller sets the new one.
+        """
+        rank = _RANKS[state] - preliminary
+        old_rank = _RANKS[part["state"]]
+        if old_rank == _SETTLED:
+            if part.get("preliminary"):
+                old_rank -= 1
+            if rank < old_rank:
                 return False
             for field in ("output", "errorText", "preliminary"):
                 part.pop(field, None)
-        elif rank < old:
+        elif rank < old_rank:
             return False
-        elif rank and (lane := ("tool", part["toolCallId"])) in self._streams:
-            self.close(lane)
+        elif state != "input-streaming":
+            lane = ("tool", part["toolCallId"])
+            if lane in self._streams:
+                self.close(lane)
         part["state"] = state
         if preliminary:
             part["preliminary"] = True
@@ -244,11 +278,10 @@ class Draft:
         part = self.recall(("approval", approval))
         if part is None or not self.advance(part, "approval-responded"):
             return None
-        part["approval"] = {**part["approval"], "approved": approved, **({} if reason is None else {"reason": reason})}
+        part["approval"] = {**part["approval"], "approved": approved}
+        if reason is not None:
+            part["approval"]["reason"] = reason
         return part
-
-
-Folder: TypeAlias = Callable[[Draft, Json], object]
 
 
 def fold_with(folders: Mapping[str, Folder], other: Folder, draft: Draft, chunks: Iterable[Json]) -> None:
@@ -267,7 +300,8 @@ def ignore(draft: Draft, chunk: Json) -> None:
 
 def _join(part: Json, field: str, pieces: list[str]) -> None:
     # With the part's reference gone, CPython grows the string in place, so reading after every delta stays linear.
-    text, part[field] = part[field], ""
+    text = part[field]
+    part[field] = ""
     text += "".join(pieces)
     part[field] = text
     pieces.clear()
@@ -276,6 +310,4 @@ def _join(part: Json, field: str, pieces: list[str]) -> None:
 def _merged(old: Any, new: Any) -> Any:
     if not (isinstance(old, dict) and isinstance(new, dict)):
         return new
-    # The AI SDK skips the keys that could pollute a JavaScript prototype.
-    keys = (key for key in new if key not in ("__proto__", "constructor", "prototype"))
-    return old | {key: _merged(old.get(key), new[key]) for key in keys}
+    return old | {key: _merged(old.get(key), value) for key, value in new.items() if key not in _PROTOTYPE_KEYS}

@@ -11,6 +11,7 @@ from perdure.adapters.models import Call, Cut, Pause, Reasoning
 from tests.adapters.scenes import QUICK, chatting, doomed, eventually, results, scripted, shown, store_in
 from tests.core.turn.test_merge import TEXTS
 from tests.support.providers import KEY, Drop, Fail, FakeAnthropic, FakeChat, FakeResponses, Status
+from tests.support.replies import displayed
 
 FAKES = [FakeChat, FakeResponses, FakeAnthropic]
 STALL = Pause(math.inf)
@@ -167,8 +168,8 @@ async def test_a_scripted_model_that_follows_the_note_is_joined_at_every_cut(kin
 async def test_a_streams_reader_is_told_of_a_replacement():
     answers = iter([["The first answer ", Pause(0.05), Cut()], "The second."])
     agent = scripted(lambda _: next(answers), continuation="restart")
-    chunks = [agent.policy.codec.encode(chunk) async for chunk in agent.stream("Go")]
-    assert agent.policy.codec.replay(chunks).text == "The second."
+    chunks = [chunk async for chunk in agent.stream("Go")]
+    assert displayed(agent.policy.codec, chunks).text == "The second."
 
 
 async def broken_hook(_):

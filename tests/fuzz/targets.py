@@ -19,6 +19,7 @@ from perdure.core.viewers.hydration import hydration
 from perdure.core.wire.ag_ui import ag_ui_request
 from perdure.core.wire.ai_sdk import ai_sdk_request
 from perdure.core.wire.checks import BadRequest, text_message
+from tests.support.replies import displayed
 
 VOCABULARIES = ("ai-sdk", "ag-ui", "pi")
 
@@ -92,7 +93,7 @@ def codecs(data):
     for vocabulary in VOCABULARIES:
         codec = codec_for(vocabulary)
         lines = data.split(b"\n")
-        assert isinstance(codec.replay(lines).text, str)
+        assert isinstance(displayed(codec, codec.read(data)).text, str)
         host = Host(vocabulary, "producer")
         for chunk in _objects(lines[:16]):
             with suppress(UnicodeEncodeError):  # as the runtime does, it then hands on the dict

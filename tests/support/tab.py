@@ -6,6 +6,7 @@ import uuid
 from websockets.sync.client import connect
 
 from perdure.core.codecs import codec_for
+from tests.support.replies import displayed
 
 
 def user(text, id=None):
@@ -29,7 +30,7 @@ class Tab:
 
     @property
     def partial(self):
-        return self.codec.replay([json.dumps(chunk).encode() for chunk in self.chunks])
+        return displayed(self.codec, self.chunks)
 
     @property
     def text(self):

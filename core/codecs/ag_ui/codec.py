@@ -1,22 +1,22 @@
 """AG-UI events, written so that both `HttpAgent` and TanStack AI's `ChatClient` accept them."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from perdure.core.codecs.ag_ui import fold as ag_ui_fold
+from perdure.core.codecs.ag_ui.adopter import AGUIAdopter
 from perdure.core.codecs.ag_ui.fold import (
     APPROVAL_REQUEST,
     APPROVAL_RESPONSE,
+    CALL_NEWS,
     METADATA,
     PRELIMINARY_OUTPUT,
     result_fields,
 )
 from perdure.core.codecs.ag_ui.messages import interrupts, result_id, to_ag_ui
-from perdure.core.codecs.ag_ui.shorthand import Shorthand
 from perdure.core.codecs.codec import NO_LANE, NO_SENSE, Chunk, Codec, Ending, Role, RunIds, Sense, given
 from perdure.core.codecs.draft import Draft, Lane
 from perdure.core.codecs.lines import LineReader
-from perdure.core.codecs.shapes import AG_UI
 from perdure.core.text import Json
 
 # For each kind of lane: its id field, and the types that open and close it.
@@ -28,38 +28,46 @@ _LANES = {
     "step": ("stepName", "STEP_STARTED", "STEP_FINISHED"),
     "subagent": ("subagentRunId", "SUBAGENT_STARTED", "SUBAGENT_FINISHED"),
 }
+# For each type that opens, closes or settles a lane: its role, the kind of the lane, and the lane's id field.
 _LANE_EVENTS = {
-    **{start: (Role.OPEN, kind, key) for kind, (key, start, _) in _LANES.items()},
-    **{end: (Role.CLOSE, kind, key) for kind, (key, _, end) in _LANES.items()},
+    **{start: (Role.OPEN, kind, id_field) for kind, (id_field, start, _) in _LANES.items()},
+    **{end: (Role.CLOSE, kind, id_field) for kind, (id_field, _, end) in _LANES.items()},
     "SUBAGENT_ERROR": (Role.CLOSE, "subagent", "subagentRunId"),
     "TOOL_CALL_RESULT": (Role.RESULT, "tool", "toolCallId"),
 }
+# For each type of delta: the kind of its lane, and the lane's id field.
 _DELTAS = {
     "TEXT_MESSAGE_CONTENT": ("text", "messageId"),
     "REASONING_MESSAGE_CONTENT": ("reasoning", "messageId"),
     "TOOL_CALL_ARGS": ("tool", "toolCallId"),
 }
-_DELTA_TYPES = {kind: (type, key) for type, (kind, key) in _DELTAS.items()}
-_CALL_NEWS = (APPROVAL_REQUEST, APPROVAL_RESPONSE, PRELIMINARY_OUTPUT)
+_DELTA_TYPES = {kind: (type, id_field) for type, (kind, id_field) in _DELTAS.items()}
 _STICKY = ("REASONING_MESSAGE_START", "ACTIVITY_SNAPSHOT")
+"""These begin a message that `HttpAgent` keeps even when a snapshot leaves it out."""
 
 
 class AGUICodec(Codec):
     name = "ag-ui"
     watchers_retract = True
-    reader = LineReader(*(f'{{"type":"{type}","{key}":ID,"delta":TEXT}}' for type, (_, key) in _DELTAS.items()))
+    reader = LineReader(
+        '{"type":"TEXT_MESSAGE_CONTENT","messageId":ID,"delta":TEXT}',
+        '{"type":"REASONING_MESSAGE_CONTENT","messageId":ID,"delta":TEXT}',
+        '{"type":"TOOL_CALL_ARGS","toolCallId":ID,"delta":TEXT}',
+    )
 
     def sense(self, chunk: Chunk) -> Sense:
         type = chunk["type"]
-        if delta := _DELTAS.get(type):
-            plain = len(chunk) == 3 or (len(chunk) == 4 and "timestamp" in chunk)
-            return Role.DELTA if plain else Role.RICH_DELTA, (delta[0], chunk[delta[1]]), chunk["delta"]
-        if event := _LANE_EVENTS.get(type):
-            role, kind, key = event
+        if type in _DELTAS:
+            kind, id_field = _DELTAS[type]
+            is_plain = len(chunk) == 3 or (len(chunk) == 4 and "timestamp" in chunk)
+            role = Role.DELTA if is_plain else Role.RICH_DELTA
+            return role, (kind, chunk[id_field]), chunk["delta"]
+        if type in _LANE_EVENTS:
+            role, kind, id_field = _LANE_EVENTS[type]
             if kind == "step" and "subagentRunId" in chunk:  # each subagent has its own step names
                 kind = f"step:{chunk['subagentRunId']}"
-            return role, (kind, chunk[key]), ""
-        if type == "CUSTOM" and chunk["name"] in _CALL_NEWS:
+            return role, (kind, chunk[id_field]), ""
+        if type == "CUSTOM" and chunk["name"] in CALL_NEWS:
             return Role.TOOL, ("tool", chunk["value"]["toolCallId"]), ""
         if type == "RUN_ERROR":
             return Role.ERROR, NO_LANE, chunk["message"]
@@ -69,52 +77,7 @@ class AGUICodec(Codec):
         ag_ui_fold.fold(draft, chunks)
 
     def adopter(self) -> Callable[[Chunk], Sequence[Chunk]]:
-        shorthand = Shorthand()
-        open_calls: set[str] = set()
-
-        def in_order(chunks: list[Chunk]) -> Iterator[Chunk]:
-            """A call ends once, and before its result: HttpAgent lets no run finish with a call open."""
-            for chunk in chunks:
-                type, id = chunk["type"], chunk.get("toolCallId", "")
-                if type == "TOOL_CALL_START":
-                    open_calls.add(id)
-                elif type in ("TOOL_CALL_END", "TOOL_CALL_RESULT") and id in open_calls:
-                    open_calls.remove(id)
-                    if type == "TOOL_CALL_RESULT":
-                        yield {"type": "TOOL_CALL_END", "toolCallId": id}
-                elif type == "TOOL_CALL_END":
-                    continue
-                yield chunk
-
-        def adopt(chunk: Chunk) -> Sequence[Chunk]:
-            chunk = AG_UI.checked(chunk)
-            chunks = shorthand.expand(chunk)
-            match chunk["type"]:
-                case "RUN_STARTED" | "RUN_FINISHED":
-                    chunks[-1:] = self._news_of_run(chunk)
-                case "MESSAGES_SNAPSHOT":
-                    del chunks[-1]
-                case "REASONING_MESSAGE_START":
-                    chunks[-1] = {**chunk, "role": "reasoning"}
-                case "CUSTOM" if chunk["name"] in _CALL_NEWS:
-                    if not (isinstance(chunk["value"], dict) and isinstance(chunk["value"].get("toolCallId"), str)):
-                        raise ValueError(f"the `value` of the CUSTOM event {chunk['name']!r} needs a `toolCallId`")
-            return list(in_order(chunks))
-
-        return adopt
-
-    def _news_of_run(self, event: Chunk) -> list[Chunk]:
-        """What outlasts a producer's own start or finish: its metadata, and the calls it wants approved."""
-        chunks = self.metadata(event["metadata"]) if event.get("metadata") else []
-        match event.get("outcome"):
-            case {"type": "interrupt", "interrupts": list(waiting)}:
-                for interrupt in waiting:
-                    match interrupt:
-                        case {"id": str(approval), "toolCallId": str(id)}:
-                            chunks += self.approval_request(id, approval)
-                        case _:
-                            raise ValueError("an interrupt needs an `id` and a `toolCallId`: only calls can wait")
-        return chunks
+        return AGUIAdopter(self).adopt
 
     def lane(self, kind: str, stem: str, index: int) -> Lane:
         return kind, f"{stem}-{index}"
@@ -127,17 +90,20 @@ class AGUICodec(Codec):
 
     def open(self, lane: Lane) -> list[Chunk]:
         kind, id = lane
-        return [{"type": _LANES[kind][1], "messageId": id, "role": "assistant" if kind == "text" else "reasoning"}]
+        _, type, _ = _LANES[kind]
+        return [{"type": type, "messageId": id, "role": "assistant" if kind == "text" else "reasoning"}]
 
     def delta(self, lane: Lane, text: str) -> Chunk:
-        type, key = _DELTA_TYPES[lane[0]]
-        return {"type": type, key: lane[1], "delta": text}
+        kind, id = lane
+        type, id_field = _DELTA_TYPES[kind]
+        return {"type": type, id_field: id, "delta": text}
 
     def close(self, lane: Lane, data: Json | None = None) -> list[Chunk]:
-        kind, _, owner = lane[0].partition(":")
-        key, _, type = _LANES[kind]
-        extra = given(subagentRunId=owner or None, metadata={"providerMetadata": data} if data else None)
-        return [{"type": type, key: lane[1], **extra}]
+        kind, id = lane
+        kind, _, subagent = kind.partition(":")
+        id_field, _, type = _LANES[kind]
+        metadata = {"providerMetadata": data} if data else None
+        return [{"type": type, id_field: id, **given(subagentRunId=subagent or None, metadata=metadata)}]
 
     def call_start(self, id: str, name: str, parent: str) -> list[Chunk]:
         return [{"type": "TOOL_CALL_START", "toolCallId": id, "toolCallName": name, "parentMessageId": parent}]
@@ -180,35 +146,47 @@ class AGUICodec(Codec):
         elif ending.approvals:
             outcome = {"type": "interrupt", "interrupts": interrupts(ending, run.request)}
         else:
-            outcome = given(type="success", pendingToolCallIds=[p["toolCallId"] for p in ending.client_calls] or None)
+            pending = [part["toolCallId"] for part in ending.client_calls]
+            outcome = given(type="success", pendingToolCallIds=pending or None)
         return [{"type": "RUN_FINISHED", "threadId": run.conversation, "runId": run.request, "outcome": outcome}]
 
     def snapshot(self, messages: Sequence[Json], shown: Iterable[Chunk] = ()) -> list[Chunk]:
         history = to_ag_ui(messages)
-        # HttpAgent keeps reasoning and activity that a snapshot leaves out, so first turn those into plain messages.
-        ids = {chunk["messageId"] for chunk in shown if chunk["type"] in _STICKY} - {m["id"] for m in history}
-        plain = [{"id": id, "role": "assistant"} for id in sorted(ids)]
-        return [_snapshot(history + plain), _snapshot(history)] if plain else [_snapshot(history)]
+        sticky = {chunk["messageId"] for chunk in shown if chunk["type"] in _STICKY}
+        left_out = sticky - {message["id"] for message in history}
+        if not left_out:
+            return [_snapshot(history)]
+        # A first snapshot turns those into plain messages, which the second can then remove.
+        plain = [{"id": id, "role": "assistant"} for id in sorted(left_out)]
+        return [_snapshot(history + plain), _snapshot(history)]
 
     def retract(
         self, kept: Sequence[Chunk], withdrawn: Sequence[Chunk], messages: Callable[[], Sequence[Json]]
     ) -> list[Chunk]:
+        """A snapshot sets the messages, and the events around it set the lanes.
+
+        A snapshot makes TanStack forget its open lanes. It picks text up again at the next delta, but a start would
+        overwrite that text, so text opens before the snapshot. It picks a call up only from a start, so an open call
+        ends before the snapshot and begins again after it.
+        """
         wanted = self._open_lanes({}, kept)
-        current = self._open_lanes(dict(wanted), withdrawn)
-        # A snapshot makes TanStack forget open lanes. It picks text up again at the next delta, though it would
-        # overwrite the text after a start; a call it picks up only from a start, with all of its arguments.
-        calls = {lane: start for lane, start in wanted.items() if lane[0] == "tool"}
-        chunks = [end for lane in reversed(current) if lane in calls or lane not in wanted for end in self.close(lane)]
-        chunks += [start for lane, start in wanted.items() if lane not in calls and lane not in current]
+        current = self._open_lanes(wanted, withdrawn)
+        open_calls = {lane: start for lane, start in wanted.items() if lane[0] == "tool"}
+        chunks: list[Chunk] = []
+        for lane in reversed(current):
+            if lane in open_calls or lane not in wanted:
+                chunks += self.close(lane)
+        for lane, start in wanted.items():
+            if lane not in open_calls and lane not in current:
+                chunks.append(start)
         chunks += self.snapshot(messages(), withdrawn)
-        if calls:
-            draft = Draft()
-            self.fold(draft, kept)
-            for lane, start in calls.items():
-                chunks += [start, self.delta(lane, (draft.call(lane[1]) or {}).get("input", ""))]
+        if open_calls:
+            chunks += self._begin_again(open_calls, kept)
         return chunks
 
-    def _open_lanes(self, lanes: dict[Lane, Chunk], chunks: Iterable[Chunk]) -> dict[Lane, Chunk]:
+    def _open_lanes(self, before: dict[Lane, Chunk], chunks: Iterable[Chunk]) -> dict[Lane, Chunk]:
+        """The lanes that are open after `chunks`, each with the event that opened it."""
+        lanes = dict(before)
         for chunk in chunks:
             role, lane, _ = self.sense(chunk)
             if role is Role.OPEN:
@@ -216,6 +194,16 @@ class AGUICodec(Codec):
             elif role is Role.CLOSE:
                 lanes.pop(lane, None)
         return lanes
+
+    def _begin_again(self, calls: dict[Lane, Chunk], kept: Sequence[Chunk]) -> list[Chunk]:
+        """Each call's start, and the arguments that `kept` gives it."""
+        draft = Draft()
+        self.fold(draft, kept)
+        chunks: list[Chunk] = []
+        for lane, start in calls.items():
+            part = draft.call(lane[1]) or {}
+            chunks += [start, self.delta(lane, part.get("input", ""))]
+        return chunks
 
 
 def _snapshot(messages: list[Json]) -> Chunk:

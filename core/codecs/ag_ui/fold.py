@@ -1,5 +1,8 @@
 """AG-UI events into a draft.
 
+`_FOLDERS`, at the end, names the function for each type of event. AG-UI does not mark where a model response begins, so
+a new step starts with the first text, reasoning or call after a tool's result.
+
 A reply is one UI message here and several messages in AG-UI, so parts keep what it takes to give those back:
 
 | Part | Field | Holds |
@@ -8,14 +11,15 @@ A reply is one UI message here and several messages in AG-UI, so parts keep what
 | tool | `parentMessageId`, `arguments` | its assistant message's id, and the input's text |
 | tool | `agUiResult` | its tool message, without the `content` if the output gives that back |
 | any | `agUi` | other fields of its message or call: `metadata`, `name`, `encryptedValue` and so on |
+
+Few events have an optional field, so a folder looks for those only if `len(event)` shows that some are unread.
 """
 
 from collections.abc import Iterable
 from typing import Any
 
 from perdure.core.codecs.ag_ui.json_patch import patched
-from perdure.core.codecs.ag_ui.shorthand import SHORTHAND, Shorthand
-from perdure.core.codecs.draft import Draft, Folder, fold_with, ignore, parsed
+from perdure.core.codecs.draft import Draft, Folder, fold_with, ignore, is_call, parsed
 from perdure.core.text import Json, dumps
 
 # AG-UI has no events for these, so they travel as CUSTOM events, which leave a client's messages as they are.
@@ -23,6 +27,10 @@ METADATA = "perdure.metadata"
 APPROVAL_REQUEST = "perdure.approval-request"
 APPROVAL_RESPONSE = "perdure.approval-response"
 PRELIMINARY_OUTPUT = "perdure.preliminary-output"
+CALL_NEWS = (APPROVAL_REQUEST, APPROVAL_RESPONSE, PRELIMINARY_OUTPUT)
+"""The CUSTOM events whose `value` has a `toolCallId`."""
+
+_USUAL_ROLES = ("assistant", "reasoning")
 
 
 def result_fields(state: str, value: Any) -> Json:
@@ -41,16 +49,21 @@ def result_fields(state: str, value: Any) -> Json:
 
 def read_result(result: Json) -> tuple[str, Any]:
     """The state that a `TOOL_CALL_RESULT` or a tool message gives its call, with the output or the error's text."""
-    value, marks = result["content"], (result.get("metadata") or {}).get("tanstack") or {}
+    value = result["content"]
+    metadata = result.get("metadata") or {}
+    marks = metadata.get("tanstack") or {}
     if isinstance(value, str) and marks.get("toolResultKind") != "text":
         value = parsed(value)
     outcome = marks.get("toolResultOutcome")
     if outcome == "denied":
         return "output-denied", None
-    if outcome == "cancelled" or marks.get("state") == "output-error" or result.get("error"):
-        error = result.get("error") or (value.get("error") if isinstance(value, dict) else value)
-        return "output-error", error if isinstance(error, str) else dumps(value).decode()
-    return "output-available", value
+    failed = outcome == "cancelled" or marks.get("state") == "output-error" or result.get("error")
+    if not failed:
+        return "output-available", value
+    error = result.get("error")
+    if not error:
+        error = value.get("error") if isinstance(value, dict) else value
+    return "output-error", error if isinstance(error, str) else dumps(value).decode()
 
 
 def fold(draft: Draft, events: Iterable[Json]) -> None:
@@ -58,18 +71,23 @@ def fold(draft: Draft, events: Iterable[Json]) -> None:
 
 
 def _keep(part: Json, event: Json, *fields: str) -> None:
+    """Keep the event's metadata, and those of `fields` that it has, in the part's `agUi`."""
     kept = {field: event[field] for field in fields if event.get(field) is not None}
-    if (metadata := event.get("metadata")) is not None:
-        kept["metadata"] = {**part.get("agUi", {}).get("metadata", {}), **metadata}
+    metadata = event.get("metadata")
+    if metadata is not None:
+        earlier = part.get("agUi", {}).get("metadata", {})
+        kept["metadata"] = {**earlier, **metadata}
         if "providerMetadata" in metadata:
-            part["callProviderMetadata" if "toolCallId" in part else "providerMetadata"] = metadata["providerMetadata"]
-        if "toolCallId" in part and metadata.get("providerExecuted"):
+            part["callProviderMetadata" if is_call(part) else "providerMetadata"] = metadata["providerMetadata"]
+        if metadata.get("providerExecuted") and is_call(part):
             part["providerExecuted"] = True
     if kept:
         part["agUi"] = {**part.get("agUi", {}), **kept}
 
 
 def _prose(kind: str, prefix: str) -> dict[str, Folder]:
+    """The folders for text or for reasoning."""
+
     def start(draft: Draft, event: Json) -> None:
         id = event["messageId"]
         part = {"type": kind, "text": "", "state": "streaming", "messageId": id}
@@ -78,9 +96,10 @@ def _prose(kind: str, prefix: str) -> dict[str, Folder]:
             draft.start_step()
         draft.add(part)
         draft.remember(id, part)
-        role = event.get("role")
-        if len(event) > 2 + (role in ("assistant", "reasoning")):
-            _keep(part, event, "name", "subagentRunId", *(() if role in ("assistant", "reasoning") else ("role",)))
+        if event.get("role") not in _USUAL_ROLES:
+            _keep(part, event, "name", "subagentRunId", "role")
+        elif len(event) > 3:
+            _keep(part, event, "name", "subagentRunId")
 
     def content(draft: Draft, event: Json) -> None:
         part = draft.append((kind, event["messageId"]), event["delta"])
@@ -97,16 +116,21 @@ def _prose(kind: str, prefix: str) -> dict[str, Folder]:
 
 
 def _call_start(draft: Draft, event: Json) -> None:
-    id, name, parent = event["toolCallId"], event["toolCallName"], event.get("parentMessageId")
+    id = event["toolCallId"]
+    name = event["toolCallName"]
+    parent = event.get("parentMessageId")
     known = draft.step_call(id)
+    # A known id is a new call only if it comes under another parent and after a result.
     if known and (known.get("parentMessageId") == parent or not draft.step_has_result):
         return
     if draft.step_has_result:
         draft.start_step()
     part = draft.add_call(id, name)
+    fields_read = 3
     if parent is not None:
         part["parentMessageId"] = parent
-    if len(event) > 3 + (parent is not None):
+        fields_read = 4
+    if len(event) > fields_read:
         _keep(part, event, "subagentRunId")
 
 
@@ -126,7 +150,8 @@ def _whole_call(draft: Draft, id: str) -> Json:
     """The call's part, with its input complete."""
     part, was_streaming = draft.complete_input(id)
     if was_streaming:
-        raw = part["arguments"] = part["input"]
+        raw = part["input"]
+        part["arguments"] = raw
         part["input"] = parsed(raw) if raw else {}
     return part
 
@@ -136,8 +161,10 @@ def _call_result(draft: Draft, event: Json) -> None:
     state, value = read_result(event)
     part = _whole_call(draft, event["toolCallId"])
     draft.advance(part, state)
-    if state != "output-denied":
-        part["output" if state == "output-available" else "errorText"] = value
+    if state == "output-available":
+        part["output"] = value
+    elif state == "output-error":
+        part["errorText"] = value
     if event["content"] != result_fields(state, value)["content"]:
         message["content"] = event["content"]
     if len(event) > 4:
@@ -147,26 +174,30 @@ def _call_result(draft: Draft, event: Json) -> None:
 
 def _encrypted_value(draft: Draft, event: Json) -> None:
     id = event["entityId"]
-    if part := draft.call(id) if event["subtype"] == "tool-call" else draft.recall(id):
+    part = draft.call(id) if event["subtype"] == "tool-call" else draft.recall(id)
+    if part:
         _keep(part, {"encryptedValue": event["encryptedValue"]}, "encryptedValue")
 
 
 def _activity(draft: Draft, event: Json) -> None:
-    id, type = event["messageId"], "data-" + event["activityType"]
+    """An activity is a data part, which later events patch or replace."""
+    id = event["messageId"]
+    type = "data-" + event["activityType"]
     part = draft.recall(("activity", id))
     if part is None:
         part = {"type": type, "id": id, "data": event["content"]}
         draft.remember(("activity", id), part)
         draft.add(part)
     elif event["type"] == "ACTIVITY_DELTA":
-        part["type"], part["data"] = type, patched(part["data"], event["patch"])
+        part.update(type=type, data=patched(part["data"], event["patch"]))
     elif event.get("replace", True):
-        part["type"], part["data"] = type, event["content"]
+        part.update(type=type, data=event["content"])
     _keep(part, {**event, "role": "activity"}, "role", "subagentRunId")
 
 
 def _custom(draft: Draft, event: Json) -> None:
-    name, value = event["name"], event["value"]
+    name = event["name"]
+    value = event["value"]
     if name == METADATA:
         draft.add_metadata(value)
     elif name == APPROVAL_REQUEST:
@@ -180,20 +211,9 @@ def _custom(draft: Draft, event: Json) -> None:
             part["output"] = value.get("output")
 
 
-def _shorthand(draft: Draft, event: Json) -> None:
-    """Adopted logs hold no shorthand, but a recording of another server's stream may."""
-    try:
-        events = draft.notes.setdefault("shorthand", Shorthand()).expand(event)
-    except ValueError:
-        return
-    fold(draft, (expanded for expanded in events if expanded is not event))
-
-
 _FOLDERS: dict[str, Folder] = {
     **_prose("text", "TEXT_MESSAGE"),
     **_prose("reasoning", "REASONING_MESSAGE"),
-    **dict.fromkeys(SHORTHAND, _shorthand),
-    "RUN_FINISHED": _shorthand,
     "TOOL_CALL_START": _call_start,
     "TOOL_CALL_ARGS": _call_args,
     "TOOL_CALL_END": _call_end,

@@ -7,22 +7,34 @@ from perdure.core.text import Json
 
 
 def patched(document: Any, patch: Iterable[Json]) -> Any:
-    """The document after the patch, sharing what did not change. Raises `LookupError` or `TypeError` if it does not
-    apply."""
+    """The document after the patch. It shares with the original whatever did not change.
+
+    Raises `LookupError` or `TypeError` if the patch does not apply.
+    """
     for operation in patch:
-        op, path = operation["op"], _steps(operation["path"])
-        if op == "test":
-            if _find(document, path) != operation["value"]:
-                raise LookupError(f"the test of {operation['path']} failed")
-        elif op in ("move", "copy"):
+        document = _apply(document, operation)
+    return document
+
+
+def _apply(document: Any, operation: Json) -> Any:
+    op = operation["op"]
+    path = _steps(operation["path"])
+    match op:
+        case "add" | "replace":
+            return _edit(document, path, op, operation["value"])
+        case "remove":
+            return _edit(document, path, op, None)
+        case "move" | "copy":
             source = _steps(operation["from"])
             value = _find(document, source)
-            document = _edit(_edit(document, source, "remove", None) if op == "move" else document, path, "add", value)
-        elif op in ("add", "replace", "remove"):
-            document = _edit(document, path, op, None if op == "remove" else operation["value"])
-        else:
-            raise LookupError(f"unknown operation {op!r}")
-    return document
+            if op == "move":
+                document = _edit(document, source, "remove", None)
+            return _edit(document, path, "add", value)
+        case "test":
+            if _find(document, path) != operation["value"]:
+                raise LookupError(f"the test of {operation['path']} failed")
+            return document
+    raise LookupError(f"unknown operation {op!r}")
 
 
 def _steps(pointer: str) -> list[str]:
@@ -30,6 +42,7 @@ def _steps(pointer: str) -> list[str]:
 
 
 def _key(node: Any, step: str) -> Any:
+    """What a step of a path means in this node: an object's key, or a list's index up to one past its end."""
     if isinstance(node, dict):
         return step
     if isinstance(node, list) and step == "-":
@@ -46,6 +59,7 @@ def _find(node: Any, path: list[str]) -> Any:
 
 
 def _edit(node: Any, path: list[str], op: str, value: Any) -> Any:
+    """A copy of `node` with one `add`, `replace` or `remove`. Only the nodes along the path are copied."""
     if not path:
         return value
     key = _key(node, path[0])

@@ -3,18 +3,20 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from perdure.core.codecs.ai_sdk.fold import FOLDERS, fold_data
+from perdure.core.codecs.ai_sdk import fold as ai_sdk_fold
+from perdure.core.codecs.ai_sdk.adopter import AISDKAdopter
 from perdure.core.codecs.codec import NO_LANE, NO_SENSE, Chunk, Codec, Ending, Role, RunIds, Sense, given
-from perdure.core.codecs.draft import Draft, Lane, fold_with
+from perdure.core.codecs.draft import Draft, Lane
 from perdure.core.codecs.lines import LineReader
-from perdure.core.codecs.shapes import AI_SDK
 from perdure.core.text import Json
 
+# For each type of delta: the kind of its lane, and the fields that hold the lane's id and the text.
 _DELTAS = {
     "text-delta": ("text", "id", "delta"),
     "reasoning-delta": ("reasoning", "id", "delta"),
     "tool-input-delta": ("tool", "toolCallId", "inputTextDelta"),
 }
+# For each other type that has a lane: its role, the kind of the lane, and the field that holds the lane's id.
 _LANE_EVENTS = {
     "text-start": (Role.OPEN, "text", "id"),
     "text-end": (Role.CLOSE, "text", "id"),
@@ -44,49 +46,27 @@ class AISDKCodec(Codec):
 
     def sense(self, chunk: Chunk) -> Sense:
         type = chunk["type"]
-        if delta := _DELTAS.get(type):
-            kind, id, text = delta
-            return Role.DELTA if len(chunk) == 3 else Role.RICH_DELTA, (kind, chunk[id]), chunk[text]
-        if (event := _LANE_EVENTS.get(type)) and event[2] in chunk:
-            role, kind, id = event
-            return Role.TOOL if chunk.get("preliminary") else role, (kind, chunk[id]), ""
+        delta = _DELTAS.get(type)
+        if delta:
+            kind, id_field, text_field = delta
+            role = Role.DELTA if len(chunk) == 3 else Role.RICH_DELTA  # a plain delta has its type and those two
+            return role, (kind, chunk[id_field]), chunk[text_field]
+        if type in _LANE_EVENTS:
+            role, kind, id_field = _LANE_EVENTS[type]
+            if id_field not in chunk:  # an answer to an approval that this attempt did not ask for
+                return NO_SENSE
+            if chunk.get("preliminary"):
+                role = Role.TOOL
+            return role, (kind, chunk[id_field]), ""
         if type == "error":
             return Role.ERROR, NO_LANE, chunk["errorText"]
         return _STEPS.get(type, NO_SENSE)
 
     def fold(self, draft: Draft, chunks: Iterable[Chunk]) -> None:
-        fold_with(FOLDERS, fold_data, draft, chunks)
+        ai_sdk_fold.fold(draft, chunks)
 
     def adopter(self) -> Callable[[Chunk], Sequence[Chunk]]:
-        asked: dict[str, str] = {}
-        prose: dict[Lane, None] = {}
-
-        def adopt(chunk: Chunk) -> Sequence[Chunk]:
-            chunk = AI_SDK.checked(chunk)
-            match chunk["type"]:
-                case "finish" if chunk.get("finishReason") == "error":
-                    return ({"type": "error", "errorText": "The producer finished with an error."},)
-                case "start" | "finish":
-                    return self.metadata(chunk["messageMetadata"]) if "messageMetadata" in chunk else ()
-                case "done":  # Pydantic AI's name for the `[DONE]` that ends an HTTP body
-                    return ()
-                case "abort":
-                    return ({"type": "error", "errorText": chunk.get("reason") or "The producer aborted."},)
-                case "text-start" | "reasoning-start":
-                    prose[self.sense(chunk)[1]] = None
-                case "text-end" | "reasoning-end":
-                    prose.pop(self.sense(chunk)[1], None)
-                case "reset-step":  # the client forgets open lanes here, and would refuse to close them later
-                    ends = [end for lane in prose for end in self.close(lane)]
-                    prose.clear()
-                    return (*ends, chunk)
-                case "tool-approval-request":
-                    asked[chunk["approvalId"]] = chunk["toolCallId"]
-                case "tool-approval-response" if chunk["approvalId"] in asked:
-                    return ({**chunk, "toolCallId": asked[chunk["approvalId"]]},)
-            return (chunk,)
-
-        return adopt
+        return AISDKAdopter(self).adopt
 
     def finish_reason(self, chunk: Chunk) -> str | None:
         reason = chunk.get("finishReason") if chunk.get("type") == "finish" else None
@@ -102,7 +82,8 @@ class AISDKCodec(Codec):
         return [{"type": "finish-step"}]
 
     def open(self, lane: Lane) -> list[Chunk]:
-        return [{"type": f"{lane[0]}-start", "id": lane[1]}]
+        kind, id = lane
+        return [{"type": f"{kind}-start", "id": id}]
 
     def delta(self, lane: Lane, text: str) -> Chunk:
         kind, id = lane
@@ -111,7 +92,8 @@ class AISDKCodec(Codec):
         return {"type": "text-delta" if kind == "text" else "reasoning-delta", "id": id, "delta": text}
 
     def close(self, lane: Lane, data: Json | None = None) -> list[Chunk]:
-        return [given(type=f"{lane[0]}-end", id=lane[1], providerMetadata=data or None)]
+        kind, id = lane
+        return [given(type=f"{kind}-end", id=id, providerMetadata=data or None)]
 
     def call_start(self, id: str, name: str, parent: str) -> list[Chunk]:
         return [{"type": "tool-input-start", "toolCallId": id, "toolName": name}]
@@ -123,7 +105,8 @@ class AISDKCodec(Codec):
         return [{"type": "tool-input-available", "toolCallId": id, "toolName": name, "input": input, **extra}]
 
     def call_rejected(self, id: str, name: str, input: Any, error: str, data: Json | None = None) -> list[Chunk]:
-        return [{**self.call_end(id, name, input, data)[0], "type": "tool-input-error", "errorText": error}]
+        [end] = self.call_end(id, name, input, data)
+        return [{**end, "type": "tool-input-error", "errorText": error}]
 
     def approval_request(self, id: str, approval: str) -> list[Chunk]:
         return [{"type": "tool-approval-request", "approvalId": approval, "toolCallId": id}]
@@ -168,11 +151,24 @@ class AISDKCodec(Codec):
     def retract(
         self, kept: Sequence[Chunk], withdrawn: Sequence[Chunk], messages: Callable[[], Sequence[Json]]
     ) -> list[Chunk] | None:
-        step = next((at + 1 for at in range(len(kept) - 1, -1, -1) if kept[at]["type"] == "start-step"), 0)
-        chunks = [{"type": "reset-step"}, *(chunk for chunk in kept[step:] if not chunk.get("transient"))]
-        # `reset-step` cannot undo a new step, metadata or a change to an earlier step's part, and it closes lanes
-        # that an earlier step left open. Trying it out catches all of those.
-        wanted, reached = Draft(), Draft()
-        self.fold(wanted, kept)
-        self.fold(reached, (*kept, *withdrawn, *chunks))
-        return chunks if (wanted.message(""), wanted.lanes()) == (reached.message(""), reached.lanes()) else None
+        # `reset-step` removes the whole of the client's last step, so what is kept of that step is sent again.
+        again = [chunk for chunk in _last_step(kept) if not chunk.get("transient")]
+        chunks = [{"type": "reset-step"}, *again]
+        # It cannot undo a new step, metadata or a change to an earlier step's part, and it closes lanes that an
+        # earlier step left open. Trying it out catches all of those.
+        works = self._client_state([*kept, *withdrawn, *chunks]) == self._client_state(kept)
+        return chunks if works else None
+
+    def _client_state(self, chunks: Iterable[Chunk]) -> tuple[Json, list[Lane]]:
+        """The message and the open lanes of a client that has applied `chunks`."""
+        draft = Draft()
+        self.fold(draft, chunks)
+        return draft.message(""), draft.lanes()
+
+
+def _last_step(chunks: Sequence[Chunk]) -> Sequence[Chunk]:
+    """The chunks after the last `start-step`."""
+    for index in reversed(range(len(chunks))):
+        if chunks[index]["type"] == "start-step":
+            return chunks[index + 1 :]
+    return chunks

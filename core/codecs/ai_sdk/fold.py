@@ -1,9 +1,17 @@
 """AI SDK chunks into a draft, with the result that the `ai` package's client gets.
 
-It differs in two ways: a call never goes back to an earlier state, and input that is still streaming is raw text.
+`_FOLDERS`, at the end, names the function for each type of chunk. The result differs from the client's in two ways: a
+call never goes back to an earlier state, and input that is still streaming is raw text.
+
+A chunk about a call's input finds that call only within the current step, and otherwise begins a new one. A chunk about
+its output or approval finds the latest call with that id, in any step.
+
+Few chunks have an optional field, so a folder looks for those only if `len(chunk)` shows that some are unread.
 """
 
-from perdure.core.codecs.draft import Draft, Folder, ignore, parsed
+from collections.abc import Iterable
+
+from perdure.core.codecs.draft import Draft, Folder, fold_with, ignore, parsed
 from perdure.core.text import Json
 
 # For each chunk that becomes a part as it is: the fields that the part keeps.
@@ -17,14 +25,21 @@ _WHOLE_PARTS = {
 }
 
 
-def _carry(chunk: Json, part: Json, *fields: str) -> Json:
+def fold(draft: Draft, chunks: Iterable[Json]) -> None:
+    fold_with(_FOLDERS, _data_part, draft, chunks)
+
+
+def _carry(chunk: Json, part: Json, *fields: str) -> None:
+    """Copy to the part those of the fields that the chunk has."""
     for field in fields:
         if chunk.get(field) is not None:
             part[field] = chunk[field]
-    return part
 
 
 def _prose(kind: str) -> dict[str, Folder]:
+    """The folders for text or for reasoning."""
+    end_fields = ("providerMetadata", "citations") if kind == "text" else ("providerMetadata",)
+
     def start(draft: Draft, chunk: Json) -> None:
         part = {"type": kind, "text": "", "state": "streaming"}
         if kind == "reasoning":
@@ -43,20 +58,22 @@ def _prose(kind: str) -> dict[str, Folder]:
         part = draft.close((kind, chunk["id"]))
         part["state"] = "done"
         if len(chunk) > 2:
-            _carry(chunk, part, "providerMetadata", *(("citations",) if kind == "text" else ()))
+            _carry(chunk, part, *end_fields)
 
     return {f"{kind}-start": start, f"{kind}-delta": delta, f"{kind}-end": end}
 
 
 def _describe(chunk: Json, part: Json, provider_field: str, *fields: str) -> None:
+    """Copy a chunk's optional fields to its call. The call keeps the provider's metadata under `provider_field`."""
     _carry(chunk, part, "providerExecuted", "toolMetadata", *fields)
     if chunk.get("providerMetadata") is not None:
         part[provider_field] = chunk["providerMetadata"]
 
 
 def _input(draft: Draft, chunk: Json, state: str) -> Json | None:
-    """The part that an input chunk is for, moved to `state`. Such chunks find a call only within the step."""
-    id, name = chunk["toolCallId"], chunk["toolName"]
+    """The call that an input chunk is for, moved to `state`. None if the call is already past that state."""
+    id = chunk["toolCallId"]
+    name = chunk["toolName"]
     part = draft.step_call(id) or draft.add_call(id, name, dynamic=chunk.get("dynamic", False))
     if not draft.advance(part, state):
         return None
@@ -88,7 +105,8 @@ def _input_delta(draft: Draft, chunk: Json) -> None:
 
 
 def _input_available(draft: Draft, chunk: Json) -> None:
-    if part := _input(draft, chunk, "input-available"):
+    part = _input(draft, chunk, "input-available")
+    if part:
         part["input"] = chunk.get("input")
         if len(chunk) > 4:
             _describe(chunk, part, "callProviderMetadata", "title")
@@ -96,44 +114,62 @@ def _input_available(draft: Draft, chunk: Json) -> None:
 
 def _input_error(draft: Draft, chunk: Json) -> None:
     error = chunk["errorText"]
-    if part := _input(draft, chunk, "output-error"):
-        part["input"], part["errorText"] = chunk.get("input"), error
+    part = _input(draft, chunk, "output-error")
+    if part:
+        part["input"] = chunk.get("input")
+        part["errorText"] = error
         _describe(chunk, part, "resultProviderMetadata")
 
 
-def _output(draft: Draft, chunk: Json, state: str, field: str, value: object) -> None:
+def _output_available(draft: Draft, chunk: Json) -> None:
     part = draft.call(chunk["toolCallId"])
     if part is None:
         return
     was_streaming = part["state"] == "input-streaming"
-    if not draft.advance(part, state, preliminary=chunk.get("preliminary") is True and field == "output"):
+    if not draft.advance(part, "output-available", preliminary=chunk.get("preliminary") is True):
         return
-    part[field] = value
+    part["output"] = chunk.get("output")
     if was_streaming:
-        raw, encoding = part.pop("input"), part.pop("inputEncoding", None)
-        if raw:
-            part["input"] = raw if encoding == "text" else parsed(raw)
-            if field == "errorText" and "toolName" not in part:
-                part["rawInput"] = raw
+        _parse_cut_input(part)
     if len(chunk) > 3:
-        _describe(chunk, part, "resultProviderMetadata", *(("preliminary",) if field == "output" else ()))
-
-
-def _output_available(draft: Draft, chunk: Json) -> None:
-    _output(draft, chunk, "output-available", "output", chunk.get("output"))
+        _describe(chunk, part, "resultProviderMetadata", "preliminary")
 
 
 def _output_error(draft: Draft, chunk: Json) -> None:
-    _output(draft, chunk, "output-error", "errorText", chunk["errorText"])
+    error = chunk["errorText"]
+    part = draft.call(chunk["toolCallId"])
+    if part is None:
+        return
+    was_streaming = part["state"] == "input-streaming"
+    draft.advance(part, "output-error")
+    part["errorText"] = error
+    if was_streaming:
+        raw = _parse_cut_input(part)
+        is_dynamic = "toolName" in part
+        if raw and not is_dynamic:
+            part["rawInput"] = raw
+    if len(chunk) > 3:
+        _describe(chunk, part, "resultProviderMetadata")
+
+
+def _parse_cut_input(part: Json) -> str:
+    """Give a call whose result came before the end of its input what had streamed of it. Returns that raw text."""
+    raw: str = part.pop("input")
+    encoding = part.pop("inputEncoding", None)
+    if raw:
+        part["input"] = raw if encoding == "text" else parsed(raw)
+    return raw
 
 
 def _output_denied(draft: Draft, chunk: Json) -> None:
-    if part := draft.call(chunk["toolCallId"]):
+    part = draft.call(chunk["toolCallId"])
+    if part:
         draft.advance(part, "output-denied")
 
 
 def _approval_request(draft: Draft, chunk: Json) -> None:
-    approval = _carry(chunk, {"id": chunk["approvalId"]}, "signature")
+    approval = {"id": chunk["approvalId"]}
+    _carry(chunk, approval, "signature")
     for source, field in (("approvalDescriptor", "descriptor"), ("reason", "requestReason")):
         if chunk.get(source) is not None:
             approval[field] = chunk[source]
@@ -145,7 +181,8 @@ def _approval_request(draft: Draft, chunk: Json) -> None:
 
 
 def _approval_response(draft: Draft, chunk: Json) -> None:
-    if part := draft.decide(chunk["approvalId"], chunk["approved"], chunk.get("reason")):
+    part = draft.decide(chunk["approvalId"], chunk["approved"], chunk.get("reason"))
+    if part:
         _describe(chunk, part, "callProviderMetadata")
 
 
@@ -153,34 +190,40 @@ def _finish_step(draft: Draft, chunk: Json) -> None:
     if len(chunk) == 1:
         return
     for result in chunk.get("runningToolResults", ()):
-        if step := draft.step_part(result["toolCallId"]):
+        step = draft.step_part(result["toolCallId"])
+        if step:
             step["runningToolResults"] = [*step.get("runningToolResults", ()), result]
-    if "lateToolCallIds" in chunk and (step := draft.step_part()):
+    step = draft.step_part()
+    if step and "lateToolCallIds" in chunk:
         step["lateToolCallIds"] = [*step.get("lateToolCallIds", ()), *chunk["lateToolCallIds"]]
 
 
 def _whole_part(draft: Draft, chunk: Json) -> None:
-    draft.add(_carry(chunk, {"type": chunk["type"]}, *_WHOLE_PARTS[chunk["type"]]))
+    part = {"type": chunk["type"]}
+    _carry(chunk, part, *_WHOLE_PARTS[chunk["type"]])
+    draft.add(part)
 
 
 def _metadata(draft: Draft, chunk: Json) -> None:
     draft.add_metadata(chunk.get("messageMetadata"))
 
 
-def fold_data(draft: Draft, chunk: Json) -> None:
+def _data_part(draft: Draft, chunk: Json) -> None:
+    """A `data-*` chunk adds a part, or replaces the data of the part with its type and id."""
     if not chunk["type"].startswith("data-") or chunk.get("transient"):
         return
     name = (chunk["type"], chunk.get("id"))
-    if name[1] is not None and (part := draft.recall(name)):
+    part = None if chunk.get("id") is None else draft.recall(name)
+    if part:
         part["data"] = chunk["data"]
     else:
         part = dict(chunk)
-        part.pop("toolCallId", None)  # that field is what marks a part as a call
+        part.pop("toolCallId", None)  # clients take any part with that field for a call
         draft.remember(name, part)
         draft.add(part)
 
 
-FOLDERS: dict[str, Folder] = {
+_FOLDERS: dict[str, Folder] = {
     **_prose("text"),
     **_prose("reasoning"),
     **dict.fromkeys(_WHOLE_PARTS, _whole_part),

@@ -12,6 +12,7 @@ from perdure.core.codecs.pi.fold import KINDS, result_of
 from perdure.core.text import Json
 
 _PREFIXES = {kind: prefix for prefix, kind in KINDS.items()}
+# For each type of update: its role, and the kind of its lane.
 _UPDATES = {
     f"{prefix}_{phase}": (role, kind)
     for prefix, kind in KINDS.items()
@@ -25,6 +26,8 @@ _CALL_EVENTS = {
     "tool_approval_response": Role.TOOL,
 }
 _STEPS: dict[str, Sense] = {"turn_start": (Role.STEP_START, NO_LANE, ""), "turn_end": (Role.STEP_END, NO_LANE, "")}
+# How a delta names its block: as a producer yields it, as adopted text or thinking, and as an adopted call.
+_PLACES = ('"contentIndex":INDEX', '"contentIndex":INDEX,"id":ID', '"id":ID')
 
 
 class PiCodec(Codec):
@@ -34,7 +37,7 @@ class PiCodec(Codec):
         *(
             f'{{"type":"message_update","assistantMessageEvent":{{"type":"{prefix}_delta",{place},"delta":TEXT}}}}'
             for prefix in KINDS
-            for place in ('"contentIndex":INDEX', '"contentIndex":INDEX,"id":ID', '"id":ID')
+            for place in _PLACES
         )
     )
 
@@ -45,12 +48,13 @@ class PiCodec(Codec):
         type = chunk["type"]
         if type == "message_update":
             update = chunk["assistantMessageEvent"]
-            if found := _UPDATES.get(update["type"]):
-                role, kind = found
-                named = update["toolCall"] if update["type"] == "toolcall_end" else update
-                id = named["id"] if "id" in named else str(update["contentIndex"])
-                return role, (kind, id), update["delta"] if role is Role.DELTA else ""
-            if update["type"] == "error":
+            update_type = update["type"]
+            if update_type in _UPDATES:
+                role, kind = _UPDATES[update_type]
+                id = update["toolCall"]["id"] if update_type == "toolcall_end" else update["id"]
+                text = update["delta"] if role is Role.DELTA else ""
+                return role, (kind, id), text
+            if update_type == "error":
                 return Role.ERROR, NO_LANE, update["error"]["errorMessage"]
         elif type in _CALL_EVENTS:
             return _CALL_EVENTS[type], ("tool", chunk["toolCallId"]), ""
@@ -60,7 +64,7 @@ class PiCodec(Codec):
         pi_fold.fold(draft, chunks)
 
     def adopter(self) -> Callable[[Chunk], Sequence[Chunk]]:
-        return PiAdopter()
+        return PiAdopter().adopt
 
     def lane(self, kind: str, stem: str, index: int) -> Lane:
         return kind, f"{stem}:{index}"
@@ -135,7 +139,10 @@ class PiCodec(Codec):
 
 def _update(lane: Lane, phase: str, **fields: Any) -> Chunk:
     kind, id = lane
-    place = {} if kind == "tool" else {"contentIndex": int(id.rpartition(":")[2])}
+    place: Json = {}
+    if kind != "tool":
+        _, _, index = id.rpartition(":")
+        place["contentIndex"] = int(index)
     return update_event({"type": f"{_PREFIXES[kind]}_{phase}", **place, "id": id, **fields})
 
 

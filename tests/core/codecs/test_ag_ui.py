@@ -101,7 +101,6 @@ def test_shorthand_is_spelled_out():
         {"type": "RUN_FINISHED"},
     ]
     assert adopted(*shorthand) == [*said(TEXT, "Wait."), *call("a", "t")]
-    assert message(shorthand) == message(adopted(*shorthand))
     with pytest.raises(ValueError, match="needs a `messageId`"):
         adopted({"type": "TEXT_MESSAGE_CHUNK", "delta": "a"})
 

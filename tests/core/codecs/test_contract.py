@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from perdure.core.codecs import AISDKCodec, Codec, codec_for
 from perdure.core.codecs.codec import NO_LANE, Ending, Role, RunIds
-from perdure.core.codecs.draft import Draft
+from perdure.core.codecs.draft import Draft, is_call
+from tests.support.replies import recovered
 
 SIGNED = {"provider": {"signature": "abc"}}
 CALL = ("tool", "c")
@@ -61,12 +62,12 @@ def folded(codec, chunks):
 
 
 def tools(codec, chunks):
-    return [part for part in folded(codec, chunks).partial().parts if "toolCallId" in part]
+    return [part for part in folded(codec, chunks).partial().parts if is_call(part)]
 
 
-def test_replay_rebuilds_text_reasoning_and_tools(codec):
+def test_recovery_rebuilds_text_reasoning_and_tools(codec):
     bodies = list(map(codec.encode, reply(codec)))
-    partial = codec.replay(bodies)
+    partial = recovered(codec, bodies)
     assert (partial.text, partial.has_settled_tool_results) == ("One moment. Two hits.", True)
     reasoning, _, tool, step, _ = partial.parts[-5:]
     expected = {"type": "reasoning", "text": "Let me look.", "state": "done", "providerMetadata": SIGNED}
@@ -76,17 +77,16 @@ def test_replay_rebuilds_text_reasoning_and_tools(codec):
     assert (tool["approval"], tool["callProviderMetadata"]) == ({"id": "a", "approved": True}, SIGNED)
     assert "preliminary" not in tool
     assert step == {"type": "step-start"}
-    assert codec.replay(b"\n".join(bodies) + b"\n") == codec.replay(iter(bodies)) == partial
+    assert partial == folded(codec, reply(codec)).partial()
 
 
-def test_a_torn_chunk_ends_the_replay_and_keeps_what_came_before(codec):
+def test_a_torn_chunk_ends_the_reading_and_keeps_what_came_before(codec):
     chunks = reply(codec)
     bodies = list(map(codec.encode, chunks))
     for at, body in enumerate(bodies):
         for cut in (1, len(body) // 2, len(body) - 1):
             torn = [*bodies[:at], body[:cut], *bodies[at + 1 :]]
-            assert codec.replay(torn) == folded(codec, chunks[:at]).partial()
-            assert folded(codec, codec.read(b"\n".join(torn))).partial() == codec.replay(torn)
+            assert recovered(codec, torn) == folded(codec, chunks[:at]).partial()
 
 
 def test_folding_in_pieces_changes_neither_the_result_nor_earlier_snapshots_nor_the_chunks(codec):
@@ -137,7 +137,7 @@ def test_milestones_and_streaming_content(codec):
 @given(output=values, preliminary=st.booleans())
 def test_any_output_round_trips_and_only_a_final_one_settles(codec, output, preliminary):
     chunks = [*call(codec), *codec.output("c", "find", output, preliminary=preliminary)]
-    partial = codec.replay(map(codec.encode, chunks))
+    partial = recovered(codec, map(codec.encode, chunks))
     assert partial.parts[-1]["output"] == output
     assert partial.has_settled_tool_results is not preliminary
 
@@ -184,7 +184,7 @@ def test_interleaved_calls_keep_their_order_and_their_own_results(codec):
     ids = [f"c{n}" for n in range(1000)]
     chunks = [chunk for together in zip(*(call(codec, id) for id in ids), strict=True) for chunk in together]
     chunks += [chunk for id in reversed(ids) for chunk in codec.output(id, "find", id)]
-    parts = codec.replay(map(codec.encode, chunks)).parts
+    parts = recovered(codec, map(codec.encode, chunks)).parts
     assert [(part["toolCallId"], part["input"], part["output"]) for part in parts] == [(i, {"q": 1}, i) for i in ids]
 
 
@@ -195,7 +195,7 @@ def test_metadata_merges_deeply(codec):
 
 
 def test_nul_round_trips_and_half_a_surrogate_pair_is_reported(codec):
-    assert codec.replay(map(codec.encode, prose(codec, "text", "a\0\n", "😀"))).text == "a\0\n😀"
+    assert recovered(codec, map(codec.encode, prose(codec, "text", "a\0\n", "😀"))).text == "a\0\n😀"
     with pytest.raises(UnicodeEncodeError):
         codec.encode(codec.delta(codec.lane("text", "s", 0), "\ud83d"))
 

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from perdure.core.codecs import AGUICodec, AISDKCodec, PiCodec
 from perdure.core.codecs.codec import Role
 from perdure.core.codecs.lines import read_plainly
+from tests.support.replies import recovered
 
 each_codec = pytest.mark.parametrize("codec", [AISDKCodec(), AGUICodec(), PiCodec()], ids=lambda codec: codec.name)
 
@@ -45,8 +46,8 @@ def meaning(codec, chunks):
 
 
 def assert_reads_plainly(codec, lines):
-    merged = [chunk for batch in codec.reader.batches(lines) for chunk in batch]
-    assert meaning(codec, merged) == meaning(codec, read_plainly(lines)[0])
+    data = b"\n".join(lines)
+    assert meaning(codec, codec.read(data)) == meaning(codec, read_plainly(data.split(b"\n")))
 
 
 @each_codec
@@ -107,7 +108,7 @@ def test_merging_never_changes_what_is_read(codec, data):
 def test_nothing_is_read_past_a_torn_line_in_a_long_log(codec):
     lines = [*map(codec.encode, codec.open(codec.lane("text", "s", 0))), *[line(codec, b"a")] * 9000]
     lines[5001] = lines[5001][:-2]
-    assert codec.replay(lines).text == "a" * 5000
+    assert recovered(codec, lines).text == "a" * 5000
 
 
 def test_a_line_nested_too_deeply_counts_as_torn():

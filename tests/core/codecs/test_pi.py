@@ -1,6 +1,7 @@
 from perdure.core.codecs import PiCodec
 from perdure.core.codecs.codec import Role
 from perdure.core.text import dumps
+from tests.support.replies import recovered
 
 codec = PiCodec()
 CALL = {"type": "toolCall", "id": "c", "name": "find", "arguments": {"q": 1}}
@@ -55,17 +56,17 @@ RUN = [
 ]
 
 
-def raw(events):
-    return codec.replay(map(dumps, events))
-
-
 def logged(events):
     adopt = codec.adopter()
     return [kept for event in codec.read(b"\n".join(map(codec.encode, events))) for kept in adopt(event)]
 
 
-def test_raw_encoded_and_adopted_events_give_the_same_reply():
-    assert raw(RUN).parts == [
+def stored(events):
+    return recovered(codec, map(codec.encode, logged(events)))
+
+
+def test_a_run_is_stored_with_its_steps_signatures_and_results():
+    assert stored(RUN).parts == [
         {"type": "step-start"},
         {
             "type": "reasoning",
@@ -77,26 +78,32 @@ def test_raw_encoded_and_adopted_events_give_the_same_reply():
         {"type": "step-start"},
         {"type": "text", "text": "It is here.", "state": "done"},
     ]
-    assert codec.replay(map(codec.encode, RUN)) == raw(logged(RUN)) == raw(RUN)
+
+
+def test_events_are_adopted_alike_whether_or_not_they_were_encoded_first():
+    adopt = codec.adopter()
+    adopted = [kept for event in RUN for kept in adopt(event)]
+    assert recovered(codec, map(codec.encode, adopted)) == stored(RUN)
 
 
 def test_a_log_of_message_events_alone_keeps_messages_apart_and_settles_tools():
-    partial = raw([*says("One. "), *(event for event in RUN if event["type"] in ("message_update", "message_end"))])
-    assert (partial.text, partial.has_settled_tool_results) == ("One. It is here.", True)
-    assert [part["type"] for part in partial.parts].count("step-start") == 2
+    messages = [event for event in RUN if event["type"] in ("message_update", "message_end")]
+    partial = stored([*says("One. "), *messages])
+    assert [part["text"] for part in partial.parts if part["type"] == "text"] == ["One. ", "It is here."]
+    assert partial.has_settled_tool_results
 
 
-def test_restated_text_overwrites_raw_deltas_but_never_logged_ones():
+def test_restated_text_never_overwrites_its_deltas():
     events = says("joined", restated="restated")
-    assert raw(events).text == raw(events[:-1]).text == raw([*events[:-2], events[-1]]).text == "restated"
-    assert raw(logged(events)).text == "joined"
+    assert stored(events).text == "joined"
     assert b"restated" not in dumps(logged(events))
 
 
 def test_content_that_was_never_streamed_is_logged_as_deltas():
-    chunks = logged([{"type": "message_end", "message": assistant(text("Whole."), CALL)}])
+    events = [{"type": "message_end", "message": assistant(text("Whole."), CALL)}]
+    chunks = logged(events)
     assert [codec.sense(chunk)[0] for chunk in chunks[:4]] == [Role.OPEN, Role.DELTA, Role.CLOSE, Role.CLOSE]
-    assert raw(chunks).text == "Whole."
+    assert stored(events).text == "Whole."
 
 
 def test_an_update_does_not_grow_with_the_reply():
@@ -118,5 +125,5 @@ def test_a_failed_message_is_an_error_and_does_not_complete_its_cut_call():
         {"type": "message_end", "message": failed},
     ]
     assert codec.sense(logged(events)[-1])[::2] == (Role.ERROR, "overloaded")
-    for partial in (raw(events), raw(logged(events))):
-        assert (partial.parts[0]["state"], partial.parts[0]["input"]) == ("input-streaming", '{"q":1')
+    [call] = stored(events).parts
+    assert (call["state"], call["input"]) == ("input-streaming", '{"q":1')

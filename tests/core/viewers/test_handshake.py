@@ -14,6 +14,7 @@ from perdure.core.viewers.handshake import GRACE, RECENT, REMIND
 from perdure.core.viewers.sockets import CATCH_UP
 from perdure.core.wire.checks import text_message
 from tests.core.rig import VOCABULARIES, Rig
+from tests.support.replies import displayed
 
 PAY = Call("pay", "pay", "{}", approval="approve-pay")
 LOCATE = Call("locate", "locate", "{}", runner="client")
@@ -62,7 +63,7 @@ class Tab:
 
     @property
     def text(self):
-        return self.rig.policy.codec.replay([json.dumps(chunk).encode() for chunk in chunks(self.frames)]).text
+        return displayed(self.rig.policy.codec, chunks(self.frames)).text
 
 
 def kinds(frames):

@@ -17,6 +17,7 @@ from perdure.core.viewers.hydration import hydration
 from perdure.core.viewers.streams import EXPIRED
 from perdure.core.wire.ag_ui import read_ticket
 from tests.core.rig import Rig
+from tests.support.replies import displayed
 
 _numbers = count(1)
 
@@ -87,14 +88,11 @@ def test_every_cursor_resumes_with_exactly_the_rest_also_after_a_crash():
     rig.report("weather", output=21)
     rig.finish("Mild.")
     rig.crash()
-    whole = rig.policy.codec.replay([json.dumps(chunk).encode() for chunk in stream.chunks])
+    whole = displayed(rig.policy.codec, stream.chunks)
     assert len(stream.ids) == len(set(stream.ids)) == len(stream.chunks) > 12
     for seen, cursor in enumerate(stream.ids[:-1], 1):
         rest = Stream(rig, cursor=cursor)
-        assert (
-            rig.policy.codec.replay([json.dumps(chunk).encode() for chunk in stream.chunks[:seen] + rest.chunks])
-            == whole
-        )
+        assert displayed(rig.policy.codec, stream.chunks[:seen] + rest.chunks) == whole
         assert not set(rest.ids) & set(stream.ids[:seen]) and "RUN_STARTED" not in rest.types
 
 
