@@ -78,12 +78,19 @@ class Anthropic(OnEndpoint):
             "messages": _messages(request.messages),
             "stream": True,
         }
-        tools = [{"name": t.name, "description": t.description, "input_schema": t.parameters} for t in request.tools]
+        tools = [
+            {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
+            for tool in request.tools
+        ]
         body = with_settings(body, tools, self._settings)
         return self._endpoint.stream("/v1/messages", body, _Reader(), continuation_refusal(request))
 
 
+# The request
+
+
 def _messages(history: Iterable[Json]) -> list[Json]:
+    """The history in alternating roles. The results of a step's calls go in the user message after it."""
     messages: list[Json] = []
 
     def add(role: str, blocks: list[Json]) -> None:
@@ -94,20 +101,28 @@ def _messages(history: Iterable[Json]) -> list[Json]:
 
     for message in history:
         if message["role"] == "user":
-            add("user", [block for part in message["parts"] if (block := _user_block(part))])
+            add("user", [_user_block(part) for part in message["parts"] if _is_user_content(part)])
         elif message["role"] == "assistant":
             for step in steps(message):
                 said, results = _step(step)
                 add("assistant", said)
                 add("user", results)
-    if messages and messages[-1]["role"] == "assistant" and "text" in (last := messages[-1]["content"][-1]):
-        last["text"] = last["text"].rstrip()
+    if messages and messages[-1]["role"] == "assistant":
+        last = messages[-1]["content"][-1]
+        if "text" in last:  # a prefill may not end in whitespace
+            last["text"] = last["text"].rstrip()
     return messages
 
 
-def _user_block(part: Json) -> Json | None:
-    if part["type"] != "file":
-        return {"type": "text", "text": part["text"]} if part["type"] == "text" and part["text"].strip() else None
+def _is_user_content(part: Json) -> bool:
+    if part["type"] == "text":
+        return bool(part["text"].strip())
+    return bool(part["type"] == "file")
+
+
+def _user_block(part: Json) -> Json:
+    if part["type"] == "text":
+        return {"type": "text", "text": part["text"]}
     file = Attachment.of(part)
     if not (file.is_image or file.is_pdf):
         return {"type": "text", "text": file.in_words()}
@@ -119,6 +134,7 @@ def _user_block(part: Json) -> Json | None:
 
 
 def _step(parts: list[Json]) -> tuple[list[Json], list[Json]]:
+    """The blocks that the assistant said in one step, and the results of its calls."""
     said: list[Json] = []
     results = []
     for part in parts:
@@ -135,19 +151,28 @@ def _step(parts: list[Json]) -> tuple[list[Json], list[Json]]:
             elif data.get("redactedData"):
                 said.append({"type": "redacted_thinking", "data": data["redactedData"]})
         elif is_our_call(part):
-            id, failed = _valid_id(part["toolCallId"]), part["state"] != "output-available"
+            id = _valid_id(part["toolCallId"])
+            failed = part["state"] != "output-available"
             said.append({"type": "tool_use", "id": id, "name": tool_name(part), "input": part["input"]})
             results.append({"type": "tool_result", "tool_use_id": id, "content": result_text(part), "is_error": failed})
-        elif is_call(part) and "output" in part and all(isinstance(data.get(key), dict) for key in ("use", "result")):
+        elif is_call(part) and "output" in part and _holds_both_blocks(data):
             said += [{**data["use"], "input": part["input"]}, {**data["result"], "content": part["output"]}]
     while said and said[-1].get("type") in ("thinking", "redacted_thinking"):  # a message may not end in one
         said.pop()
     return said, results
 
 
+def _holds_both_blocks(data: Json) -> bool:
+    """Whether `_provider_call` made this data, for a call that Anthropic ran itself."""
+    return isinstance(data.get("use"), dict) and isinstance(data.get("result"), dict)
+
+
 def _valid_id(id: str) -> str:
     """Another provider's id, such as `functions.search:0`, would be refused."""
     return id if _VALID_ID.fullmatch(id) else f"toolu_{hashlib.sha256(dumps(id)).hexdigest()[:24]}"
+
+
+# The response
 
 
 class _Delta(Struct, gc=False):
@@ -176,20 +201,33 @@ _decode = Decoder(_Event).decode
 
 
 class _Reader:
+    """Reads one response.
+
+    It is a series of content blocks. Each has a start, deltas and a stop, and these name it by its index. Text and
+    thinking are passed on as they come, and a thinking block's signature follows at its stop. A call's input is shown
+    as it comes, but the call itself waits for `finish`. A call that the provider runs is passed on whole, when the
+    block with its result starts. Usage comes in pieces on the message's own events, and the last of those gives the
+    stop reason.
+    """
+
     def __init__(self) -> None:
         self.whole = False
         self._reason = ""
         self._usage: Json = {}
         self._calls = PendingCalls()
         self._blocks: dict[int, Json] = {}
+        """The open blocks, by index."""
         self._inputs: dict[int, PendingCall] = {}
+        """The call of each open block that is one."""
         self._provider_calls: dict[str, tuple[Json, PendingCall]] = {}
+        """The block and the input of each call that the provider is still running, by id."""
 
     def read(self, data: bytes) -> Iterable[ModelEvent]:
         if data == b"[DONE]":  # not Anthropic's, but gateways add it
             return ()
         event = _decode(data)
-        kind, delta = event.type, event.delta
+        kind = event.type
+        delta = event.delta
         if kind == "content_block_delta" and delta:
             return (delta.text,) if delta.text else self._delta(event.index, delta)
         if kind == "content_block_start" and event.content_block:
@@ -198,39 +236,55 @@ class _Reader:
             return self._stop(event.index)
         if kind == "error" or event.error:
             raise from_event(event.error)
-        usage = event.message.usage if event.message else event.usage
-        self._usage |= {name: value for name, value in (usage or {}).items() if value is not None}
-        if delta and delta.stop_reason == "pause_turn":
-            # The answer is unfinished and the provider wants it sent back, which is what a recovery does.
-            raise ModelError("the provider paused a long turn (pause_turn)", transient=True, retry_after=0)
+        self._note_usage(event.message.usage if event.message else event.usage)
         if delta and delta.stop_reason:
-            self.whole, self._reason = True, delta.stop_reason
+            self._note_stop_reason(delta.stop_reason)
         return ()
 
     def finish(self) -> Iterable[ModelEvent]:
         usage = self._usage
-        # Anthropic counts cached input apart, and the other providers count it in.
-        inputs = [count(usage, f"{kind}input_tokens") for kind in ("", "cache_read_", "cache_creation_")]
+        input_tokens = count(usage, "input_tokens")
+        cache_read = count(usage, "cache_read_input_tokens")
+        cache_written = count(usage, "cache_creation_input_tokens")
+        if input_tokens is not None:  # Anthropic counts cached input apart, and the other providers count it in
+            input_tokens += (cache_read or 0) + (cache_written or 0)
         return self._calls.finish(
             _REASONS.get(self._reason, "other"),
             self._reason,
-            input_tokens=None if inputs[0] is None else sum(filter(None, inputs)),
+            input_tokens=input_tokens,
             output_tokens=count(usage, "output_tokens"),
             reasoning_tokens=count(usage, "output_tokens_details", "thinking_tokens"),
-            cached_tokens=inputs[1],
+            cached_tokens=cache_read,
         )
+
+    def _note_usage(self, usage: Json | None) -> None:
+        if usage:
+            self._usage |= {name: value for name, value in usage.items() if value is not None}
+
+    def _note_stop_reason(self, reason: str) -> None:
+        if reason == "pause_turn":
+            # The answer is unfinished and the provider wants it sent back, which is what a recovery does.
+            raise ModelError("the provider paused a long turn (pause_turn)", transient=True, retry_after=0)
+        self.whole = True
+        self._reason = reason
 
     def _start(self, index: int, block: Json) -> list[ModelEvent]:
         self._blocks[index] = block
-        kind, id, name = (str(block.get(key) or "") for key in ("type", "id", "name"))
+        kind = str(block.get("type") or "")
+        id = str(block.get("id") or "")
+        name = str(block.get("name") or "")
+        answered = str(block.get("tool_use_id"))
         if kind == "tool_use":
-            self._inputs[index] = call = self._calls.open(id, name)
+            call = self._calls.open(id, name)
+            self._inputs[index] = call
             return [call.add("")]
         if kind.endswith("_tool_use"):
-            self._inputs[index] = call = PendingCall(index, id, name)
-            self._provider_calls[id] = block, call
-        elif kind.endswith("_tool_result") and (ran := self._provider_calls.pop(str(block.get("tool_use_id")), None)):
-            return [_provider_call(*ran, block)]
+            call = PendingCall(index, id, name)
+            self._inputs[index] = call
+            self._provider_calls[id] = (block, call)
+        elif kind.endswith("_tool_result") and answered in self._provider_calls:
+            use, call = self._provider_calls.pop(answered)
+            return [_provider_call(use, call, block)]
         elif block.get("thinking"):
             return [Reasoning(str(block["thinking"]))]
         elif kind == "text" and block.get("text"):
@@ -240,18 +294,21 @@ class _Reader:
     def _delta(self, index: int, delta: _Delta) -> list[ModelEvent]:
         block = self._blocks.get(index, {})
         if delta.signature:
-            block["signature"] = f"{block.get('signature') or ''}{delta.signature}"
+            so_far = block.get("signature") or ""
+            block["signature"] = f"{so_far}{delta.signature}"
         if delta.partial_json and index in self._inputs:
             shown = self._inputs[index].add(delta.partial_json)
             return [shown] if block.get("type") == "tool_use" else []
         return [Reasoning(delta.thinking)] if delta.thinking else []
 
     def _stop(self, index: int) -> list[ModelEvent]:
-        block, call = self._blocks.pop(index, {}), self._inputs.pop(index, None)
+        block = self._blocks.pop(index, {})
+        call = self._inputs.pop(index, None)
         if call and not call.pieces and block.get("input"):  # given whole at the block's start
             call.add(as_text(block["input"]))
         if block.get("type") == "thinking":
-            return [ReasoningEnd({_PROVIDER: {"signature": block["signature"]}} if block.get("signature") else None)]
+            signature = block.get("signature")
+            return [ReasoningEnd({_PROVIDER: {"signature": signature}} if signature else None)]
         if block.get("type") == "redacted_thinking":
             return [ReasoningEnd({_PROVIDER: {"redactedData": block.get("data")}})]
         return []

@@ -11,6 +11,7 @@ from attrs import frozen
 from perdure.core.text import Json, dumps
 
 _OURS = ("model", "messages", "input", "system", "instructions", "stream", "background")
+_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "image/*")
 
 
 def checked_settings(settings: Mapping[str, Any] | None, name: str = "settings") -> Json:
@@ -56,7 +57,8 @@ def result_text(call: Json) -> str:
         return f"Error: {call.get('errorText') or 'the call failed.'}"
     approval = call.get("approval")
     reason = approval.get("reason") if isinstance(approval, dict) else None
-    return "The user denied this call, so it did not run." + (f" Their reason: {reason}" if reason else "")
+    denial = "The user denied this call, so it did not run."
+    return f"{denial} Their reason: {reason}" if reason else denial
 
 
 @frozen
@@ -69,7 +71,9 @@ class Attachment:
 
     @classmethod
     def of(cls, part: Json) -> "Attachment":
-        media_type, url, encoded = part["mediaType"].partition(";")[0].lower(), part["url"], None
+        media_type = part["mediaType"].partition(";")[0].lower()
+        url = part["url"]
+        encoded = None
         if url.startswith("data:"):
             header, _, encoded = url.partition(",")
             if not header.endswith(";base64"):
@@ -83,7 +87,7 @@ class Attachment:
 
     @property
     def is_image(self) -> bool:
-        return self._reachable and self.media_type in ("image/png", "image/jpeg", "image/gif", "image/webp", "image/*")
+        return self._reachable and self.media_type in _IMAGE_TYPES
 
     @property
     def is_pdf(self) -> bool:

@@ -25,7 +25,8 @@ class PendingCalls:
         self.all: list[PendingCall] = []
 
     def open(self, id: str, name: str) -> PendingCall:
-        self.all.append(call := PendingCall(len(self.all), id, name))
+        call = PendingCall(len(self.all), id, name)
+        self.all.append(call)
         return call
 
     def finish(self, reason: FinishReason, raw_reason: str, **usage: int | None) -> list[ModelEvent]:

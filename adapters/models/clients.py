@@ -27,12 +27,16 @@ class Sdk:
 
 @define
 class _Pool:
+    """One SDK client, and how many streams use its connections. A retired one closes after the last of them."""
+
     client: Any
     streams: int = 0
     retired: bool = False
 
 
 class _Loop:
+    """The pools of one event loop."""
+
     def __init__(self) -> None:
         self.token = current_token()
         self.warming = anyio.Lock()
@@ -46,7 +50,7 @@ class Clients:
         if ready_made is not None:
             if base_url is not None or api_key is not None:
                 raise ValueError("pass either client, or base_url and api_key: a client carries its own")
-            if not any(kind.__name__ == "AsyncAPIClient" for kind in type(ready_made).__mro__):
+            if not _is_async_client(ready_made):
                 raise TypeError(f"client must be an {sdk.client_class}, not {type(ready_made).__name__}")
         if base_url is not None and not base_url.lower().startswith(("http://", "https://")):
             raise ValueError(f"base_url must begin with http:// or https://, not {base_url[:12]!r}")
@@ -78,7 +82,8 @@ class Clients:
                     await anyio.to_thread.run_sync(self.warm, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1))
         pool = next((pool for pool in loop.pools if pool.streams < STREAMS_PER_POOL), None)
         if pool is None:
-            loop.pools.append(pool := _Pool(self._connect(self._tls, self._key())))
+            pool = _Pool(self._connect(self._tls, self._key()))
+            loop.pools.append(pool)
         pool.streams += 1
         try:
             yield pool.client
@@ -89,7 +94,8 @@ class Clients:
     async def aclose(self) -> None:
         """Close this event loop's connections, each once its stream has ended. A later request opens new ones."""
         loop = self._loop()
-        pools, loop.pools = loop.pools, []
+        pools = loop.pools
+        loop.pools = []
         for pool in pools:
             pool.retired = True
             await _close_if_done(pool)
@@ -98,12 +104,16 @@ class Clients:
         """A connection belongs to the event loop that opened it, and a thread runs one loop at a time."""
         loop: _Loop | None = getattr(self._thread, "loop", None)
         if loop is None or loop.token != current_token():
-            loop = self._thread.loop = _Loop()
+            loop = _Loop()
+            self._thread.loop = loop
         return loop
 
     def _key(self) -> str | None:
+        key = self._api_key or os.environ.get(self.sdk.key_variable)
+        if key:
+            return key
         # A local server needs no key, but the SDKs insist on one.
-        return self._api_key or os.environ.get(self.sdk.key_variable) or ("none" if self._base_url else None)
+        return "none" if self._base_url else None
 
     def _connect(self, tls: ssl.SSLContext, key: str | None) -> Any:
         import httpx2
@@ -116,6 +126,11 @@ class Clients:
             timeout=httpx2.Timeout(None, connect=CONNECT_SECONDS),  # silence is for the stall watchdog to judge
             http_client=sdk.DefaultAsyncHttpxClient(verify=tls, limits=limits),
         )
+
+
+def _is_async_client(client: object) -> bool:
+    """Told by the name of the base class that both SDKs use, so that neither has to be imported."""
+    return any(kind.__name__ == "AsyncAPIClient" for kind in type(client).__mro__)
 
 
 async def _close_if_done(pool: _Pool) -> None:

@@ -2,6 +2,10 @@
 
 The SDK supplies the URL, credentials, headers and proxies. Its typed layer is bypassed in both directions: it costs
 more for each token than the rest of the server, and its accumulators repair cut tool arguments.
+
+The response's bytes go through a `Splitter`, and the data of each event goes to the provider's `Reader`. A response is
+*whole* once the provider has given a finish reason. Only then are its tool calls and its `Finish` yielded. A stream
+that ends before that yields no `Finish`, which tells the core that the response was cut.
 """
 
 import importlib
@@ -57,7 +61,9 @@ class Endpoint:
         self, path: str, body: Json | None, reader: Reader, refusal: Refusal | None
     ) -> AsyncGenerator[ModelEvent, None]:
         """POST `body`, or GET if there is none."""
-        split, read, silent = Splitter().feed, reader.read, True
+        split = Splitter().feed
+        read = reader.read
+        had_events = False
         try:
             async with self.open(path, body) as response, aclosing(response.aiter_bytes()) as chunks:
                 chunk: bytes | None = b""
@@ -67,7 +73,7 @@ class Endpoint:
                     except Exception as error:
                         raise _lost(error) from None
                     for data in split(b"\n" if chunk is None else chunk):  # some servers omit the last blank line
-                        silent = False
+                        had_events = True
                         for event in read(data):
                             yield event
         except ProviderError as error:
@@ -77,16 +83,18 @@ class Endpoint:
         if reader.whole:
             for event in reader.finish():
                 yield event
-        elif silent and "event-stream" not in response.headers.get("content-type", "event-stream"):
+        elif not had_events and "event-stream" not in response.headers.get("content-type", "event-stream"):
             raise ModelError("the provider's answer is not an event stream: check base_url")
 
     @asynccontextmanager
     async def open(self, path: str, body: Json | None) -> AsyncIterator["httpx2.Response"]:
         async with AsyncExitStack() as stack:
             try:
-                response = await self._send(await stack.enter_async_context(self.clients.lend()), path, body)
+                client = await stack.enter_async_context(self.clients.lend())
+                response = await self._send(client, path, body)
             except Exception as error:
-                if failure := self._failure(error):
+                failure = self._failure(error)
+                if failure:
                     raise failure from None
                 raise
             try:
@@ -99,12 +107,11 @@ class Endpoint:
         import httpx2
 
         request: Json = {"cast_to": httpx2.Response, "stream": True, "options": self._options}
-        if body is None:
-            send = client.get
-        elif self.clients.ready_made is not None:
-            send, request["body"] = client.post, loads(dumps(body))  # Azure's client routes by the body's model
-        else:
-            send, request["content"] = client.post, dumps(body)
+        send = client.get if body is None else client.post
+        if body is not None and self.clients.ready_made is not None:
+            request["body"] = loads(dumps(body))  # Azure's client routes by the body's model, so it must see the fields
+        elif body is not None:
+            request["content"] = dumps(body)
         try:
             response = await send(path, **request)
         except Exception as error:
@@ -144,7 +151,10 @@ class OnEndpoint:
 
 
 def continuation_refusal(request: ModelRequest) -> Refusal | None:
-    return (lambda error: error.status in (400, 422)) if request.continuation in ("prefill", "anchor") else None
+    """A provider that calls a prefill or an anchor request invalid is taken to refuse that way of continuing."""
+    if request.continuation in ("prefill", "anchor"):
+        return lambda error: error.status in (400, 422)
+    return None
 
 
 async def _trailer(chunks: AsyncIterator[bytes]) -> bytes | None:

@@ -17,7 +17,7 @@ from perdure.adapters.models.body import (
 from perdure.adapters.models.calls import PendingCall, PendingCalls, count
 from perdure.adapters.models.endpoint import OPENAI, Endpoint, OnEndpoint, continuation_refusal
 from perdure.adapters.models.failures import from_event
-from perdure.adapters.models.model import ModelError, ModelRequest, checked_strategy
+from perdure.adapters.models.model import ModelError, ModelRequest, ToolSchema, checked_strategy
 from perdure.adapters.models.sse import Decoder
 from perdure.core.codecs.draft import tool_name
 from perdure.core.model import FinishReason, ModelEvent, Reasoning, ReasoningEnd, Strategy
@@ -39,6 +39,8 @@ _REASONS: dict[str, FinishReason] = {
     "function_call": "tool-calls",
 }
 _ABORTS = ("error", "abort", "insufficient_system_resource")
+_DETAIL_TEXT_FIELDS = {"reasoning.text": "text", "reasoning.summary": "summary"}
+"""The types of OpenRouter's reasoning details that stream in pieces, each with the field that grows."""
 
 
 class OpenAIChat(OnEndpoint):
@@ -72,28 +74,36 @@ class OpenAIChat(OnEndpoint):
         self._endpoint = Endpoint(OPENAI, base_url, api_key, headers, client)
 
     def stream(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
-        messages, settings = list(_messages(request)), self._settings
+        messages = list(_messages(request))
+        settings = self._settings
         if request.continuation == "prefill":
             messages[-1] |= {"content": messages[-1]["content"].rstrip(), **self._prefill_message}
             settings = self._prefill_settings
-        functions = [{"name": t.name, "description": t.description, "parameters": t.parameters} for t in request.tools]
         body = {"model": self.model, "messages": messages, "stream": True, "stream_options": {"include_usage": True}}
-        body = with_settings(body, [{"type": "function", "function": function} for function in functions], settings)
+        body = with_settings(body, [_tool(tool) for tool in request.tools], settings)
         return self._endpoint.stream("/chat/completions", body, _Reader(), continuation_refusal(request))
+
+
+# The request
+
+
+def _tool(tool: ToolSchema) -> Json:
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return {"type": "function", "function": function}
 
 
 def _messages(request: ModelRequest) -> Iterator[Json]:
     if request.instructions:
         yield {"role": "system", "content": request.instructions}
     for message in request.messages:
-        role, parts = message["role"], message["parts"]
+        role = message["role"]
         if role == "assistant":
             for step in steps(message):
                 yield from _step(step)
         elif role == "system":
             yield {"role": role, "content": text_of(message)}
         else:
-            content = [_content(part) for part in parts if part["type"] in ("text", "file")]
+            content = [_content(part) for part in message["parts"] if part["type"] in ("text", "file")]
             if all(item["type"] == "text" for item in content):  # text-only servers refuse a list
                 yield {"role": role, "content": "\n\n".join([item["text"] for item in content])}
             else:
@@ -114,6 +124,7 @@ def _content(part: Json) -> Json:
 
 
 def _step(parts: list[Json]) -> list[Json]:
+    """The assistant's message for one step, then a tool message for each of its calls."""
     said: Json = {"role": "assistant", "content": ""}  # Workers AI refuses null
     results = []
     for part in parts:
@@ -123,15 +134,20 @@ def _step(parts: list[Json]) -> list[Json]:
         data = provider_data(part, _PROVIDER)
         if isinstance(data.get("details"), list):
             said.setdefault("reasoning_details", []).extend(data["details"])
-        if part["type"] == "reasoning" and (field := data.get("field")) in ("reasoning", "reasoning_content"):
+        field = data.get("field")  # reasoning goes back in the field that it came in
+        if part["type"] == "reasoning" and field in ("reasoning", "reasoning_content"):
             said[field] = said.get(field, "") + part["text"]
         elif is_our_call(part):
             function = {"name": tool_name(part), "arguments": as_text(part["input"])}
-            extra = {"extra_content": data["extra"]} if "extra" in data else {}
-            call = {"id": part["toolCallId"], "type": "function", "function": function, **extra}
+            call = {"id": part["toolCallId"], "type": "function", "function": function}
+            if "extra" in data:
+                call["extra_content"] = data["extra"]
             said.setdefault("tool_calls", []).append(call)
             results.append({"role": "tool", "tool_call_id": part["toolCallId"], "content": result_text(part)})
     return [said, *results] if said["content"] or results else []
+
+
+# The response
 
 
 class _Function(Struct, gc=False):
@@ -172,6 +188,16 @@ _decode = Decoder(_Chunk).decode
 
 
 class _Reader:
+    """Reads one response.
+
+    Each chunk holds a delta with any of reasoning, text and pieces of calls, and nothing marks where one of those ends.
+    So reasoning ends at the first text or call after it, and the calls wait for `finish`. A chunk with a
+    `finish_reason` makes the response whole, and the usage may follow in a chunk of its own.
+
+    Servers differ most in how they tell calls apart. A piece belongs to the call with its index and id, or else to the
+    latest call with its index, unless `_begins_another` says that it cannot.
+    """
+
     def __init__(self) -> None:
         self.whole = False
         self._reason = ""
@@ -180,7 +206,9 @@ class _Reader:
         """The data for the open reasoning block, if there is one."""
         self._calls = PendingCalls()
         self._by_id: dict[tuple[int | None, str], PendingCall] = {}
+        """By the provider's index and id."""
         self._latest: dict[int | None, PendingCall] = {}
+        """The latest call with each of the provider's indexes. None gives the latest of all."""
         self._named_again: set[int] = set()
         """Calls whose last delta had a name and no arguments. Only more arguments show that it began another."""
 
@@ -194,21 +222,16 @@ class _Reader:
         if not chunk.choices:
             return ()
         choice = chunk.choices[0]
-        if reason := choice.finish_reason:
-            if reason in _ABORTS:
-                raise ModelError(f"the provider gave up on the response ({reason})", transient=True)
-            # Of repeated finish chunks, a plain "stop" must not hide that the response was cut short.
-            if self._reason in ("", "stop"):
-                self.whole, self._reason = True, reason
+        if choice.finish_reason:
+            self._note_finish_reason(choice.finish_reason)
         return self._delta(choice.delta) if choice.delta else ()
 
     def finish(self) -> Iterator[ModelEvent]:
         if self._calls.all and "details" in self._reasoning:
             # Details that came after a call travel with it: a reasoning part placed there would begin a new step.
             first = self._calls.all[0]
-            first.data = {
-                _PROVIDER: {**(first.data or {}).get(_PROVIDER, {}), "details": self._reasoning.pop("details")}
-            }
+            data = first.data[_PROVIDER] if first.data else {}
+            first.data = {_PROVIDER: {**data, "details": self._reasoning.pop("details")}}
         yield from self._end_reasoning()
         yield from self._calls.finish(
             _REASONS.get(self._reason, "other"),
@@ -219,16 +242,29 @@ class _Reader:
             cached_tokens=count(self._usage, "prompt_tokens_details", "cached_tokens"),
         )
 
+    def _note_finish_reason(self, reason: str) -> None:
+        if reason in _ABORTS:
+            raise ModelError(f"the provider gave up on the response ({reason})", transient=True)
+        # Of repeated finish chunks, a plain "stop" must not hide that the response was cut short.
+        if self._reason in ("", "stop"):
+            self.whole = True
+            self._reason = reason
+
     def _delta(self, delta: _Delta) -> list[ModelEvent]:
         events: list[ModelEvent] = []
-        if thought := delta.reasoning_content or delta.reasoning:
+        thought = delta.reasoning_content or delta.reasoning
+        if thought:
             self._reasoning["field"] = "reasoning_content" if delta.reasoning_content else "reasoning"
             events.append(Reasoning(thought))
         if delta.reasoning_details:
             _merge_details(self._reasoning.setdefault("details", []), delta.reasoning_details)
         text = delta.refusal or delta.content
         if text is not None and not isinstance(text, str):
-            text = _unusual_content(text, events, self._reasoning)
+            if _is_typed_pieces(text):
+                events += self._thinking_in(text)
+                text = _texts(text)
+            else:  # Workers AI sends a token that looks like JSON as that value
+                text = as_text(text)
         if self._reasoning and (text or delta.tool_calls) and not self._calls.all:
             events += self._end_reasoning()
         if text:
@@ -237,13 +273,21 @@ class _Reader:
             events += self._call_delta(piece)
         return events
 
+    def _thinking_in(self, pieces: list[Json]) -> list[ModelEvent]:
+        thoughts = [_texts(piece["thinking"]) for piece in pieces if isinstance(piece.get("thinking"), list)]
+        if thoughts:
+            self._reasoning.setdefault("field", None)  # a block is open, but no field can take it back
+        return [Reasoning(thought) for thought in thoughts]
+
     def _end_reasoning(self) -> list[ModelEvent]:
-        data, self._reasoning = self._reasoning, {}
+        data = self._reasoning
+        self._reasoning = {}
         return [ReasoningEnd({_PROVIDER: data})] if data else []
 
     def _call_delta(self, piece: _CallDelta) -> list[ModelEvent]:
         function = piece.function or _Function()
-        id, name = piece.id or "", function.name or ""
+        id = piece.id or ""
+        name = function.name or ""
         arguments = "" if function.arguments is None else as_text(function.arguments)
         call = self._by_id.get((piece.index, id)) or self._latest.get(piece.index)
         if call and call.index in self._named_again:
@@ -253,8 +297,10 @@ class _Reader:
             call = self._calls.open(id, name)
         elif name and not arguments.strip():
             self._named_again.add(call.index)
-        call.id, call.name = call.id or id, call.name or name
-        self._latest[piece.index] = self._latest[None] = call
+        call.id = call.id or id
+        call.name = call.name or name
+        self._latest[piece.index] = call
+        self._latest[None] = call
         if id:
             self._by_id[piece.index, id] = call
         if piece.extra_content:
@@ -264,12 +310,22 @@ class _Reader:
 
 
 def _begins_another(call: PendingCall, id: str, name: str, arguments: str) -> bool:
-    """An index can be missing or always 0, an id missing or reused, and a name repeated in every delta."""
-    if (id and call.id and id != call.id) or (name and call.name and name != call.name):
+    """Whether a piece cannot belong to `call`.
+
+    An index can be missing or always 0, an id missing or reused, and a name repeated in every delta. So a piece that
+    repeats the name begins another call only if it brings arguments and the call's own are already complete.
+    """
+    if id and call.id and id != call.id:
         return True
-    if not (name and call.name and call.pieces and call.pieces[-1].rstrip().endswith("}")):
+    if not (name and call.name):
         return False
-    if not arguments.strip():
+    if name != call.name:
+        return True
+    return bool(arguments.strip()) and _has_whole_arguments(call)
+
+
+def _has_whole_arguments(call: PendingCall) -> bool:
+    if not (call.pieces and call.pieces[-1].rstrip().endswith("}")):
         return False
     try:
         loads("".join(call.pieces))
@@ -278,15 +334,11 @@ def _begins_another(call: PendingCall, id: str, name: str, arguments: str) -> bo
     return True
 
 
-def _unusual_content(content: object, events: list[ModelEvent], reasoning: Json) -> str:
-    """Workers AI sends a token that looks like JSON as that value, and Mistral a list of typed pieces."""
-    if not (isinstance(content, list) and content and all(isinstance(p, dict) and "type" in p for p in content)):
-        return as_text(content)
-    for piece in content:
-        if isinstance(piece.get("thinking"), list):
-            reasoning.setdefault("field", None)
-            events.append(Reasoning(_texts(piece["thinking"])))
-    return _texts(content)
+def _is_typed_pieces(content: object) -> bool:
+    """Mistral sends content as a list of pieces of text and thinking."""
+    if not isinstance(content, list) or not content:
+        return False
+    return all(isinstance(piece, dict) and "type" in piece for piece in content)
 
 
 def _texts(pieces: list[Any]) -> str:
@@ -299,9 +351,11 @@ def _merge_details(details: list[Json], pieces: list[Json]) -> None:
     """A block's text streams in pieces and its signature comes last. It must go back as one."""
     for piece in pieces:
         last = details[-1] if details else {}
-        field = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(str(piece.get("type")))
-        if field and (last.get("type"), last.get("index")) == (piece["type"], piece.get("index")):
+        field = _DETAIL_TEXT_FIELDS.get(str(piece.get("type")))
+        same_block = last.get("type") == piece.get("type") and last.get("index") == piece.get("index")
+        if field and same_block:
             text = f"{last.get(field) or ''}{piece.get(field) or ''}"
-            last |= {key: value for key, value in piece.items() if value} | {field: text}
+            last.update({key: value for key, value in piece.items() if value})
+            last[field] = text
         else:
             details.append(piece)

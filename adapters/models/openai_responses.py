@@ -19,7 +19,7 @@ from perdure.adapters.models.body import (
 from perdure.adapters.models.calls import PendingCall, PendingCalls, count
 from perdure.adapters.models.endpoint import OPENAI, Endpoint, OnEndpoint, continuation_refusal
 from perdure.adapters.models.failures import ProviderError, from_event
-from perdure.adapters.models.model import ContinuationRefused, ModelError, ModelRequest, checked_strategy
+from perdure.adapters.models.model import ContinuationRefused, ModelError, ModelRequest, ToolSchema, checked_strategy
 from perdure.adapters.models.sse import Decoder
 from perdure.core.codecs.draft import tool_name
 from perdure.core.model import (
@@ -98,19 +98,8 @@ class OpenAIResponses(OnEndpoint):
             "stream": True,
             "background": self._background or None,
         }
-        # Strict mode is the default here, and it refuses a schema with an optional argument.
-        tools = [
-            {
-                "type": "function",
-                "name": t.name,
-                "description": t.description,
-                "parameters": t.parameters,
-                "strict": False,
-            }
-            for t in request.tools
-        ]
         reader = _Checkpoints({}) if self._background else _Reader()
-        body = with_settings(body, tools, self._settings)
+        body = with_settings(body, [_tool(tool) for tool in request.tools], self._settings)
         return self._endpoint.stream("/responses", body, reader, continuation_refusal(request))
 
     async def cancel(self, cursor: Json) -> None:
@@ -143,6 +132,19 @@ def _is_beyond_replay(error: ProviderError) -> bool:
     return error.status in _GONE or (error.status is None and error.transient)
 
 
+# The request
+
+
+def _tool(tool: ToolSchema) -> Json:
+    return {
+        "type": "function",
+        "name": tool.name,
+        "description": tool.description,
+        "parameters": tool.parameters,
+        "strict": False,  # strict mode is the default here, and it refuses a schema with an optional argument
+    }
+
+
 def _items(history: Iterable[Json]) -> Iterator[Json]:
     for message in history:
         if message["role"] == "assistant":
@@ -151,7 +153,8 @@ def _items(history: Iterable[Json]) -> Iterator[Json]:
         elif message["role"] == "system":
             yield {"role": "system", "content": text_of(message)}
         else:
-            yield {"role": "user", "content": [_content(p) for p in message["parts"] if p["type"] in ("text", "file")]}
+            content = [_content(part) for part in message["parts"] if part["type"] in ("text", "file")]
+            yield {"role": "user", "content": content}
 
 
 def _content(part: Json) -> Json:
@@ -168,43 +171,55 @@ def _content(part: Json) -> Json:
 
 
 def _step(parts: list[Json]) -> list[Json]:
-    """The provider accepts a reasoning item only with the item that followed it, by id, and that item only with it."""
+    """The items of one step, then the outputs of its calls.
+
+    The provider accepts a reasoning item only together with the item that followed it, named by its id. It accepts
+    that id only together with the reasoning item.
+    """
     items: list[Json] = []
     results = []
-    reasoned, next_message = [], None
+    reasoning_ids = []
+    next_message = None  # the id and phase of the message that followed the last reasoning item
     for part in parts:
         if part["type"] == "text":
-            if isinstance(next_message, dict):
-                content = [{"type": "output_text", "text": part["text"], "annotations": []}]
-                items.append({**next_message, "role": "assistant", "status": "completed", "content": content})
-            else:
-                items.append({"role": "assistant", "content": part["text"]})
+            items.append(_message_item(part["text"], next_message))
             next_message = None
             continue
         data = provider_data(part, _PROVIDER)
         if part["type"] == "reasoning":
+            item = data.get("item")
             # A bare id is no use: the provider does not keep the items of a response that was cut.
-            if isinstance(item := data.get("item"), dict) and (item.get("encrypted_content") or item.get("content")):
+            if isinstance(item, dict) and (item.get("encrypted_content") or item.get("content")):
                 items.append(item)
-                reasoned.append(item.get("id"))
+                reasoning_ids.append(item.get("id"))
                 next_message = data.get("message")
         elif is_our_call(part):
-            id = part["toolCallId"]
-            call = {
-                "type": "function_call",
-                "call_id": id,
-                "name": tool_name(part),
-                "arguments": as_text(part["input"]),
-            }
+            call = _call_item(part)
             # After a join the step has the cut response's reasoning, and the calls of the response that went on.
-            paired = data.get("itemId") and data.get("reasoningId") in reasoned
-            items.append({**call, "id": data["itemId"]} if paired else call)
-            results.append({"type": "function_call_output", "call_id": id, "output": result_text(part)})
+            if data.get("itemId") and data.get("reasoningId") in reasoning_ids:
+                call["id"] = data["itemId"]
+            items.append(call)
+            results.append({"type": "function_call_output", "call_id": call["call_id"], "output": result_text(part)})
         elif data.get("outputIsItem") and isinstance(part.get("output"), dict):
             items.append(part["output"])
     while items and items[-1].get("type") == "reasoning":
         items.pop()
     return items + results
+
+
+def _message_item(text: str, identity: object) -> Json:
+    if not isinstance(identity, dict):
+        return {"role": "assistant", "content": text}
+    content = [{"type": "output_text", "text": text, "annotations": []}]
+    return {**identity, "role": "assistant", "status": "completed", "content": content}
+
+
+def _call_item(part: Json) -> Json:
+    arguments = as_text(part["input"])
+    return {"type": "function_call", "call_id": part["toolCallId"], "name": tool_name(part), "arguments": arguments}
+
+
+# The response
 
 
 class _Response(Struct, gc=False):
@@ -230,15 +245,25 @@ _decode = Decoder(_Event).decode
 
 
 class _Reader:
+    """Reads one response.
+
+    It is a series of output items: reasoning, messages and calls. Each is added, has deltas and is done. Text and
+    reasoning are passed on as they come. The end of a reasoning item is held until the next item begins, because the
+    two must later be sent back as a pair (see `_step`). A call's arguments are shown as they come, but the call itself
+    waits for `finish`. `response.completed` or `response.incomplete` makes the response whole.
+    """
+
     def __init__(self) -> None:
         self.whole = False
         self._reason = ""
         self._usage: Json | None = None
         self._calls = PendingCalls()
         self._call_at: dict[int, PendingCall] = {}
+        """By `output_index`."""
         self._reasoning: Json | None = None
         """A finished reasoning item, held until the next item's id is known."""
         self._reasoning_id = ""
+        """The id of the latest reasoning item, which the calls after it are paired with."""
 
     def read(self, data: bytes) -> Iterable[ModelEvent]:
         return () if data == b"[DONE]" else self._translate(_decode(data))
@@ -269,8 +294,11 @@ class _Reader:
                 return self._end(event.output_index, event.item)
             case "response.completed" | "response.incomplete":
                 response = event.response or _Response()
-                reason = (response.incomplete_details or {}).get("reason") or event.type.removeprefix("response.")
-                self.whole, self._reason, self._usage = True, str(reason), response.usage
+                details = response.incomplete_details or {}
+                reason = details.get("reason") or event.type.removeprefix("response.")
+                self.whole = True
+                self._reason = str(reason)
+                self._usage = response.usage
                 return self._end_reasoning({})
             case "response.failed" | "response.cancelled":
                 raise from_event(event.response and event.response.error)
@@ -281,7 +309,8 @@ class _Reader:
     def _begin(self, index: int, item: Json) -> list[ModelEvent]:
         events = self._end_reasoning(item)
         if item.get("type") == "function_call":
-            call = self._call_at[index] = self._calls.open(str(item.get("call_id") or ""), str(item.get("name") or ""))
+            call = self._calls.open(id=str(item.get("call_id") or ""), name=str(item.get("name") or ""))
+            self._call_at[index] = call
             if item.get("id") and self._reasoning_id:
                 call.data = {_PROVIDER: {"itemId": item["id"], "reasoningId": self._reasoning_id}}
             events.append(call.add(""))
@@ -291,21 +320,20 @@ class _Reader:
         kind = str(item.get("type"))
         events = self._end_reasoning(item)
         if kind == "reasoning":
-            self._reasoning, self._reasoning_id = item, str(item.get("id") or "")
+            self._reasoning = item
+            self._reasoning_id = str(item.get("id") or "")
         elif kind == "function_call":
             if index not in self._call_at:
                 events += self._begin(index, item)
             if item.get("arguments"):
                 self._call_at[index].pieces = [as_text(item["arguments"])]
-        elif field := _PROVIDER_CALLS.get(kind):
-            id, name = str(item.get("id") or ""), str(item.get("name") or kind.removesuffix("_call"))
-            events.append(
-                ProviderToolCall(id, name, {field: item.get(field)}, item, {_PROVIDER: {"outputIsItem": True}})
-            )
+        elif kind in _PROVIDER_CALLS:
+            events.append(_provider_call(kind, item))
         return events
 
     def _end_reasoning(self, following: Json) -> list[ModelEvent]:
-        item, self._reasoning = self._reasoning, None
+        item = self._reasoning
+        self._reasoning = None
         if item is None:
             return []
         data = {"item": item}
@@ -314,11 +342,27 @@ class _Reader:
         return [ReasoningEnd({_PROVIDER: data})]
 
 
-class _Checkpoints(_Reader):
-    """Reads a background response, and gives a cursor with all that is stored.
+def _provider_call(kind: str, item: Json) -> ProviderToolCall:
+    input_field = _PROVIDER_CALLS[kind]
+    return ProviderToolCall(
+        id=str(item.get("id") or ""),
+        name=str(item.get("name") or kind.removesuffix("_call")),
+        input={input_field: item.get(input_field)},
+        output=item,
+        data={_PROVIDER: {"outputIsItem": True}},
+    )
 
-    A replay begins after the sequence number `after`, which stops short of the first call and of the end, since those
-    are not stored as they come. `shown` goes on, so that a replay can skip what was stored in between.
+
+class _Checkpoints(_Reader):
+    """Reads a background response, and wraps what is to be stored in a `Checkpoint` with a cursor.
+
+    The cursor holds the response's id and two of the provider's sequence numbers:
+
+    - `after` is where a replay begins. It stands still while the reader holds something that is not stored yet: a call,
+      the end of a reasoning item, or the end of the response.
+    - `shown` is the last event that was stored. A replay reads the events up to there again, and stores none of them.
+
+    Its `reasoning` is the id of the latest reasoning item at `after`.
     """
 
     def __init__(self, cursor: Json) -> None:
@@ -326,25 +370,30 @@ class _Checkpoints(_Reader):
         self._response: str = cursor.get("response", "")
         self._after: int = cursor.get("after", -1)
         self._shown: int = cursor.get("shown", -1)
-        self._reasoning_id = self._reasoning_before = cursor.get("reasoning", "")
+        self._reasoning_at_after: str = cursor.get("reasoning", "")
+        self._reasoning_id = self._reasoning_at_after
 
     def _translate(self, event: _Event) -> list[ModelEvent]:
         events = super()._translate(event)
-        begins = not self._response and event.response is not None
-        if begins and event.response:
+        names_the_response = False
+        if not self._response and event.response:
             self._response = event.response.id
+            names_the_response = True
         if not self._response:
             return events
-        inputs: list[ModelEvent] = []
+        inputs: list[ModelEvent] = []  # these are shown and not stored, so they stay outside the checkpoint
         if self._calls.all:
             inputs = [shown for shown in events if isinstance(shown, ToolInput)]
             events = [stored for stored in events if not isinstance(stored, ToolInput)]
-        if event.sequence_number <= self._shown or not (events or begins):
+        already_stored = event.sequence_number <= self._shown
+        if already_stored or not (events or names_the_response):
             return inputs
         self._shown = event.sequence_number
-        if not (self._calls.all or self.whole or self._reasoning):
-            self._after, self._reasoning_before = self._shown, self._reasoning_id
+        holds_unstored = self._calls.all or self._reasoning or self.whole
+        if not holds_unstored:
+            self._after = self._shown
+            self._reasoning_at_after = self._reasoning_id
         cursor = {"response": self._response, "after": self._after, "shown": self._shown}
-        if self._reasoning_before:
-            cursor["reasoning"] = self._reasoning_before
+        if self._reasoning_at_after:
+            cursor["reasoning"] = self._reasoning_at_after
         return [Checkpoint(cursor, events), *inputs]

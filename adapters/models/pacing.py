@@ -41,7 +41,8 @@ class Pacer:
     def current() -> "Pacer":
         pacer = _pacer.get(None)
         if pacer is None:
-            _pacer.set(pacer := Pacer())
+            pacer = Pacer()
+            _pacer.set(pacer)
         return pacer
 
     async def reach(self, deadline: float) -> float:
@@ -52,12 +53,14 @@ class Pacer:
         slot = int(deadline * SLOTS_PER_SECOND // 1) + 1
         # The holder of the timer also wakes the others when it is cancelled. One of them then takes its place.
         while self._now < deadline:
-            if (woken := self._slots.get(slot)) is not None:
+            woken = self._slots.get(slot)
+            if woken is not None:
                 await woken.wait()
                 continue
             self._now = anyio.current_time()
             if self._now < deadline:
-                self._slots[slot] = woken = self._new_event()
+                woken = self._new_event()
+                self._slots[slot] = woken
                 try:
                     await anyio.sleep_until(slot / SLOTS_PER_SECOND)
                     self._now = max(anyio.current_time(), deadline)

@@ -67,12 +67,15 @@ class ScriptedModel:
         said = _already_said(items, request)
         if said and request.continuation == "anchor":
             yield request.anchor
-        interval, reach, checkpoints = self._interval, Pacer.current().reach, self.continuation == "reattach"
+        interval = self._interval
+        reach = Pacer.current().reach
+        checkpoints = self.continuation == "reattach"
         now = due = anyio.current_time()
         for item in _remaining(items, said):
             if isinstance(item, str | Reasoning):
+                text = item if isinstance(item, str) else item.text
                 plain = isinstance(item, str) and not checkpoints
-                for match in _TOKEN.finditer(item if isinstance(item, str) else item.text):
+                for match in _TOKEN.finditer(text):
                     if due > now:
                         now = await reach(due)
                     due += interval
@@ -100,13 +103,19 @@ class ScriptedModel:
             return await step if inspect.isawaitable(step) else step
         if isinstance(script, str) or not isinstance(script, Sequence):
             return script
-        done = sum(any(map(is_our_call, step)) for message in request.reply for step in steps(message))
+        done = _steps_done(request)
         if done >= len(script):
             raise ModelError(f"the script has {len(script)} steps, and the turn asked for step {done + 1}")
         return script[done]
 
 
 _Plain: TypeAlias = ModelEvent | Pause | Cut | BaseException
+
+
+def _steps_done(request: ModelRequest) -> int:
+    """How many of the reply's steps made a call. Any other step was cut, and is asked for again."""
+    reply_steps = [step for message in request.reply for step in steps(message)]
+    return sum(any(map(is_our_call, step)) for step in reply_steps)
 
 
 def _as_items(step: Step) -> list[_Plain]:
@@ -123,7 +132,8 @@ def _as_items(step: Step) -> list[_Plain]:
         if not isinstance(item, _Plain):
             raise TypeError(f"a scripted step holds text, Call, Pause, Cut, model events or exceptions, not {item!r}")
         items.append(item)
-        calls += isinstance(item, ToolCall)
+        if isinstance(item, ToolCall):
+            calls += 1
         if isinstance(item, Reasoning) and (following is None or isinstance(following, str | Call | Finish)):
             items.append(ReasoningEnd())
     if not any(isinstance(item, Finish) for item in items):
@@ -142,12 +152,15 @@ def _already_said(items: list[_Plain], request: ModelRequest) -> int:
 
 
 def _remaining(items: list[_Plain], said: int) -> Iterator[_Plain]:
+    """The items without the first `said` characters of text, or the pauses, faults and reasoning up to there."""
     past_the_cut = not said
     for item in items:
         if isinstance(item, str):
-            rest, said = item[said:], max(0, said - len(item))
+            rest = item[said:]
+            said = max(0, said - len(item))
             # A prefix has lost its trailing whitespace, so only other text shows that the cut is behind us.
-            past_the_cut = past_the_cut or bool(rest and not rest.isspace())
+            if rest and not rest.isspace():
+                past_the_cut = True
             yield rest
         elif past_the_cut or isinstance(item, ToolInput | ToolCall | Finish):
             yield item

@@ -16,6 +16,7 @@ class Splitter:
     def __init__(self) -> None:
         self._unfinished_line: list[bytes] = []
         self._data: list[bytes] = []
+        """The data lines of the event under way."""
 
     def feed(self, chunk: bytes) -> list[bytes]:
         *lines, rest = chunk.replace(b"\r", b"").split(b"\n")
@@ -24,12 +25,14 @@ class Splitter:
             self._unfinished_line.clear()
         if rest:
             self._unfinished_line.append(rest)
-        events, data = [], self._data
+        events = []
+        data = self._data
         for line in lines:
             if line.startswith(b"data:"):
                 data.append(line[5:])
-            elif data and not line:
-                if event := b"\n".join(data).strip():
+            elif data and not line:  # a blank line ends an event
+                event = b"\n".join(data).strip()
+                if event:
                     events.append(event)
                 data.clear()
         return events
@@ -46,7 +49,7 @@ class Decoder(Generic[T]):
         try:
             return self._decode(data)
         except (msgspec.DecodeError, ValueError, RecursionError):
-            try:
+            try:  # the standard library's parser accepts half a pair
                 return msgspec.convert(json.loads(data), self._shape)
             except (msgspec.DecodeError, ValueError, RecursionError):
                 raise ModelError("the provider sent an event that could not be read", transient=True) from None

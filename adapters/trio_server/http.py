@@ -1,4 +1,8 @@
-"""One connection: reads HTTP/1.1 requests with h11, and gives each to the ASGI app."""
+"""One connection: reads HTTP/1.1 requests with h11, and gives each to the ASGI app.
+
+Requests are served one at a time, for as long as both sides finish theirs cleanly. A request to upgrade is put back on
+the link as bytes, because trio-websocket reads the handshake itself.
+"""
 
 from collections.abc import Sequence
 from http import HTTPStatus
@@ -27,11 +31,11 @@ async def serve_connection(app: ASGIApp, link: Link, client: Any, server: Any, k
                 request = await _next_event(http, link)
             if not isinstance(request, h11.Request):
                 return
-            if not all(value.isascii() for name, value in request.headers if name == b"host"):
-                raise h11.RemoteProtocolError("the Host header is not ASCII")
+            _check_host(request)
             scope = _scope(request, client, server)
-            if (b"upgrade", b"websocket") in ((name, value.lower()) for name, value in request.headers):
-                link.unread = _as_bytes(request) + http.trailing_data[0]
+            if _asks_for_websocket(request):
+                read_ahead, _ = http.trailing_data
+                link.unread = _as_bytes(request) + read_ahead
                 await serve_upgrade(app, link, scope, keep_alive)
                 return
             await _Exchange(http, link, request).run(app, scope)
@@ -50,6 +54,15 @@ async def _next_event(http: h11.Connection, link: Link) -> object:
     while (event := http.next_event()) is h11.NEED_DATA:
         http.receive_data(await link.receive_some())
     return event
+
+
+def _check_host(request: h11.Request) -> None:
+    if not all(value.isascii() for name, value in request.headers if name == b"host"):
+        raise h11.RemoteProtocolError("the Host header is not ASCII")
+
+
+def _asks_for_websocket(request: h11.Request) -> bool:
+    return any(name == b"upgrade" and value.lower() == b"websocket" for name, value in request.headers)
 
 
 def _scope(request: h11.Request, client: Any, server: Any) -> Scope:
@@ -71,11 +84,13 @@ def _scope(request: h11.Request, client: Any, server: Any) -> Scope:
 
 
 def _as_bytes(request: h11.Request) -> bytes:
-    lines = [b"%b %b HTTP/%b" % (request.method, request.target, request.http_version)]
-    return b"\r\n".join([*lines, *(b"%b: %b" % header for header in request.headers), b"", b""])
+    request_line = b"%b %b HTTP/%b\r\n" % (request.method, request.target, request.http_version)
+    headers = b"".join(b"%b: %b\r\n" % header for header in request.headers)
+    return request_line + headers + b"\r\n"
 
 
 def _fail(http: h11.Connection, link: Link, status: int, reason: str) -> None:
+    """Answer with an error, or cut the connection if a response has already begun."""
     if http.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
         link.abort()
         return
@@ -86,6 +101,8 @@ def _fail(http: h11.Connection, link: Link, status: int, reason: str) -> None:
 
 
 class _Exchange:
+    """One request and its response, as ASGI's `receive` and `send`."""
+
     def __init__(self, http: h11.Connection, link: Link, request: h11.Request) -> None:
         self._http = http
         self._link = link
@@ -104,13 +121,15 @@ class _Exchange:
             _fail(self._http, self._link, 500, "The server failed to answer this request.")
 
     def _write_chunk(self, frames: Sequence[bytes]) -> int:
+        """Write frames as one chunk of a chunked body, bypassing h11. An empty chunk would end the body."""
         data = b"".join(frames)
         return self._link.write(b"%x\r\n%b\r\n" % (len(data), data)) if data else 0
 
     async def _receive(self) -> Message:
         http = self._http
         if http.their_state is not h11.SEND_BODY:
-            if not (data := await self._link.receive_some()):
+            data = await self._link.receive_some()
+            if not data:
                 return {"type": "http.disconnect"}
             self._link.unread = data  # the next request, which must wait for this response
             await trio.sleep_forever()
@@ -123,18 +142,25 @@ class _Exchange:
         return {"type": "http.request", "body": b"", "more_body": False}
 
     async def _send(self, message: Message) -> None:
-        events: list[h11.Event]
-        if message["type"] == "http.response.start":
-            status, headers = message["status"], list(message.get("headers", []))
-            while self._http.their_state is h11.SEND_BODY and self._http.next_event() is not h11.NEED_DATA:
-                pass  # what has arrived of a body that the app did not read
-            if self._http.their_state is h11.SEND_BODY:
-                headers.append((b"connection", b"close"))
-            events = [h11.Response(status_code=status, headers=headers, reason=HTTPStatus(status).phrase)]
-        else:
-            body = b"" if self._request.method == b"HEAD" else message.get("body", b"")
-            events = [h11.Data(data=body)] if body else []
-            events += [] if message.get("more_body") else [h11.EndOfMessage()]
+        events = self._head(message) if message["type"] == "http.response.start" else self._body(message)
         self._link.write(b"".join(self._http.send(event) or b"" for event in events))
         if message.get("more_body"):
             await self._link.wait_send_all_might_not_block()
+
+    def _head(self, message: Message) -> list[h11.Event]:
+        status = message["status"]
+        headers = list(message.get("headers", []))
+        # Skip what has arrived of a body that the app did not read. If more is to come, the connection is not reused.
+        while self._http.their_state is h11.SEND_BODY:
+            if self._http.next_event() is h11.NEED_DATA:
+                headers.append((b"connection", b"close"))
+                break
+        return [h11.Response(status_code=status, headers=headers, reason=HTTPStatus(status).phrase)]
+
+    def _body(self, message: Message) -> list[h11.Event]:
+        events: list[h11.Event] = []
+        if message.get("body") and self._request.method != b"HEAD":
+            events.append(h11.Data(data=message["body"]))
+        if not message.get("more_body"):
+            events.append(h11.EndOfMessage())
+        return events

@@ -1,4 +1,13 @@
-"""A TCP connection whose writes never wait, and never interleave or tear when a task is cancelled."""
+"""A TCP connection whose writes never wait, and never interleave or tear when a task is cancelled.
+
+`write` is a plain function, so a group commit can write to thousands of viewers without waking a task for each. It
+sends what the kernel takes at once, which is nearly always everything. The rest joins a queue, the *backlog*, and one
+task sends that in order and ends when it is empty. The queue has no limit of its own: the caller is told its size, and
+decides when a peer is too slow.
+
+A link that fails or is aborted is *broken*. It drops its backlog, ignores writes, and reads as if the peer had closed.
+It is also a trio stream, so that trio-websocket's own frames go through the same queue.
+"""
 
 import socket
 from collections import deque
@@ -19,6 +28,7 @@ class Link(trio.abc.Stream):
         self._socket.setblocking(False)
         self._unsent: deque[memoryview] = deque()
         self._flushed: trio.Event | None = None
+        """Exists while the task that sends the backlog runs, and is set when it ends."""
         self.backlog = 0
         self.broken = False
         self.unread = b""
@@ -38,6 +48,7 @@ class Link(trio.abc.Stream):
         return self.backlog
 
     def _send(self, data: bytes | memoryview) -> int:
+        """How many bytes the kernel took."""
         try:
             return self._socket.send(data)
         except BlockingIOError:
@@ -50,17 +61,26 @@ class Link(trio.abc.Stream):
         with suppress(trio.ClosedResourceError):
             while self._unsent:
                 await trio.lowlevel.wait_writable(self._stream.socket)
-                while self._unsent and (sent := self._send(self._unsent[0])):
-                    self.backlog -= sent
-                    if rest := self._unsent.popleft()[sent:]:
-                        self._unsent.appendleft(rest)
+                self._send_backlog()
         assert self._flushed is not None
         self._flushed.set()
         self._flushed = None
 
+    def _send_backlog(self) -> None:
+        """Send until the backlog is empty or the kernel takes no more."""
+        while self._unsent:
+            sent = self._send(self._unsent[0])
+            if not sent:
+                return
+            self.backlog -= sent
+            rest = self._unsent.popleft()[sent:]
+            if rest:
+                self._unsent.appendleft(rest)
+
     def abort(self) -> None:
         if not self.broken:
-            self.broken, self.backlog = True, 0
+            self.broken = True
+            self.backlog = 0
             self._unsent.clear()
             self._socket.detach()
             self._stream.socket.close()
@@ -77,7 +97,8 @@ class Link(trio.abc.Stream):
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
         if self.unread:
-            data, self.unread = self.unread, b""
+            data = self.unread
+            self.unread = b""
             return data
         try:
             return bytes(await self._stream.receive_some(max_bytes))
@@ -85,7 +106,11 @@ class Link(trio.abc.Stream):
             return b""
 
     async def aclose(self) -> None:
-        """Close once the peer has had what was written. Closing over unread bytes would reset it away."""
+        """Close once the peer has had what was written.
+
+        Closing with unread input makes the kernel send a reset, which can destroy output that the peer has not read
+        yet. So this first reads until the peer closes.
+        """
         try:
             with trio.move_on_after(LINGER_SECONDS), suppress(OSError, trio.BusyResourceError):
                 await self.wait_send_all_might_not_block()

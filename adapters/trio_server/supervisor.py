@@ -1,4 +1,11 @@
-"""Keeps serving processes alive on one listening socket, for `--workers` and the demo."""
+"""Keeps serving processes alive on one listening socket, for `--workers` and the demo.
+
+The supervisor binds the socket, and runs its own command line again as each worker. A worker finds the socket's
+descriptor in its environment. Its standard input is a pipe that the supervisor never writes to, so the end of that
+input tells it that the supervisor has died.
+
+A worker that dies is replaced. On SIGTERM or SIGINT every worker is told to stop, and the supervisor waits for them.
+"""
 
 import logging
 import os
@@ -15,21 +22,22 @@ from perdure.adapters.telemetry import log
 SOCKET_VARIABLE = "PERDURE_LISTENING_FD"
 FIRST_VARIABLE = "PERDURE_FIRST_WORKER"
 REFUSED = (1, 2)
-"""Exit statuses of a worker that could not start. Starting it again would only repeat the message."""
+"""Exit statuses of a worker that could not start. If it is one of the first workers, the whole server stops."""
 REFUSED_PAUSE = 1.0
-"""But a replacement may only have found the store down, which is no reason to stop the workers that still run."""
+"""A replacement that could not start may only have found the store down. While others run, it is retried after this."""
 
 
 def inherited_socket() -> socket.socket | None:
     """In a worker: the socket to serve. The worker then lives no longer than its supervisor."""
-    if (descriptor := os.environ.pop(SOCKET_VARIABLE, None)) is None:
+    descriptor = os.environ.pop(SOCKET_VARIABLE, None)
+    if descriptor is None:
         return None
 
-    def follow() -> None:
+    def exit_with_supervisor() -> None:
         os.read(0, 1)
         os._exit(3)
 
-    threading.Thread(target=follow, daemon=True).start()
+    threading.Thread(target=exit_with_supervisor, daemon=True).start()
     listener = socket.socket(fileno=int(descriptor))
     listener.set_inheritable(False)
     return listener
@@ -45,7 +53,7 @@ def supervise(listener: socket.socket, workers: int, environment: Mapping[str, s
     command = [sys.executable, "-m", "perdure.adapters", *sys.argv[1:]]
     env = {**os.environ, **environment, SOCKET_VARIABLE: str(listener.fileno()), FIRST_VARIABLE: "1"}
     running: dict[int, subprocess.Popen[bytes]] = {}
-    status: int | None = None
+    status: int | None = None  # the exit status, once the server is stopping
 
     def start() -> None:
         if status is not None:
@@ -56,12 +64,13 @@ def supervise(listener: socket.socket, workers: int, environment: Mapping[str, s
         )
         running[worker.pid] = worker
         env.pop(FIRST_VARIABLE, None)
-        if status is not None:
+        if status is not None:  # a signal came while it was starting
             worker.terminate()
 
     def stop(code: int) -> None:
         nonlocal status
-        status = code if status is None else status
+        if status is None:
+            status = code
         listener.close()  # or new connections would wait in its queue for as long as the handover lasts
         for pid in running:
             os.kill(pid, signal.SIGTERM)
@@ -73,7 +82,8 @@ def supervise(listener: socket.socket, workers: int, environment: Mapping[str, s
     originals = set(running)
     while running:
         pid = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT).si_pid  # type: ignore[union-attr]
-        if (worker := running.pop(pid, None)) is None:
+        worker = running.pop(pid, None)
+        if worker is None:
             os.waitpid(pid, 0)  # a container's first process inherits every orphan
             continue
         worker.communicate()

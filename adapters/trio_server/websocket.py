@@ -32,6 +32,8 @@ async def serve_upgrade(app: ASGIApp, link: Link, scope: Scope, keep_alive: floa
 
 
 class _Session:
+    """One socket, as ASGI's `receive` and `send`. Text goes straight to the link, so that sending never waits."""
+
     def __init__(self, request: WebSocketRequest, link: Link, keep_alive: float) -> None:
         self._request = request
         self._link = link
@@ -39,6 +41,7 @@ class _Session:
         self._socket: WebSocketConnection | None = None
         self._greeted = False
         self._refusal: Message = {}
+        """The start of the HTTP response that refuses the socket, held until its body comes."""
 
     async def run(self, app: ASGIApp, scope: Scope) -> None:
         extensions = {"websocket.http.response": {}, DIRECT_WRITE: self._write, ABORT: self._link.abort}
@@ -70,7 +73,8 @@ class _Session:
             while True:
                 with trio.move_on_after(self._keep_alive):
                     data = await self._socket.get_message()
-                    return {"type": "websocket.receive", "text" if isinstance(data, str) else "bytes": data}
+                    field = "text" if isinstance(data, str) else "bytes"
+                    return {"type": "websocket.receive", field: data}
                 if not self._socket.closed:
                     self._link.write(_PING)  # keeps proxies from cutting an idle link, and finds a dead one
         except ConnectionClosed:
@@ -87,7 +91,7 @@ class _Session:
             case "websocket.http.response.start":
                 self._refusal = message
             case "websocket.http.response.body":
-                headers = [header for header in self._refusal["headers"] if header[0] != b"content-length"]
+                headers = [(name, value) for name, value in self._refusal["headers"] if name != b"content-length"]
                 await self._request.reject(self._refusal["status"], extra_headers=headers, body=message["body"])
 
     async def _close(self, code: int, reason: str) -> None:

@@ -40,25 +40,38 @@ def ai_sdk_request(
     members = parse(body, dict[str, Raw], "request body")
     if "threadId" in members and "runId" in members and "trigger" not in members:
         raise BadRequest("This is an AG-UI request, and this route speaks the AI SDK's vocabulary.")
+    messages = _take_messages(members)
+    # What is left of these once our own members are taken out is the app's.
+    fields = {name: parse(value, object, f"`{name[:40]}`") for name, value in members.items()}
+    shallow(fields, "request body")
+    chat = ""
+    if over_http:
+        chat = check_id(convert(fields.pop("id", None), str, "chat `id`"), "chat id")
+        fields.pop("messageId", None)
+    regenerate = fields.pop("trigger", None) == "regenerate-message"
+    declared = convert(fields.pop("clientTools", None) or [], list[DeclaredTool], "`clientTools`")
+    tools = client_tools(declared)
+
+    previous = parse(messages[-2], dict[str, Any], "message") if len(messages) > 1 else {}
+    last = parse(messages[-1], dict[str, Any], "message")
+    if last.get("role") == "assistant" and not regenerate:
+        return chat, Respond(id, _answers_in(last), request=request, caller=caller)
+    # A regenerate may end on a message of any role. Otherwise the last message must be the user's.
+    brings_a_message = last.get("role") == "user" or not regenerate
+    message = checked_user_message(last) if brings_a_message else None
+    after = convert(last.get("id"), str, "message id") if regenerate else None
+    answers = _answers_in(previous)
+    return chat, Submit(id, request, message, after, answers=answers, fields=fields, caller=caller, client_tools=tools)
+
+
+def _take_messages(members: dict[str, Raw]) -> list[Raw]:
+    """Remove `messages` from the body's members. They stay unparsed, since only the last two are read."""
     if "messages" not in members:
         raise BadRequest("The request body has no `messages`.")
     messages = parse(members.pop("messages"), list[Raw], "`messages`")
     if not messages:
         raise BadRequest("`messages` is empty, so there is nothing to answer.")
-    fields = shallow({name: parse(value, object, f"`{name[:40]}`") for name, value in members.items()}, "request body")
-    chat = check_id(convert(fields.pop("id", None), str, "chat `id`"), "chat id") if over_http else ""
-    regenerate = fields.pop("trigger", None) == "regenerate-message"
-    if over_http:
-        fields.pop("messageId", None)
-    tools = client_tools(convert(fields.pop("clientTools", None) or [], list[DeclaredTool], "`clientTools`"))
-    *before, last = (parse(raw, dict[str, Any], "message") for raw in messages[-2:])
-    if last.get("role") == "assistant" and not regenerate:
-        return chat, Respond(id, _answers_in(last), request=request, caller=caller)
-    from_user = last.get("role") == "user" or not regenerate
-    message = checked_user_message(last) if from_user else None
-    after = convert(last.get("id"), str, "message id") if regenerate else None
-    answers = _answers_in(before[0]) if before else []
-    return chat, Submit(id, request, message, after, answers=answers, fields=fields, caller=caller, client_tools=tools)
+    return messages
 
 
 def _answers_in(message: Json) -> list[Answer]:
@@ -67,7 +80,7 @@ def _answers_in(message: Json) -> list[Answer]:
         return []
     answers = []
     for raw in convert(message.get("parts"), list[Json], "message parts"):
-        if "toolCallId" not in raw:
+        if "toolCallId" not in raw:  # an answer needs only the id of its call, whatever type the client gave the part
             continue
         part = convert(raw, _ToolPart, "tool part")
         if part.approval and part.approval.approved is not None:

@@ -6,10 +6,15 @@ from typing import Any, Literal, TypeVar
 import msgspec
 from msgspec import Raw, Struct
 
+from perdure.core.codecs.draft import is_call
 from perdure.core.policy import MAX_ID_LENGTH, MAX_NESTING
 from perdure.core.text import Json, loads
 
 T = TypeVar("T")
+
+_STRING_FIELDS = {"text": ("text",), "reasoning": ("text",), "file": ("url", "mediaType")}
+"""The fields that each type of part must have as strings."""
+_CALL_FIELDS = ("toolCallId", "state")
 
 
 class BadRequest(ValueError):
@@ -54,9 +59,10 @@ def shallow(value: T, what: str) -> T:
     """`value`, if it nests no deeper than the limit."""
     level: list[Any] = [value]
     for _ in range(MAX_NESTING + 1):
-        if not (level := [item for item in level if isinstance(item, dict | list)]):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
             return value
-        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
+        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
     raise BadRequest(f"The {what} nests more than {MAX_NESTING} levels deep.")
 
 
@@ -64,16 +70,26 @@ def checked_message(value: object) -> Json:
     """A UI message of any role, with only the fields that are stored."""
     message = convert(shallow(value, "message"), _Message, "message")
     for part in message.parts:
-        kind = part.get("type")
-        if not isinstance(kind, str):
-            raise BadRequest("Each part of a message needs a `type`.")
-        needed = {"text": ("text",), "reasoning": ("text",), "file": ("url", "mediaType")}.get(kind, ())
-        if kind.startswith("tool-") or kind == "dynamic-tool" or "toolCallId" in part:
-            needed = ("toolCallId", "state")
-        if missing := [name for name in needed if not isinstance(part.get(name), str)]:
-            raise BadRequest(f"A {kind[:40]!r} part needs the string field `{missing[0]}`.")
+        _check_part(part)
     checked = {"id": check_id(message.id, "message id"), "role": message.role, "parts": message.parts}
-    return checked if message.metadata is None else checked | {"metadata": message.metadata}
+    if message.metadata is not None:
+        checked["metadata"] = message.metadata
+    return checked
+
+
+def _check_part(part: Json) -> None:
+    kind = part.get("type")
+    if not isinstance(kind, str):
+        raise BadRequest("Each part of a message needs a `type`.")
+    needed = _CALL_FIELDS if _could_pass_for_a_call(part) else _STRING_FIELDS.get(kind, ())
+    for name in needed:
+        if not isinstance(part.get(name), str):
+            raise BadRequest(f"A {kind[:40]!r} part needs the string field `{name}`.")
+
+
+def _could_pass_for_a_call(part: Json) -> bool:
+    """Clients and apps often tell a call by its id alone, so a stray id is held to the same rules."""
+    return is_call(part) or "toolCallId" in part
 
 
 def checked_user_message(value: object) -> Json:
@@ -81,8 +97,10 @@ def checked_user_message(value: object) -> Json:
     if message["role"] != "user":
         raise BadRequest(f"Only a user message can be sent, not a {message['role']} message.")
     for part in message["parts"]:
-        if "toolCallId" in part or not (part["type"] in ("text", "file") or part["type"].startswith("data-")):
-            raise BadRequest(f"A user message holds text, file and data parts, not {part['type'][:40]!r}.")
+        kind = part["type"]
+        is_content = kind in ("text", "file") or kind.startswith("data-")
+        if not is_content or _could_pass_for_a_call(part):
+            raise BadRequest(f"A user message holds text, file and data parts, not {kind[:40]!r}.")
     return message
 
 
@@ -94,11 +112,11 @@ def client_tools(tools: Sequence[DeclaredTool]) -> list[Json]:
     no_arguments = {"type": "object", "properties": {}}
     listed = [
         {
-            "name": check_id(t.name, "tool name"),
-            "description": t.description or "",
-            "parameters": t.parameters or no_arguments,
+            "name": check_id(tool.name, "tool name"),
+            "description": tool.description or "",
+            "parameters": tool.parameters or no_arguments,
         }
-        for t in tools
+        for tool in tools
     ]
     return shallow(listed, "list of tools")
 

@@ -7,7 +7,7 @@ from attrs import frozen
 from msgspec import Raw, Struct
 
 from perdure.core import inputs as i
-from perdure.core.codecs.codec import Chunk, Ending
+from perdure.core.codecs.codec import Chunk, Ending, given
 from perdure.core.text import Json, dumps
 from perdure.core.wire.ag_ui import ag_ui_request
 from perdure.core.wire.ai_sdk import ai_sdk_request
@@ -16,18 +16,23 @@ from perdure.core.wire.checks import BadRequest, check_id, checked_user_message,
 T = TypeVar("T")
 
 _OUTCOMES = {"completed": "completed", "waiting": "completed", "stopped": "aborted", "failed": "error"}
+_MAX_PROBED_REQUESTS = 16
 
 # From the client
 
 
 @frozen
 class Probe:
+    """Asks whether there is a stream to resume."""
+
     id: str | None
     requests: Sequence[str]
 
 
 @frozen
 class Ack:
+    """Accepts the offer of a stream."""
+
     request: str
 
 
@@ -84,15 +89,17 @@ def parse_frame(data: str | bytes, id: str, caller: Any, speaks: str, reads: str
         envelope = parse(data, _Envelope, "frame")
         if envelope.type == "rpc":
             return Rpc(envelope.id if isinstance(envelope.id, str | int) else None)
-        if envelope.type == "cf_agent_state" or not envelope.type.startswith(("cf_agent_", "tanstack-")):
+        if not _is_about_chat(envelope.type):
             return None
-        if envelope.type in ("cf_agent_use_chat_request", "tanstack-run"):
-            given = envelope.id if envelope.type == "cf_agent_use_chat_request" else envelope.run_id or id
-            request = check_id(convert(given, str, "request id"), "request id")
-            reads = "ag-ui" if envelope.type == "tanstack-run" else reads
-            if reads and reads != speaks:
-                raise BadRequest(wrong_vocabulary(speaks, reads))
-        return _read(envelope.type, parse(data, _Members, "frame"), id, request or "", caller)
+        if envelope.type == "cf_agent_use_chat_request":
+            request = _request_id(envelope.id)
+        elif envelope.type == "tanstack-run":
+            request = _request_id(envelope.run_id or id)
+            reads = "ag-ui"
+        if request and reads and reads != speaks:
+            raise BadRequest(wrong_vocabulary(speaks, reads))
+        members = parse(data, _Members, "frame")
+        return _read(envelope.type, members, id, request or "", caller)
     except BadRequest as error:
         return Malformed(str(error), request)
 
@@ -104,14 +111,25 @@ def wrong_vocabulary(speaks: str, reads: str) -> str:
     )
 
 
+def _is_about_chat(type: str) -> bool:
+    return type.startswith(("cf_agent_", "tanstack-")) and type != "cf_agent_state"
+
+
+def _request_id(value: object) -> str:
+    return check_id(convert(value, str, "request id"), "request id")
+
+
 def _read(type: str, frame: _Members, id: str, request: str, caller: Any) -> Frame | None:
     match type:
         case "cf_agent_use_chat_request":
-            return ai_sdk_request(_needed(frame.init, "init").body, id, request, caller)[1]
+            _, input = ai_sdk_request(_needed(frame.init, "init").body, id, request, caller)
+            return input
         case "tanstack-run" if frame.input:
-            return ag_ui_request(frame.input, id, caller, tanstack=True)[1]
+            _, input = ag_ui_request(frame.input, id, caller, tanstack=True)
+            return input
         case "tanstack-run":
-            return i.Submit(id, request, text_message(f"{id}-user", _needed(frame.text, "text")), caller=caller)
+            message = text_message(f"{id}-user", _needed(frame.text, "text"))
+            return i.Submit(id, request, message, caller=caller)
         case "cf_agent_chat_request_cancel":
             return i.Stop(id, frame.id)
         case "cf_agent_chat_clear":
@@ -119,19 +137,22 @@ def _read(type: str, frame: _Members, id: str, request: str, caller: Any) -> Fra
         case "cf_agent_chat_messages":
             return i.SetMessages(id, [_listed(message) for message in _needed(frame.messages, "messages")])
         case "cf_agent_stream_resume_request":
-            return Probe(frame.probe_id, (frame.request_ids or [])[:16])
+            requests = frame.request_ids or []
+            return Probe(frame.probe_id, requests[:_MAX_PROBED_REQUESTS])
         case "cf_agent_stream_resume_ack":
             return Ack(_needed(frame.id, "id"))
         case "cf_agent_tool_result" | "cf_agent_tool_approval":
-            call = _needed(frame.tool_call_id, "toolCallId")
-            if type == "cf_agent_tool_approval":
-                answer = i.Answer(call, _needed(frame.approved, "approved"), frame.reason)
-            elif frame.state == "output-error":
-                answer = i.Answer(call, error=frame.error_text or "The client could not run this tool.")
-            else:
-                answer = i.Answer(call, output=shallow(frame.output, "tool output"))
-            return i.Respond(id, [answer], resume=frame.auto_continue is not False, caller=caller)
+            return i.Respond(id, [_answer(type, frame)], resume=frame.auto_continue is not False, caller=caller)
     return None
+
+
+def _answer(type: str, frame: _Members) -> i.Answer:
+    call = _needed(frame.tool_call_id, "toolCallId")
+    if type == "cf_agent_tool_approval":
+        return i.Answer(call, approved=_needed(frame.approved, "approved"), reason=frame.reason)
+    if frame.state == "output-error":
+        return i.Answer(call, error=frame.error_text or "The client could not run this tool.")
+    return i.Answer(call, output=shallow(frame.output, "tool output"))
 
 
 def _needed(value: T | None, name: str) -> T:
@@ -141,7 +162,10 @@ def _needed(value: T | None, name: str) -> T:
 
 
 def _listed(message: Json) -> str | Json:
-    return checked_user_message(message) if message.get("role") == "user" else convert(message.get("id"), str, "id")
+    """A user message in full. Of any other only the id is taken, since a client may name it but not write it."""
+    if message.get("role") == "user":
+        return checked_user_message(message)
+    return convert(message.get("id"), str, "id")
 
 
 # To the client
@@ -149,7 +173,7 @@ def _listed(message: Json) -> str | Json:
 
 def notice(type: str, **members: object) -> bytes:
     """A control frame. Absent members are left out, since clients refuse null."""
-    return dumps({"type": f"cf_agent_{type}"} | {name: value for name, value in members.items() if value is not None})
+    return dumps({"type": f"cf_agent_{type}", **given(**members)})
 
 
 def message_list(
@@ -168,7 +192,8 @@ def message_updated(message: Json) -> bytes:
 def chunk_head(request: str, *, replay: bool = False, continues: str | None = None) -> bytes:
     """The start of each chunk frame of one run, up to its body."""
     flags = {"replay": replay or None, "continuation": True if continues else None, "messageId": continues}
-    return notice("use_chat_response", id=request, done=False, **flags)[:-1] + b',"body":'
+    frame = notice("use_chat_response", id=request, done=False, **flags)
+    return frame.removesuffix(b"}") + b',"body":'
 
 
 def chunks(head: bytes, lines: Iterable[bytes]) -> list[bytes]:

@@ -12,7 +12,7 @@ KEEP_ALIVE = b": keep-alive\n\n"
 _NOTHING_FOLLOWS = b'data: {"type":"finish","finishReason":"interrupted"}\n\n'
 """After any other clean end, `sendAutomaticallyWhen` sends a reply that ends in a tool's result again, for ever."""
 
-_CURSOR = re.compile(r"(\d{1,18})\.(\d{1,18})\.(?:(\d{1,18})(?:\.end)?|begin)", re.ASCII)
+_CURSOR = re.compile(r"(?P<run>\d{1,18})\.(?P<revision>\d{1,18})\.(?:(?P<offset>\d{1,18})(?:\.end)?|begin)", re.ASCII)
 
 
 class Cursor(NamedTuple):
@@ -25,11 +25,12 @@ class Cursor(NamedTuple):
 
 def parse_cursor(event_id: str | None) -> Cursor | None:
     """None for anything but our own ids, such as TanStack's `-1` for the beginning."""
-    if (match := _CURSOR.fullmatch(event_id or "")) is None:
+    match = _CURSOR.fullmatch(event_id or "")
+    if match is None:
         return None
-    if match[3] is None:  # only the run's start was seen, so no revision can be trusted
-        return Cursor(int(match[1]), -1, 0)
-    return Cursor(*map(int, match.groups()))
+    if match["offset"] is None:  # only the run's start was seen, so no revision can be trusted
+        return Cursor(int(match["run"]), revision=-1, offset=0)
+    return Cursor(int(match["run"]), int(match["revision"]), int(match["offset"]))
 
 
 def frame(dialect: str, line: bytes, event_id: str | None = None) -> bytes:
@@ -42,10 +43,13 @@ def frame(dialect: str, line: bytes, event_id: str | None = None) -> bytes:
 
 def empty_run(codec: Codec, conversation: str, request: str, dialect: str, history: list[Json]) -> list[bytes]:
     """A well-formed stream with no reply. An AG-UI client gets the history from it."""
+    if dialect == "ai-sdk":
+        return [_NOTHING_FOLLOWS, DONE]
     if dialect != "ag-ui":
-        return [_NOTHING_FOLLOWS, DONE] if dialect == "ai-sdk" else []
+        return []
     run = RunIds(conversation, request, request)
-    chunks = (*codec.begin(run), *(codec.snapshot(history) or ()), *codec.end(run, Ending("skipped")))
+    snapshot = codec.snapshot(history) or []
+    chunks = [*codec.begin(run), *snapshot, *codec.end(run, Ending("skipped"))]
     return [frame(dialect, dumps(chunk)) for chunk in chunks]
 
 
