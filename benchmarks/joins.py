@@ -52,8 +52,10 @@ class CutOnce:
 
     def __init__(self, model, deltas):
         self.continuation = model.continuation
-        self._model, self._deltas = model, deltas
-        self.requests, self.said = [], []
+        self._model = model
+        self._deltas = deltas
+        self.requests = []
+        self.said = []
 
     async def stream(self, request):
         self.requests.append(request)
@@ -73,10 +75,12 @@ def flaw(prefix, final, uncut):
     """Why a continued reply reads as two answers, if it does. This shares nothing with the seam that it checks."""
     if not final.startswith(prefix):
         return "the text that was shown has changed"
-    added, expected = final[len(prefix) :], uncut[len(prefix) :]
+    added = final[len(prefix) :]
+    expected = uncut[len(prefix) :]
     if added[:20] == expected[:20] or (added and expected and added.startswith(expected)):
         return None  # it goes on as the uncut reply did
-    old, new = re.findall(r"\w+", prefix.lower()), re.findall(r"\w+", added.lower())
+    old = re.findall(r"\w+", prefix.lower())
+    new = re.findall(r"\w+", added.lower())
     if not new:
         return "it stops at the cut"
     if _ASIDE.search(added):
@@ -97,14 +101,17 @@ def flaw(prefix, final, uncut):
 
 
 async def recover(model, prompt, deltas, cut):
-    cutting, prefix = CutOnce(model, deltas[:cut]), "".join(deltas[:cut])
+    cutting = CutOnce(model, deltas[:cut])
+    prefix = "".join(deltas[:cut])
     final = (await Agent("joins", model=cutting, budget=Budget(backoff=0.001)).generate(prompt)).text
     if cutting.requests[-1].continuation is None:
-        verdict, why = "replaced", None if final == cutting.said[-1] else "it is not the new answer alone"
+        verdict = "replaced"
+        why = None if final == cutting.said[-1] else "it is not the new answer alone"
         refused = f", after refusing {cutting.said[1][:60]!r}" if len(cutting.said) > 2 else ""
         seam = f"{prefix[-40:]!r} gave way to {final[:30]!r}{refused}"
     else:
-        verdict, why = "joined", flaw(prefix, final, "".join(deltas))
+        verdict = "joined"
+        why = flaw(prefix, final, "".join(deltas))
         seam = f"{prefix[-50:]!r} + {final[len(prefix) :][:70]!r}"
     print(f"  {f'SPLICED, as {why}:' if why else verdict} {seam}", flush=True)
     return "spliced" if why else verdict

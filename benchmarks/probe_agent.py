@@ -8,6 +8,7 @@ import anyio
 
 from perdure.adapters import Agent, tool
 from perdure.adapters.models import Call, ModelRequest, Pause, ScriptedModel
+from perdure.core.codecs.draft import is_call
 
 RETRIES = 2
 
@@ -34,11 +35,13 @@ async def effect(report: str) -> str:
 
 async def follow_script(request: ModelRequest) -> list[str | Pause] | Call:
     script = json.loads(request.user_text)
-    if report := script.get("report"):
+    report = script.get("report")
+    if report:
         await tell(report, event="model", **{"from": len(request.prefix.split())})
     if "tool" in script:
-        states = [part["state"] for message in request.reply for part in message["parts"] if "toolCallId" in part]
-        if not states or (script["tool"].get("retry") and "output-available" not in states and len(states) <= RETRIES):
+        states = [part["state"] for message in request.reply for part in message["parts"] if is_call(part)]
+        tries_again = script["tool"].get("retry") and "output-available" not in states and len(states) <= RETRIES
+        if not states or tries_again:
             return Call("effect", {"report": report})
     return [tokens(script["tokens"]), *([Pause(script["holdMs"] / 1000)] if "holdMs" in script else [])]
 

@@ -16,7 +16,8 @@ from tests.support.postgres import Postgres
 
 ROOT = Path(__file__).parents[1]
 PORT = 18900  # the peer's is fixed in workerd.capnp
-SERVER_CORE, PROBE_CORE = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
+SERVER_CORE = min(os.sched_getaffinity(0))
+PROBE_CORE = max(os.sched_getaffinity(0))
 TICKS = os.sysconf("SC_CLK_TCK")
 
 

@@ -55,17 +55,20 @@ def main(conversations, rate, seconds):
             for remote in (False, True):
                 url = postgres.create_database()
                 trio.run(expire, url)  # creates the schema
-                wal, cpu, began = int(postgres.sql(url, WAL)), postgres_cpu(postgres), time.monotonic()
+                wal_before = int(postgres.sql(url, WAL))
+                cpu_before = postgres_cpu(postgres)
+                began = time.monotonic()
                 trio.run(converse, url, count, rate, rate * seconds, remote)
                 took = time.monotonic() - began
                 trio.run(expire, url)
                 postgres.sql(url, "VACUUM perdure.log, perdure.conversations")
-                cpu, wal = postgres_cpu(postgres) - cpu, int(postgres.sql(url, WAL)) - wal
+                cpu = postgres_cpu(postgres) - cpu_before
+                wal = int(postgres.sql(url, WAL)) - wal_before
                 rows = int(postgres.sql(url, ROWS))
                 cells = [count, "another node" if remote else "the owner", f"{rows / seconds:,.0f}"]
                 cells += [f"{count * rate * seconds / rows:.1f}", f"{1e6 * cpu / rows:.0f}", f"{wal / rows:.0f}"]
                 cells += [f"{cpu / seconds:.2f}", f"{wal / seconds / 1e6:.1f}"]
-                print(f"| {' | '.join(map(str, cells))} |", "(fell behind)" * (took > seconds + 3), flush=True)
+                print(f"| {' | '.join(map(str, cells))} |", "(fell behind)" if took > seconds + 3 else "", flush=True)
 
 
 if __name__ == "__main__":

@@ -115,7 +115,8 @@ def scale() -> None:
         return [{"conns": large // 10, **rest}, {"conns": large, **rest}]
 
     header("Large case", "Figure", "A tenth of it", "Large", "Peer, large")
-    memory, calls = {"peakRssMb": "peak MB"}, ours("calls", source="calls")
+    memory = {"peakRssMb": "peak MB"}
+    calls = ours("calls", source="calls")
     lag = {"cpuPer1k": "CPU µs per token and viewer", "lagP99": "p99 lag, ms"}
     case("1,000 viewers of one stream", SQLITE, "viewers", lag | memory, tenfold(1000), peer=True)
     idle = {"connectMs": "ms per connect", "kbEach": "KB each", "firstTokenMs": "first token beside them, ms"}
@@ -129,7 +130,8 @@ def scale() -> None:
     with tempfile.TemporaryDirectory() as folder:
         runs = []
         for count in (10_000, 100_000):
-            trio.run(fill_store, url := f"sqlite:///{folder}/{count}.db", count)
+            url = f"sqlite:///{folder}/{count}.db"
+            trio.run(fill_store, url, count)
             side = Side("full", lambda url=url: serve(url))
             runs.append(probe(side, "startup") | probe(side, "ttft", runs=21))
         row("A store of 100,000 conversations", "start to port open, ms", *(run["portOpenMs"] for run in runs), "")
@@ -139,7 +141,8 @@ def scale() -> None:
 
 if __name__ == "__main__":
     groups = {group.__name__: group for group in (sources, transports, scale)}
-    if unknown := set(sys.argv[1:]) - set(groups):
+    unknown = set(sys.argv[1:]) - set(groups)
+    if unknown:
         sys.exit(f"There is no group {unknown.pop()!r}.\n\n{__doc__}")
     sides.set_up()
     for name in sys.argv[1:] or groups:
