@@ -1,1 +1,1 @@
-"""The real core in a model world, driven three ways: by seeds, by Hypothesis, and through every interleaving."""
+"""The shipped runtime in a model world, driven by seeds and by Hypothesis, and the bare core in every interleaving."""

@@ -1,11 +1,12 @@
 """The oracles. They know only what the store took in, what clients asked and were sent, and which effects ran."""
 
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.json import decode
 
-from perdure.core.commands import RunTool
+from perdure.adapters import TurnResult
+from perdure.core.codecs import codec_for
 from perdure.core.log import Append
 from perdure.core.policy import Policy
 from perdure.core.text import Json
@@ -18,11 +19,30 @@ FORGED = "FORGED"
 CUTS = ("regenerate", "edit", "set", "clear")
 
 Key = tuple[str, int, int]
+"""A call's place in the ledger."""
+Named = tuple[str, str]
+"""A call as its tool knows it: the turn, and the call's id."""
+
+
+class Author(NamedTuple):
+    """The process that a write comes from."""
+
+    name: str
+    source: str
+    patient: bool = False
+    """It is shutting down on a shared store, and still has time to let a model's response end."""
+
+
+class Effect(NamedTuple):
+    idempotency_key: str
+    idempotent: bool
 
 
 class StoredTurn:
-    def __init__(self, message: str | None) -> None:
+    def __init__(self, message: str | None, vocabulary: str) -> None:
         self.message = message
+        self.vocabulary = vocabulary
+        self.source = ""
         self.tape: Tape = []
         self.withdrawn: list[str] = []
         """Its text before each withdrawal."""
@@ -33,6 +53,12 @@ class StoredTurn:
         """Since its last progress."""
         self.doomed = False
         """The world gave it a permanent error, or chose not to resume it."""
+        self.attempted = False
+        """Whether an attempt is on record, with no end."""
+        self.responding = False
+        """Whether the model was called for that attempt."""
+        self.hook_key: str | None = None
+        self.delivered = False
 
     def may_fail(self, policy: Policy) -> bool:
         budget = policy.budget
@@ -46,6 +72,8 @@ class Audit:
         self.turns: dict[str, StoredTurn] = {}
         self.runs: dict[str, tuple[str, int, int | None]] = {}
         """For each request: its turn, and the offsets at which it began and paused."""
+        self.reused: set[str] = set()
+        """Request ids that began a second turn after a clear. A frame that names one may be about either turn."""
         self.active: str | None = None
         self.paused = False
         self.queue: list[str] = []
@@ -57,23 +85,29 @@ class Audit:
         """For each input: what its sender meant, and the request that it names."""
         self.questions: dict[Key, tuple[str, bool, bool]] = {}
         """Calls that await a person: the id, whether for a decision, whether for an output."""
-        self.approved: set[Key] = set()
-        self.starts: dict[Key, int] = {}
+        self.calls: dict[Key, Named] = {}
+        self.unapproved: set[Named] = set()
+        self.starts: dict[Named, int] = {}
         """Starts that are stored and have not been used to run a tool."""
-        self.keys: dict[Key, str] = {}
+        self.keys: dict[Named, str] = {}
         """The idempotency key of each call's first run."""
         self.results: dict[Key, list[str]] = {}
-        self.effects: dict[tuple[str, str], str] = {}
-        """The idempotency key under which each job of each turn took effect."""
+        self.effects: dict[tuple[str, str], Effect] = {}
+        """For each job of each turn that took effect."""
+        self.acted: set[Named] = set()
+        """The calls that took effect."""
+        self.failed: set[Named] = set()
+        """The calls whose tool raised an error."""
+        self.attempts = 0
         self.head = 0
-        self.writer: int | None = None
+        self.writer: str | None = None
         self.handed_over = False
 
     # The store
 
-    def stored(self, scenario: Scenario, node: int, append: Append, counts: Counter[str]) -> None:
-        if node != self.writer:
-            raise Violation(6, f"node {node} wrote after node {self.writer} took the conversation")
+    def stored(self, scenario: Scenario, author: Author, append: Append, counts: Counter[str]) -> None:
+        if author.name != self.writer:
+            raise Violation(6, f"process {author.name} wrote after process {self.writer} took the conversation")
         needs: list[tuple[int, tuple[str, ...], str]] = []  # what the input whose receipt comes next must have meant
         for seq, _, body in append.rows:
             if seq != self.head + 1:
@@ -84,16 +118,16 @@ class Audit:
             first, *lines = body.split(b"\n")
             row = decode(first)
             if row["is"] == "output":
-                tape = self._current(row).tape
-                del tape[row["offset"] :]
+                turn = self._current(row)
+                del turn.tape[row["offset"] :]
                 for line in lines:
-                    record(tape, scenario.policy.codec, decode(line))
+                    record(turn.tape, codec_for(turn.vocabulary), decode(line))
             elif row["is"] == "receipt":
                 self._receipt(row, needs, counts)
                 needs = []
             else:
-                self._history(row, needs, counts)
-                self._turn(scenario, row, counts)
+                self._history(scenario, row, needs, counts)
+                self._turn(scenario, author, row, counts)
                 self._ledger(row, counts)
         if needs:
             raise Violation(needs[0][0], f"{needs[0][2]}, and nobody asked for that")
@@ -107,7 +141,7 @@ class Audit:
     def _receipt(self, row: Json, needs: list[Any], counts: Counter[str]) -> None:
         id = row["input"]
         meant, request = self.asked.get(id, ("late result", None))
-        if meant == "resend" and any(other == "edit" for other, _ in self.asked.values()):
+        if meant == "resend" and self.was_asked("edit"):
             meant = "edit"  # the old wording of a message that was edited is an edit too
         if needs and id in self.receipts:
             raise Violation(7, f"the input {id} was applied twice")
@@ -121,13 +155,16 @@ class Audit:
         counts[f"input: {'repeat' if id in self.receipts else row.get('refusal', meant)}"] += 1
         self.receipts.add(id)
 
-    def _history(self, row: Json, needs: list[Any], counts: Counter[str]) -> None:
+    def _history(self, scenario: Scenario, row: Json, needs: list[Any], counts: Counter[str]) -> None:
         match row["is"]:
             case "submitted":
                 if row["turn"] in self.turns:
                     raise Violation(7, f"the input {row['turn']} was applied twice")
                 message = row["message"]["id"] if "message" in row else None
-                self.turns[row["turn"]] = StoredTurn(message)
+                self._check_is_new(row["request"], message)
+                self.turns[row["turn"]] = StoredTurn(message, row.get("vocabulary", scenario.policy.codec.name))
+                if row["request"] in self.runs:
+                    self.reused.add(row["request"])
                 self.runs[row["request"]] = row["turn"], 0, None
                 self.queue.append(row["turn"])
                 self.users.add(message or "")
@@ -151,15 +188,27 @@ class Audit:
                 for turn in self.turns.values():
                     turn.cleared = True
 
-    def _turn(self, scenario: Scenario, row: Json, counts: Counter[str]) -> None:
+    def _check_is_new(self, request: str, message: str | None) -> None:
+        if request in self.runs and not self.turn_of(request).cleared:
+            raise Violation(7, f"the request {request} started a second turn")
+        if message and message in (*self.transcript, *(self.turns[id].message for id in self.queue)):
+            raise Violation(7, f"the message {message} was added to the history twice")
+
+    def _turn(self, scenario: Scenario, author: Author, row: Json, counts: Counter[str]) -> None:
         match row["is"]:
+            case "began":
+                self._current(row).source = author.source
             case "attempted":
-                self._current(row)
+                self._current(row).attempted = True
                 if row["action"] != "step":
                     counts[f"recovery: {row['action']} {row.get('strategy', 'by restart')}"] += 1
-            case "progressed" | "planned":
+            case "progressed":
                 turn = self._current(row)
                 turn.crashes = turn.errors = 0
+            case "planned":
+                turn = self._current(row)
+                turn.crashes = turn.errors = 0
+                turn.attempted = turn.responding = False
             case "withdrawn":
                 turn = self._current(row)
                 text, results = shown(turn.tape)
@@ -178,6 +227,7 @@ class Audit:
                     raise Violation(3, f"the turn went on past its budget, to {turn.interruptions} interruptions")
                 if row["cause"] == "crash" and self.handed_over:
                     raise Violation(5, "a shutdown was charged as a crash")
+                turn.attempted = turn.responding = False
             case "paused":
                 request = next(reversed([id for id, run in self.runs.items() if run[0] == self.active]))
                 self.runs[request] = *self.runs[request][:2], len(self._current(row).tape)
@@ -216,14 +266,22 @@ class Audit:
                 turn = self._current(row)
                 turn.steps += 1
                 for position, call in enumerate(row["calls"]):
-                    if any(wants := ("approval" in call, call.get("runner") == "client")):
+                    self.calls[self.active, turn.steps, position] = self.active, call["id"]
+                    if "approval" in call:
+                        self.unapproved.add((self.active, call["id"]))
+                    wants = "approval" in call, call.get("runner") == "client"
+                    if any(wants):
                         self.questions[self.active, turn.steps, position] = call["id"], *wants
+            case "effectrequested":
+                position = sum(turn == self.active for turn, _, _ in self.calls)
+                self.calls[self.active, 0, position] = self.active, row["call"]["id"]
             case "decided":
                 if self.questions.pop(key, None) is None:
                     raise Violation(4, f"{key} was decided twice")
-                self.approved |= {key} if row["approved"] else set()
+                if row["approved"]:
+                    self.unapproved.discard(self.calls[key])
             case "callstarted":
-                self.starts[key] = self.starts.get(key, 0) + 1
+                self.starts[self.calls[key]] = self.starts.get(self.calls[key], 0) + 1
                 if key in self.results and not row.get("reconciling"):
                     raise Violation(4, f"{key} was started after it was settled")
             case "callsettled":
@@ -233,23 +291,55 @@ class Audit:
                 if "ok" in results or len(results) > 1:
                     raise Violation(6, f"{key} was settled again, after {results}")
                 results.append(row["result"]["kind"])
+                if key[1] and self.calls[key] in self.acted - self.failed and _denies_an_effect(row["result"]):
+                    raise Violation(4, f"{key} took effect, and the model is told {row['result']}")
 
-    # Tools
+    # The agent
 
-    def tool_started(self, run: RunTool) -> None:
-        key = tuple(run.key)
-        if not self.starts.get(key):
-            raise Violation(4, f"{key} ran before its start was stored")
-        if run.call.approval and key not in self.approved:
-            raise Violation(4, f"{key} ran with no approval")
-        if self.keys.setdefault(key, run.idempotency_key) != run.idempotency_key:
-            raise Violation(4, f"{key} ran again under another idempotency key")
-        self.starts[key] -= 1
+    def attempt_started(self, process: str) -> int:
+        """Returns a number that no other attempt has."""
+        if self.active and process == self.writer:
+            turn = self.turns[self.active]
+            turn.responding = turn.attempted
+        self.attempts += 1
+        return self.attempts
 
-    def took_effect(self, job: tuple[str, str], idempotent: bool, idempotency_key: str) -> None:
-        if job in self.effects and not idempotent:
-            raise Violation(4, f"the job {job} took effect twice")
-        self.effects[job] = idempotency_key
+    def doom(self, process: str) -> None:
+        if self.active and process == self.writer:
+            self.turns[self.active].doomed = True
+
+    def tool_started(self, turn: str, id: str, idempotency_key: str) -> None:
+        call = turn, id
+        if not self.starts.get(call):
+            raise Violation(4, f"{call} ran before its start was stored")
+        if call in self.unapproved:
+            raise Violation(4, f"{call} ran with no approval")
+        if self.keys.setdefault(call, idempotency_key) != idempotency_key:
+            raise Violation(4, f"{call} ran again under another idempotency key")
+        self.starts[call] -= 1
+
+    def tool_failed(self, turn: str, id: str) -> None:
+        self.failed.add((turn, id))
+
+    def took_effect(self, turn: str, id: str, job: str, idempotency_key: str, *, idempotent: bool) -> None:
+        earlier = self.effects.get((turn, job))
+        if earlier:
+            # After an idempotent call's timeout the model may make a new call, whatever the tool has become.
+            same_call = earlier.idempotency_key == idempotency_key
+            if not earlier.idempotent or (same_call and not idempotent):
+                raise Violation(4, f"the job {job} of {turn} took effect twice")
+        self.effects[turn, job] = Effect(idempotency_key, idempotent)
+        self.acted.add((turn, id))
+
+    def results_of(self, turn: str, id: str) -> list[str]:
+        return [kind for key, call in self.calls.items() if call == (turn, id) for kind in self.results.get(key, ())]
+
+    def hook_started(self, result: TurnResult) -> bool:
+        """Returns whether `on_turn_end` has been called for this turn before."""
+        turn = self.turns.get(result.turn)
+        if turn is None or not turn.outcome:
+            raise Violation(1, f"on_turn_end ran before the end of {result.turn} was stored")
+        return False
 
     # Clients
 
@@ -258,7 +348,14 @@ class Audit:
             raise Violation(1, f"a client heard of {request} before it was stored")
         return self.turns[self.runs[request][0]]
 
-    def check_shown(self, turn: StoredTurn, seen: Shown) -> None:
+    def was_asked(self, meant: str) -> bool:
+        return any(other == meant for other, _ in self.asked.values())
+
+    def check_read(self, request: str, tape: Tape) -> None:
+        if request not in self.reused:
+            self._check_shown(self.turn_of(request), shown(tape))
+
+    def _check_shown(self, turn: StoredTurn, seen: Shown) -> None:
         """What a client has must be the start of something that the store has held."""
         (text, results), (seen_text, seen_results) = shown(turn.tape), seen
         if not any(version.startswith(seen_text) for version in (text, *turn.withdrawn)):
@@ -274,12 +371,15 @@ class Audit:
                 raise Violation(1, f"a client was sent the message {id} before it was stored")
             listed.append((id, None if is_user else shown_by(message)))
             if not is_user:
-                self.check_shown(self.turns[id], listed[-1][1])
+                self._check_shown(self.turns[id], listed[-1][1])
         return listed
 
     def check_end(self, request: str, outcome: str | None, tape: Tape | None) -> None:
         """A client was told that a run is over, and perhaps how. `tape` is what it read of it, if anything."""
-        turn, (id, _, pause) = self.turn_of(request), self.runs[request]
+        if request in self.reused:
+            return
+        turn = self.turn_of(request)
+        id, _, pause = self.runs[request]
         if pause is None and not turn.outcome:
             raise Violation(1, f"a client was told of the end of {request} before it was stored")
         removed = id not in self.transcript and id != self.active
@@ -292,7 +392,25 @@ class Audit:
             if not seen_text.startswith(text) or not set(results) <= set(seen_results):
                 raise Violation(2, f"a client ended {request} with {shown(tape)}, the store has {(text, results)}")
 
+    # The end
+
+    def check_at_rest(self) -> None:
+        queued = [id for id in self.queue if not self.turns[id].outcome]
+        if queued or (self.active and not (self.paused and self.questions)):
+            raise Violation(3, f"{self.active or queued} neither ended nor waits for a person")
+
+    def ledger(self) -> list[tuple[str, str, list[str]]]:
+        """Each call's turn, id and results."""
+        return [
+            (*call, self.results.get(key, [])) for key, call in self.calls.items() if not self.turns[key[0]].cleared
+        ]
+
     def listing(self) -> list[tuple[str, Shown | None]]:
         """The messages that every client should have, once all is quiet."""
         ids = [*self.transcript, *filter(None, [self.active, *(self.turns[id].message for id in self.queue)])]
         return [(id, shown(self.turns[id].tape) if id in self.turns else None) for id in ids]
+
+
+def _denies_an_effect(result: Json) -> bool:
+    cut_short = result.get("error") in ("The call timed out.", "The call was stopped.")
+    return result["kind"] in ("not-run", "denied") or (result["kind"] == "error" and not cut_short)

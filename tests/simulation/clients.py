@@ -5,15 +5,14 @@ from msgspec.json import decode
 from perdure.core.codecs.codec import Codec
 from perdure.core.text import Json
 from tests.simulation.audit import Audit
-from tests.simulation.tape import Shown, Tape, Violation, play, shown
+from tests.simulation.tape import Shown, Tape, Violation, play
 
 _BEGINS = ("start", "RUN_STARTED", "agent_start")
 _OUTCOMES = {"aborted": "stopped", "error": "failed"}
 
 
 class Tab:
-    def __init__(self, node: int) -> None:
-        self.node = node
+    def __init__(self) -> None:
         self.offer: str | None = None
         self.probing = False
         self.acked = False
@@ -22,6 +21,12 @@ class Tab:
         """Its requests that have had no end."""
         self.tapes: dict[str, Tape] = {}
         self.messages: list[tuple[str, Shown | None]] = []
+
+    def take_offer(self) -> str | None:
+        request = self.offer
+        self.offer = None
+        self.acked = True
+        return request
 
     def receive(self, frames: list[bytes], codec: Codec, audit: Audit) -> None:
         for frame in map(decode, frames):
@@ -44,7 +49,13 @@ class Tab:
                 case "chat_clear":
                     self.messages = []
         for request, tape in self.tapes.items():
-            audit.check_shown(audit.turn_of(request), shown(tape))
+            audit.check_read(request, tape)
+
+    def check_at_rest(self, name: str, audit: Audit) -> None:
+        if self.own or self.tapes or self.probing:
+            raise Violation(3, f"{name} still waits: for {self.own}, {[*self.tapes]} or its probe")
+        if self.messages != audit.listing():
+            raise Violation(2, f"{name} ends with {self.messages}, the store with {audit.listing()}")
 
     def _response(self, frame: Json, codec: Codec, audit: Audit) -> None:
         request = frame["id"]
@@ -71,20 +82,37 @@ class Reader:
     """Follows one run. After a broken link it goes on from its cursor if it has one, and else starts again."""
 
     def __init__(self, request: str) -> None:
-        self.node: int | None = None
         self.request = request
         self.tape: Tape = []
         self.cursor: str | None = None
         self.gave_up = False
         """It was told that the run cannot be replayed."""
+        self._known: list[str] | None = None
+        """While it waits to learn which turn it is given: the requests that were stored when it asked."""
 
-    def receive(self, frames: list[bytes], codec: Codec, audit: Audit) -> None:
-        turn = audit.turn_of(self.request)
-        for frame in frames:
-            if frame.startswith(b"id: "):
-                id, _, frame = frame.partition(b"\n")
-                self.cursor = id[4:].decode()
-            if b"[DONE]" not in frame:
-                self.gave_up |= b"can no longer be replayed" in frame
-                play(self.tape, codec, decode(frame.removeprefix(b"data: ")), audit.runs[self.request][0])
-        audit.check_shown(turn, shown(self.tape))
+    def start_at_its_run(self, audit: Audit) -> None:
+        """It has what came before a wait for a person, and is given the rest."""
+        self.tape = audit.turn_of(self.request).tape[: audit.runs[self.request][1]]
+        self.cursor = None
+        self._known = None
+
+    def take_any_run(self, audit: Audit) -> None:
+        """The AI SDK's resume names no run, and is given a turn from its start."""
+        self.tape = []
+        self.cursor = None
+        self._known = [*audit.runs]
+
+    def receive(self, chunk: Json, codec: Codec, audit: Audit) -> None:
+        if self._known is not None and chunk["type"] == "start":
+            runs = [request for request, run in audit.runs.items() if run[0] == chunk["messageId"]]
+            if not runs:
+                raise Violation(1, f"a client heard of the turn {chunk['messageId']} before it was stored")
+            self.request = ([runs[0]] + [request for request in runs if request in self._known])[-1]
+            self._known = None
+        self.gave_up |= "can no longer be replayed" in str(chunk)
+        play(self.tape, codec, chunk, audit.runs[self.request][0])
+        audit.check_read(self.request, self.tape)
+
+    def finish(self, audit: Audit) -> None:
+        if not self.gave_up and self._known is None:
+            audit.check_end(self.request, None, self.tape)

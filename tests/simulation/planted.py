@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from pytest import MonkeyPatch
 
@@ -17,18 +17,33 @@ from perdure.core.turn.admission import Admission
 from perdure.core.turn.lifecycle import Driver
 from perdure.core.wire import cloudflare as frames
 from perdure.core.wire.checks import parse
-from tests.simulation.store import Store
+from tests.simulation.scenario import Scenario
+from tests.simulation.store import Handle
 
 Plant = Callable[[MonkeyPatch], None]
-BUGS: dict[str, tuple[int, Plant]] = {}
+Filter = Callable[[Scenario], object]
 
 
-def breaks(guarantee: int) -> Callable[[Plant], Plant]:
+class Bug(NamedTuple):
+    guarantee: int
+    plant: Plant
+    shows_in: Filter
+    """The scenarios that are worth trying. It only saves time."""
+
+
+BUGS: dict[str, Bug] = {}
+
+
+def breaks(guarantee: int, shows_in: Filter = lambda scenario: True) -> Callable[[Plant], Plant]:
     def register(plant: Plant) -> Plant:
-        BUGS[plant.__name__] = guarantee, plant
+        BUGS[plant.__name__] = Bug(guarantee, plant, shows_in)
         return plant
 
     return register
+
+
+def _has_a_small_budget(scenario: Scenario) -> bool:
+    return scenario.policy.budget.interruptions < 10
 
 
 def _skip_the_commit_gate(patch: MonkeyPatch, kind: type) -> None:
@@ -51,7 +66,7 @@ def acknowledge_before_commit(patch: MonkeyPatch) -> None:
     _skip_the_commit_gate(patch, c.Acknowledge)
 
 
-@breaks(2)
+@breaks(2, lambda scenario: scenario.policy.continuation in ("prefill", "anchor"))
 def blind_append_of_a_misfit(patch: MonkeyPatch) -> None:
     feed = merge.Seam.feed
 
@@ -62,7 +77,7 @@ def blind_append_of_a_misfit(patch: MonkeyPatch) -> None:
     patch.setattr(merge.Seam, "feed", blind)
 
 
-@breaks(3)
+@breaks(3, _has_a_small_budget)
 def budget_that_resets(patch: MonkeyPatch) -> None:
     patch.setattr(state, "_credit", lambda turn: setattr(turn, "spent", state.Spent()))
 
@@ -72,7 +87,7 @@ def no_recovery_at_takeover(patch: MonkeyPatch) -> None:
     patch.setattr(Driver, "take_over", lambda self, cut: cut and setattr(self, "_wait", _Forever()))
 
 
-@breaks(3)
+@breaks(3, _has_a_small_budget)
 def handover_costs_budget(patch: MonkeyPatch) -> None:
     apply = state.State.apply
 
@@ -117,7 +132,7 @@ def rerun_of_a_cut_call(patch: MonkeyPatch) -> None:
     patch.setattr(calls, "after_interruption", lambda **_: "rerun")
 
 
-@breaks(4)
+@breaks(4, lambda scenario: scenario.insists and scenario.script)
 def no_refusal_after_an_unknown_outcome(patch: MonkeyPatch) -> None:
     settle = state.State._settle
 
@@ -146,7 +161,7 @@ def shutdown_taken_for_a_stop(patch: MonkeyPatch) -> None:
 
 @breaks(6)
 def no_fence(patch: MonkeyPatch) -> None:
-    patch.setattr(Store, "is_stale", lambda self, epoch: False)
+    patch.setattr(Handle, "holds", lambda self, log, epoch: True)
 
 
 @breaks(7)
@@ -160,7 +175,8 @@ def trust_in_the_clients_history(patch: MonkeyPatch) -> None:
         return chat, input
 
     def trusting(self: Admission, submit: i.Submit, message: Any, keep: int | None = None) -> r.Receipt:
-        if history := submit.fields.pop("history"):
+        history = submit.fields.pop("history", None)
+        if history:
             self._journal.write(r.Rewritten(self._journal.now, len(self._state.transcript), history))
         return start(self, submit, message, keep)
 

@@ -1,22 +1,39 @@
-"""What stays fixed during one run: the agent's policy, the cluster, and what the model means to say."""
+"""What stays fixed during one run: the agent and its next release, the cluster, and what the model means to say."""
 
 from random import Random
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+from attrs import evolve
 
 from perdure.core.policy import Budget, Policy
+from tests.simulation.link import CALLS
 
-TOOLS = ("plain", "idempotent", "reconciled", "thread", "gated", "client")
+TOOLS = ("plain", "idempotent", "reconciled", "streaming", "thread", "gated", "client")
+VOCABULARIES = ("ai-sdk", "ag-ui", "pi")
 
 Script = tuple[tuple[str, ...], ...]
 """The tools that each step calls. A step with no call follows the last."""
+
+ToolChange = Literal["none", "idempotence", "name", "parameters"]
+"""What a release did to the idempotent tool. `idempotence` also makes the plain one idempotent."""
+
+
+class Release(NamedTuple):
+    policy: Policy
+    tools: ToolChange = "none"
 
 
 class Scenario(NamedTuple):
     policy: Policy
     script: Script = ()
+    upgrade: Release | None = None
+    """Node 1 begins on this release, and each restart of a node changes from one release to the other."""
     nodes: int = 2
+    shared: bool = True
+    conversations: int = 1
     tabs: int = 2
     readers: int = 1
+    """Like `tabs`, for each conversation."""
     limit: int | None = None
     naive: bool = False
     """The producer starts from the top each time, whatever the reply holds."""
@@ -26,38 +43,74 @@ class Scenario(NamedTuple):
     """Every attempt fails after one token, also once the faults have stopped."""
     attentive: bool = True
     """A person answers every question in the end."""
+    hooked: bool = False
+    """The agent has an `on_turn_end`."""
+    slow_to_cancel: bool = False
+    """A cancelled tool takes a step to clean up."""
+    newer: bool = False
+    """Now and then a node of a newer version posts an input or writes a record."""
+    slow_calls: tuple[str, ...] = CALLS
+    """The store's calls that take two steps. The others are answered at once."""
     skews: tuple[float, ...] = (0.0, 0.0, 0.0)
     terse: bool = False
     """A step's text comes in two pieces instead of four, and a call comes whole."""
 
+    def release(self, node: int, restarts: int) -> Release:
+        if self.upgrade and (node + restarts) % 2:
+            return self.upgrade
+        return Release(self.policy)
+
 
 def draw(random: Random) -> Scenario:
-    pick, chance = random.choice, random.random
+    pick = random.choice
+    chance = random.random
     producer = chance() < 0.35
     naive = producer and chance() < 0.5
-    strategies = ("restart", "prefill") if producer else ("prefill", "anchor", "reattach", "restart")
-    policy = Policy(
-        codec=pick(("ai-sdk", "ag-ui", "pi")),
-        source="producer" if producer else "model",
-        continuation="restart" if naive else pick(strategies),
-        overlap=pick(("queue", "latest", "drop")),
-        persist=chance() < 0.75,
-        asks_on_recovery=chance() < 0.2,
-        on_tool_error=pick(("stop", "continue")),
-        budget=pick((Budget(), Budget(), Budget(interruptions=3, crashes=2, errors=2))),
-        max_queued=pick((2, 16)),
-    )
-    tools = TOOLS[:4] if naive else TOOLS
+    policy = _draw_policy(random, producer=producer, naive=naive)
+    tools = TOOLS[:5] if naive else TOOLS
+    nodes = pick((1, 2, 2, 2, 3))
     return Scenario(
         policy,
         script=tuple(tuple(random.choices(tools, k=pick((1, 2, 2, 3)))) for _ in range(pick((0, 1, 1, 1, 2)))),
-        nodes=pick((1, 2, 2, 3)),
+        upgrade=_draw_upgrade(random, policy, naive=naive) if chance() < 0.0 else None,
+        nodes=nodes,
+        shared=nodes > 1 or chance() < 0.25,
+        conversations=pick((1, 1, 1, 2, 3)),
         tabs=pick((1, 2)),
         limit=pick((None, 1, 2)),
         naive=naive,
         insists=chance() < 0.6,
         broken=chance() < 0.02,
         attentive=chance() < 0.7,
+        hooked=chance() < 0.0,
+        slow_to_cancel=chance() < 0.5,
+        newer=chance() < 0.0,
+        slow_calls=tuple(call for call in CALLS if call == "write" or chance() < 0.4),
         skews=(0.0, pick((0.0, -300.0, 2.0)), pick((0.0, 300.0))),
         terse=chance() < 0.5,
     )
+
+
+def _draw_policy(random: Random, *, producer: bool, naive: bool) -> Policy:
+    pick = random.choice
+    strategies = ("restart", "prefill") if producer else ("prefill", "anchor", "reattach", "restart")
+    return Policy(
+        codec=pick(VOCABULARIES),
+        source="producer" if producer else "model",
+        continuation="restart" if naive else pick(strategies),
+        overlap=pick(("queue", "latest", "drop")),
+        persist=random.random() < 0.75,
+        asks_on_recovery=random.random() < 0.2,
+        on_tool_error=pick(("stop", "continue")),
+        budget=pick((Budget(), Budget(), Budget(interruptions=3, crashes=2, errors=2))),
+        max_queued=pick((2, 16)),
+    )
+
+
+def _draw_upgrade(random: Random, policy: Policy, *, naive: bool) -> Release:
+    policy = evolve(policy, codec=random.choice(VOCABULARIES))
+    if not naive and policy.continuation in ("restart", "prefill") and random.random() < 0.15:
+        policy = evolve(policy, source="model" if policy.source == "producer" else "producer")
+    # A producer that starts from the top is known by asking for the same calls again, so it must not rename them.
+    changes = ("none", "idempotence") if naive else ("none", "idempotence", "name", "parameters")
+    return Release(policy, random.choice(changes))

@@ -1,6 +1,6 @@
 """Every interleaving of a small configuration: `python -m tests.simulation.search`.
 
-One message gets a reply with text, two tool calls (one plain, one idempotent) and more text, on two nodes.
+One message gets a reply with text, two tool calls (one plain, one idempotent) and more text, on two bare cores.
 
 Atomic steps: a write reaching the store; its answer reaching the node; a claim, with its read; a follower's read; each
 piece of the model's output, and its end; a tool's effect; a tool's return; a crash of the owner; a viewer joining.
@@ -17,8 +17,7 @@ Reductions:
 import io
 import pickle
 import time
-from collections import Counter, deque
-from collections.abc import Iterator
+from collections import deque
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
@@ -29,12 +28,9 @@ from perdure.core import Conversation
 from perdure.core import events as e
 from perdure.core.codecs.codec import Codec
 from perdure.core.policy import Policy
+from tests.simulation.bare import Pair, Step
 from tests.simulation.scenario import Scenario
-from tests.simulation.tape import Violation
-from tests.simulation.world import Step, World
 
-COMPLETE = (["completed"], [])
-"""A crash may come before the message is stored."""
 _PLAIN = {str, bytes, int, float, bool, type(None)}
 
 
@@ -45,63 +41,68 @@ class Figures(NamedTuple):
     core_states: int
 
 
+class _Core(NamedTuple):
+    """One state of the real core: its number, and what a driver reads from it."""
+
+    number: int
+    head: int
+    committed: int
+
+
 class _Cores:
     """Every distinct state of the real core that was reached, and the transitions between them."""
 
     def __init__(self, policy: Policy) -> None:
         self._shared = (policy, policy.codec)
+        """These never change, so they are pickled by reference."""
         self.frozen: list[bytes] = []
-        self._numbers: dict[bytes, tuple[Any, ...]] = {}
-        self._moves: dict[tuple[int, bytes], tuple[tuple[Any, ...], list[Any]]] = {}
+        self._known: dict[bytes, _Core] = {}
+        self._moves: dict[tuple[int, bytes], tuple[_Core, list[Any]]] = {}
         self.start = self._add(Conversation("agent", "chat", policy))
 
-    def _add(self, core: Conversation) -> tuple[Any, ...]:
-        digest = blake2b(repr(_flat(core, {})).encode(), digest_size=16).digest()
-        if digest not in self._numbers:
-            self._numbers[digest] = len(self.frozen), core.owned, core.head, core.committed, core.busy
-            pickler = pickle.Pickler(file := io.BytesIO())
+    def move(self, number: int, event: e.Event) -> tuple[_Core, list[Any]]:
+        key = number, _digest(repr(event).encode())
+        if key not in self._moves:
+            core = pickle.loads(self.frozen[number])
+            commands = core.handle(event)
+            self._moves[key] = self._add(core), commands
+        return self._moves[key]
+
+    def _add(self, core: Conversation) -> _Core:
+        digest = _digest(repr(_flat(core, {})).encode())
+        if digest not in self._known:
+            self._known[digest] = _Core(len(self.frozen), core.head, core.committed)
+            file = io.BytesIO()
+            pickler = pickle.Pickler(file)
             pickler.dispatch_table = dict.fromkeys(map(type, self._shared), self._by_reference)
             pickler.dump(core)
             self.frozen.append(file.getvalue())
-        return self._numbers[digest]
-
-    def thaw(self, number: int) -> Conversation:
-        return pickle.loads(self.frozen[number])
+        return self._known[digest]
 
     def _by_reference(self, thing: object) -> tuple[Any, ...]:
         return _shared, (self._shared.index(thing),)
 
-    def move(self, number: int, event: e.Event) -> tuple[tuple[Any, ...], list[Any]]:
-        key = number, blake2b(repr(event).encode(), digest_size=16).digest()
-        if key not in self._moves:
-            core = self.thaw(number)
-            commands = [command for command in core.handle(event) if type(command).__name__ != "TurnEnded"]
-            self._moves[key] = self._add(core), commands
-        return self._moves[key]
 
-
-class _Core:
-    """Stands in a world for a core, by the number of its state."""
+class _StandIn:
+    """Takes a core's place in a `Pair`, and holds only the number of its state."""
 
     cores: _Cores
 
-    def __init__(self, *_: object) -> None:
-        self.number, self.owned, self.head, self.committed, self.busy = self.cores.start
+    def __init__(self) -> None:
+        self.number, self.head, self.committed = self.cores.start
 
     def handle(self, event: e.Event) -> list[Any]:
-        (self.number, self.owned, self.head, self.committed, self.busy), commands = self.cores.move(self.number, event)
+        core, commands = self.cores.move(self.number, event)
+        self.number, self.head, self.committed = core
         return commands
-
-    @property
-    def state(self) -> Any:
-        return self.cores.thaw(self.number).state
-
-    def messages(self) -> list[bytes]:
-        return self.cores.thaw(self.number).messages()
 
 
 def _shared(at: int) -> object:
-    return _Core.cores._shared[at]
+    return _StandIn.cores._shared[at]
+
+
+def _digest(data: bytes) -> bytes:
+    return blake2b(data, digest_size=16).digest()
 
 
 def _flat(value: Any, seen: dict[int, int]) -> Any:
@@ -126,64 +127,59 @@ def _flat(value: Any, seen: dict[int, int]) -> Any:
     return [kind.__name__, *(_flat(getattr(value, name), seen) for name in names if name != "__weakref__")]
 
 
-def _freeze(world: World, crashes: int, joins: int) -> bytes:
-    pickler = pickle.Pickler(file := io.BytesIO())
+class _Left(NamedTuple):
+    """What may still be done to the pair."""
+
+    crashes: int
+    joins: int
+
+    def choices(self, pair: Pair) -> list[Step]:
+        crashes = [("crash",)] if self.crashes and pair.at.owner is not None else []
+        joins = [("join", 0), ("join", 1)] if self.joins else []
+        return crashes + joins
+
+    def after(self, step: Step) -> "_Left":
+        return _Left(self.crashes - (step[0] == "crash"), self.joins - (step[0] == "join"))
+
+
+def _freeze(pair: Pair, left: _Left) -> bytes:
+    file = io.BytesIO()
+    pickler = pickle.Pickler(file)
     pickler.fast = True  # with no memo, equal worlds give equal bytes
-    pickler.dump((crashes, joins, world.store, world.audit, world.nodes, world.viewers, world.numbers))
+    pickler.dump((pair.at, left))
     return file.getvalue()
-
-
-def _thaw(world: World, frozen: bytes) -> tuple[int, int]:
-    crashes, joins, world.store, world.audit, world.nodes, world.viewers, world.numbers = pickle.loads(frozen)
-    world.time = 1000.0
-    return crashes, joins
-
-
-def _choices(world: World, crashes: int, joins: int) -> Iterator[Step]:
-    for step in world.due():
-        if step[0] != "produce" or not world.nodes[step[1]].writing:
-            yield step
-    if crashes and world.store.owner is not None:
-        yield "crash", world.store.owner
-    if joins:
-        yield from (("connect", 1, n, True) for n in range(len(world.nodes)))
 
 
 def search(crashes: int, joins: int, limit: int | None = None, codec: str = "ai-sdk") -> Figures:
     """Raises `Violation`, with the steps that lead to it as a note."""
     policy = Policy(codec=codec, source="model", continuation="prefill")
-    scenario = Scenario(policy, (("plain", "idempotent"),), readers=0, limit=limit, terse=True)
-    _Core.cores = cores = _Cores(policy)
-    world = World(scenario, new_core=_Core)
-    world.do(("connect", 0, 0, True))
-    world.do(("ask", 0, "send"))
-    stack: list[tuple[bytes, tuple[Any, ...]]] = [(_freeze(world, crashes, joins), ())]
-    seen, tally = set[bytes](), Counter[str]()
+    _StandIn.cores = _Cores(policy)
+    pair = Pair(Scenario(policy, (("plain", "idempotent"),), limit=limit, terse=True), _StandIn)
+    stack: list[tuple[bytes, tuple[Any, ...]]] = [(_freeze(pair, _Left(crashes, joins)), ())]
+    seen = set[bytes]()
+    transitions = endings = 0
     while stack:
         frozen, path = stack.pop()
-        crashes, joins = _thaw(world, frozen)
-        steps = [*_choices(world, crashes, joins)]
-        steps += [] if world.due() else [("settle",)]
-        for at, step in enumerate(steps):
-            if at:
-                _thaw(world, frozen)
+        pair.at, left = pickle.loads(frozen)
+        steps = [*(pair.due() or [("check_at_rest",)]), *left.choices(pair)]
+        for position, step in enumerate(steps):
+            if position:
+                pair.at, left = pickle.loads(frozen)
             try:
-                world.do(step)
-                if step[0] == "settle" and (ends := [t.outcome for t in world.audit.turns.values()]) not in COMPLETE:
-                    raise Violation(3, f"the turn ended as {ends}")
-                while acks := [other for other in world.due() if other[0] == "ack"]:
-                    world.do(acks[0])
+                pair.do(step)
             except Exception as error:
                 error.add_note(f"after the steps {_unwound((path, step))}")
                 raise
-            tally[step[0]] += 1
-            if step[0] != "settle":
-                after = _freeze(world, crashes - (step[0] == "crash"), joins - (step[0] == "connect"))
-                if (digest := blake2b(after, digest_size=16).digest()) not in seen:
-                    seen.add(digest)
-                    stack.append((after, (path, step)))
-    endings = tally.pop("settle")
-    return Figures(len(seen) + 1, tally.total(), endings, len(cores.frozen))
+            if step == ("check_at_rest",):
+                endings += 1
+                continue
+            transitions += 1
+            after = _freeze(pair, left.after(step))
+            digest = _digest(after)
+            if digest not in seen:
+                seen.add(digest)
+                stack.append((after, (path, step)))
+    return Figures(len(seen) + 1, transitions, endings, len(_StandIn.cores.frozen))
 
 
 def _unwound(path: tuple[Any, ...]) -> list[Step]:

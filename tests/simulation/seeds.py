@@ -1,55 +1,104 @@
 """One seed is one scenario and one schedule."""
 
 from collections import Counter
-from collections.abc import Callable
 from random import Random
+from typing import NamedTuple
 
-from tests.simulation.scenario import draw
-from tests.simulation.world import ASKS, Step, World
+from tests.simulation.scenario import Scenario, draw
+from tests.simulation.users import ASKS, CALLS, Step
+from tests.simulation.verdict import check_folds, settle
+from tests.simulation.watch import Trace
+from tests.simulation.world import World
 
-_ASK_WEIGHTS = (6, 2, 1, 1, 1, 1, 3, 1)
+_ASK_WEIGHTS = {"send": 7, "forge": 2, "stop": 3}
+_STARVED = ("", "", "read", "write", "hear", "work", "work", "ack", "notify", "claim", "deliver")
+_FAVOURED = ("", "", "", "", "fail", "fail", "crash", "drain", "lapse", "lose", "reject", "refuse", "raise")
 
 
-def simulate(seed: int, trace: Callable[[str], None] | None = None) -> Counter[str]:
-    """Run a seed, and count what happened. Raises `Violation`, or whatever the core raised."""
+class Mix(NamedTuple):
+    """Each seed has its own, so that some are stormy, some crowded, and some starve one step or favour one fault."""
+
+    faults: float
+    moves: float
+    asks: float
+    starved: str
+    favoured: str
+
+
+def scenario_of(seed: int) -> Scenario:
+    return draw(Random(seed))
+
+
+def simulate(seed: int, trace: Trace | None = None) -> Counter[str]:
+    """Run a seed, and count what happened. Raises `Violation`, or whatever the runtime raised."""
     random = Random(seed)
-    world = World(draw(random), trace)
+    scenario = draw(random)
+    mix = Mix(
+        faults=random.choice((0.03, 0.1, 0.2)),
+        moves=random.choice((0.05, 0.12)),
+        asks=random.choice((0.01, 0.04, 0.08)),
+        starved=random.choice(_STARVED),
+        favoured=random.choice(_FAVOURED),
+    )
     if trace:
-        codec = world.scenario.policy.codec
-        trace(str(world.scenario).replace(repr(codec), repr(codec.name)))
-    # Each seed has its own mix, so that some are stormy, some crowded, and some starve one kind of step.
-    faults, moves, asks = random.choice((0.03, 0.1, 0.2)), random.choice((0.05, 0.15)), random.choice((0.01, 0.04, 0.1))
-    slow = random.choice(("", "", "read", "write", "hear", "work", "work", "ack", "mail", "route"))
-    world.do(("connect", 0, 0, True))
-    world.do(("ask", 0, "send"))
-    for _ in range(random.randrange(10, 90)):
-        if step := _choose(world, random, faults, moves, asks, slow):
-            world.do(step)
-            world.counts[f"step: {step[0]}"] += 1
-    world.settle()
-    return world.counts
+        trace(_describe(scenario))
+    with World(scenario, seed, trace) as world:
+        for at in range(0, len(world.users.seats), scenario.tabs + scenario.readers):
+            world.do(("connect", at, 0, True))
+            world.do(("ask", at, "send"))
+        for _ in range(random.randrange(20, 160)):
+            step = _choose(world, random, mix)
+            if step:
+                world.do(step)
+                world.counts[f"step: {step[0]}"] += 1
+            if random.random() < 0.01:
+                check_folds(world)
+        settle(world)
+        return +world.counts
 
 
-def _choose(world: World, random: Random, faults: float, moves: float, asks: float, slow: str) -> Step | None:
-    roll, pick = random.random(), random.getrandbits(16)
-    if roll < faults:
+def _choose(world: World, random: Random, mix: Mix) -> Step | None:
+    if random.random() < 0.12:
+        # Few attempts are asked to continue, so every seed favours the fault that only they can have.
+        favoured = [step for step in world.faults() if step[0] in (mix.favoured, "stray")]
+        if favoured:
+            return random.choice(favoured)
+    roll = random.random()
+    if roll < mix.faults:
         return random.choice(world.faults())
-    if roll >= faults + moves + asks:
-        if world.audit.questions and pick % 7 == 0 and (serving := world.serving()):
-            return "answer", random.choice(serving), pick // 7
-        steps = world.due()
-        if pick % 4 == 0 or not steps:
-            steps += world.alarms(within=5.0)
-        if steps:
-            step = steps[pick // 4 % len(steps)]
-            if step[0] == "produce":
-                strays = world.nodes[step[1]].attempt.afresh and pick % 3 == 0
-                return ("stray", step[1]) if strays else (*step, random.choice((1, 1, 2, 4)))
-            return None if step[0] == slow and random.random() < 0.8 else step
-    if (
-        not faults <= roll < faults + moves
-        and (tabs := world.tabs())
-        and (roll < faults + moves + asks or pick % 4 == 0)
-    ):
-        return "ask", random.choice(tabs), random.choices(ASKS, _ASK_WEIGHTS)[0], pick // 4
-    return random.choice(world.moves(pick) or [None])
+    if roll < mix.faults + mix.moves:
+        return random.choice(world.users.moves(random.getrandbits(16)) or [None])
+    if roll < mix.faults + mix.moves + mix.asks:
+        return _ask(world, random)
+    asking = [name for name, audit in world.audits.items() if audit.questions]
+    serving = world.users.serving()
+    if asking and serving and random.random() < 0.15:
+        return "answer", random.choice(asking), random.choice(serving), random.getrandbits(8)
+    steps = world.due()
+    if not steps:
+        return _ask(world, random) if random.random() < 0.4 else ("tick", random.choice((0.01, 0.3, 1.1)))
+    step = random.choice(steps)
+    if step[0] == mix.starved and random.random() < 0.8:
+        return None
+    return (*step, random.choice((1, 1, 2, 4))) if step[0] == "produce" else step
+
+
+def _ask(world: World, random: Random) -> Step | None:
+    tabs = world.users.tabs()
+    through_a_tab = tabs and random.random() < 0.75
+    kinds = ASKS if through_a_tab else CALLS
+    [what] = random.choices(kinds, [_ASK_WEIGHTS.get(kind, 1) for kind in kinds])
+    if through_a_tab:
+        return "ask", random.choice(tabs), what, random.getrandbits(8)
+    serving = world.users.serving()
+    if serving:
+        return "call", random.choice([*world.audits]), random.choice(serving), what, random.getrandbits(8)
+    return None
+
+
+def _describe(scenario: Scenario) -> str:
+    text = str(scenario)
+    for node in range(2):
+        codec = scenario.release(node, restarts=0).policy.codec
+        text = text.replace(repr(codec), repr(codec.name))
+    return text

@@ -13,7 +13,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 from perdure.core.policy import Policy
 from tests.simulation.scenario import TOOLS, Scenario
-from tests.simulation.world import ASKS, World
+from tests.simulation.users import ASKS, CALLS
+from tests.simulation.verdict import settle
+from tests.simulation.world import World
 
 picks = st.integers(0, 59)
 policies = st.builds(
@@ -35,18 +37,20 @@ class OneNode(RuleBasedStateMachine):
 
     @initialize(policy=policies, script=scripts)
     def first_message(self, policy, script):
-        self.world = World(Scenario(policy, script, nodes=self.nodes))
-        for step in ("connect", 0, 0, True), ("ask", 0, "send"), ("route", 0), ("write", 0), ("hear", 0):
+        scenario = Scenario(policy, script, nodes=self.nodes, shared=self.nodes > 1, slow_calls=("write", "post"))
+        self.world = World(scenario).__enter__()
+        for step in ("connect", 0, 0), ("ask", 0, "send"), ("write", 0), ("hear", 0):
             self.world.do(step)
 
     def _one_of(self, steps, pick, *names):
-        if steps := [step for step in steps if not names or step[0] in names]:
+        steps = [step for step in steps if not names or step[0] in names]
+        if steps:
             self.world.do(steps[pick % len(steps)])
 
     @rule(picks=st.lists(picks, min_size=1, max_size=8))
     def go_on(self, picks):
         for pick in picks:
-            self._one_of(self.world.due() or self.world.alarms(within=5), pick)
+            self._one_of(self.world.due() or [("tick", 0.3)], pick)
 
     @rule(pick=picks)
     def produce(self, pick):
@@ -58,25 +62,30 @@ class OneNode(RuleBasedStateMachine):
 
     @rule(pick=picks)
     def connect_probe_or_leave(self, pick):
-        self._one_of(self.world.moves(pick), pick)
+        self._one_of(self.world.users.moves(pick), pick)
 
     @precondition(lambda self: any(step[0] == "ack" for step in self.world.due()))
     @rule(pick=picks)
     def ack(self, pick):
         self._one_of(self.world.due(), pick, "ack")
 
-    @precondition(lambda self: self.world.tabs())
+    @precondition(lambda self: self.world.users.tabs())
     @rule(pick=picks, what=st.sampled_from(["send", "stop"]))
     def send_or_stop(self, pick, what):
-        self._one_of([("ask", at, what, pick) for at in self.world.tabs()], pick)
+        self._one_of([("ask", at, what, pick) for at in self.world.users.tabs()], pick)
 
     @rule(pick=picks)
     def crash_or_shut_down(self, pick):
         self._one_of(self.world.faults(), pick, "crash", "drain")
 
     def teardown(self):
-        if self.world and not sys.exception():
-            self.world.settle()
+        if self.world is None:
+            return
+        try:
+            if not sys.exception():
+                settle(self.world)
+        finally:
+            self.world.close()
 
 
 class TwoNodes(OneNode):
@@ -88,15 +97,19 @@ class TwoNodes(OneNode):
     def fault(self, pick):
         self._one_of(self.world.faults(), pick)
 
-    @precondition(lambda self: self.world.tabs())
+    @precondition(lambda self: self.world.users.tabs())
     @rule(pick=picks, what=st.sampled_from(ASKS))
     def ask(self, pick, what):
-        self._one_of([("ask", at, what, pick) for at in self.world.tabs()], pick)
+        self._one_of([("ask", at, what, pick) for at in self.world.users.tabs()], pick)
 
-    @precondition(lambda self: self.world.audit.questions)
+    @rule(pick=picks, what=st.sampled_from(CALLS))
+    def call(self, pick, what):
+        self._one_of([("call", "c0", node, what, pick) for node in self.world.users.serving()], pick)
+
+    @precondition(lambda self: self.world.audits["c0"].questions)
     @rule(pick=picks)
     def answer(self, pick):
-        self._one_of([("answer", n, pick) for n in self.world.serving()], pick)
+        self._one_of([("answer", "c0", node, pick) for node in self.world.users.serving()], pick)
 
 
 TestOneNode, TestTwoNodes = OneNode.TestCase, TwoNodes.TestCase

@@ -1,111 +1,139 @@
 """Faults that the simulator found, each as the few steps that show it. `settle` checks every guarantee."""
 
-from msgspec.json import decode
+from contextlib import ExitStack
 
+import pytest
+
+from perdure.adapters import Chat
 from perdure.core.policy import Policy
 from tests.simulation.scenario import Scenario
+from tests.simulation.verdict import served, settle
 from tests.simulation.world import World
 
-
-def begun(*tools: str, terse: bool = True) -> World:
-    """Two nodes, each with a tab. Node 0 owns the conversation, and has just called the model."""
-    world = World(Scenario(Policy(source="model"), (tools,) if tools else (), terse=terse))
-    play(world, ("connect", 0, 0, True), ("connect", 1, 1, True), ("ask", 0, "send"), ("route", 0), *commit(0))
-    return world
+RESPOND = [("produce", 0, 0, 9), ("produce", 0), ("commit", 0)]
+"""Node 0's model gives its whole response, and that is stored."""
+RUN_TOOL = [("work", 0), ("work", 0)]
 
 
-def play(world: World, *steps: tuple) -> None:
+@pytest.fixture
+def begun():
+    """Two nodes, each with a tab. Node 0 owns the conversation, and has just called the model. Only writes are slow."""
+    with ExitStack() as stack:
+
+        def begin(*tools, **settings):
+            settings = {"policy": Policy(source="model"), "terse": True, "slow_calls": ("write",)} | settings
+            world = stack.enter_context(World(Scenario(script=(tools,) if tools else (), **settings)))
+            play(world, ("connect", 0, 0), ("connect", 1, 1), ("ask", 0, "send"), ("commit", 0))
+            return world
+
+        yield begin
+
+
+def play(world, *steps):
+    """Besides the world's steps there is `commit`, which lets a node store all that it has."""
     for step in steps:
-        world.do(step)
+        if step[0] == "commit":
+            commit(world, node=step[1])
+        else:
+            world.do(step)
 
 
-def commit(node: int) -> list[tuple]:
-    return [("write", node), ("hear", node)]
+def commit(world, node):
+    world.do(("tick", 0.01))
+    while ("write", node, 0) in world.due() or ("hear", node, 0) in world.due():
+        world.do(("write" if ("write", node, 0) in world.due() else "hear", node))
 
 
-def test_an_answer_that_waits_in_the_inbox_for_the_next_owner_is_not_taken_for_a_crash():
+def tab(world, at):
+    return world.users.links[at].tab
+
+
+def test_an_answer_that_waits_in_the_inbox_for_the_next_owner_is_not_taken_for_a_crash(begun):
     world = begun("gated")
-    play(world, ("produce", 0, 9), ("produce", 0), *commit(0), ("answer", 1), ("route", 1))
-    play(world, ("drain", 0, False), ("release", 0), ("claim", 1))
-    world.settle()
-    assert world.audit.turns["t0"].outcome == "completed"
-    assert world.audit.turns["t0"].interruptions == 0
+    play(world, *RESPOND, ("answer", "c0", 1), ("drain", 0), ("notify", 1))
+    settle(world)
+    assert world.counts["store: claimed with mail"] == 1
+    assert world.audits["c0"].turns["a000"].outcome == "completed"
+    assert world.audits["c0"].turns["a000"].interruptions == 0
 
 
-def test_a_viewer_on_another_node_hears_the_end_of_a_reply_that_was_cleared_before_that_node_read_it():
+def test_a_viewer_on_another_node_hears_the_end_of_a_reply_that_was_cleared_before_that_node_read_it(begun):
     world = begun()
-    play(world, ("produce", 0), *commit(0), ("read", 1), ("follow", 2, 1, 1))
-    assert world.viewers[1].tapes
-    play(world, ("ask", 0, "clear"), *commit(0), ("read", 1))
-    assert not world.viewers[1].tapes
-    world.settle()
+    play(world, ("produce", 0), ("commit", 0), ("notify", 1), ("follow", 2, 1))
+    assert tab(world, 1).tapes
+    play(world, ("ask", 0, "clear"), ("commit", 0), ("notify", 1))
+    assert not tab(world, 1).tapes
+    settle(world)
 
 
-def test_an_input_from_another_node_is_answered_though_a_clearing_deleted_its_receipt():
+def test_an_input_from_another_node_is_answered_though_a_clearing_deleted_its_receipt(begun):
     world = begun()
-    play(world, ("ask", 1, "send"), ("route", 1), ("mail", 0), ("ask", 0, "clear"), *commit(0), ("read", 1))
-    assert world.nodes[1].unanswered == []
-    world.settle()
+    play(world, ("call", "c0", 1, "send"), ("notify", 0), ("ask", 0, "clear"), ("commit", 0))
+    assert world.processes[1].callers
+    play(world, ("notify", 1))
+    assert not world.processes[1].callers
+    settle(world)
 
 
-def test_a_message_is_not_sent_again_after_a_clearing_by_a_node_that_wrongly_thinks_its_write_was_lost():
+def test_a_message_is_not_sent_again_after_a_clearing_by_a_node_that_wrongly_thinks_its_write_was_lost(begun):
     world = begun()
-    play(world, ("ask", 0, "send"), ("ask", 0, "clear"), ("write", 0), ("lapse",), ("claim", 1), ("rewrite", 0))
-    world.settle()
-    assert world.audit.transcript == []
+    play(world, ("produce", 0), ("call", "c0", 0, "send"), ("call", "c0", 0, "clear"))
+    play(world, ("write", 0), ("hear", 0), ("write", 0), ("lapse", 0), ("ask", 1, "stop"))
+    play(world, ("lose", 0), ("tick", 0.1), ("commit", 0))
+    assert world.counts["node: fenced"] == 1
+    settle(world)
+    assert world.audits["c0"].transcript == []
 
 
-def test_a_posted_input_is_acknowledged_by_a_node_that_took_it_from_the_inbox_and_was_then_fenced():
+def test_a_posted_input_is_acknowledged_by_a_node_that_took_it_from_the_inbox_and_was_then_fenced(begun):
     world = begun()
-    play(world, ("ask", 1, "send"), ("route", 1), ("crash", 0), ("claim", 1), ("lapse",), ("claim", 0), *commit(1))
-    world.settle()
-    assert world.nodes[1].unanswered == []
+    play(world, ("call", "c0", 1, "send"), ("crash", 0), ("notify", 1), ("lapse", 1), ("notify", 0), ("commit", 1))
+    assert world.counts["node: fenced"] == 1
+    settle(world)
 
 
-def test_a_message_sent_twice_just_after_a_stop_does_not_cut_the_messages_queued_behind_it():
+def test_a_message_sent_twice_just_after_a_stop_does_not_cut_the_messages_queued_behind_it(begun):
     world = begun()
-    play(world, ("ask", 0, "send"), *commit(0), ("ask", 1, "stop", 1), ("ask", 1, "resend", 1))
-    play(world, ("route", 1), ("route", 1), ("mail", 0))
-    world.settle()
-    assert world.audit.transcript == ["ut0", "ut1", "t1"]
+    play(world, ("ask", 0, "send"), ("commit", 0), ("ask", 1, "stop", 1), ("ask", 1, "resend", 1), ("notify", 0))
+    settle(world)
+    assert world.audits["c0"].transcript == ["c0-a000", "c0-a001", "a001"]
 
 
-def test_the_id_of_a_call_that_was_stopped_while_it_streamed_is_not_used_again():
+def test_the_id_of_a_call_that_was_stopped_while_it_streamed_is_not_used_again(begun):
     world = begun("plain", terse=False)
-    play(world, ("produce", 0, 9), ("ask", 0, "stop"), ("ask", 0, "send"))
-    world.settle()
-    parts = [part for body in world.compare().messages() for part in decode(body)["parts"]]
+    play(world, ("produce", 0, 0, 9), ("commit", 0), ("ask", 0, "stop"), ("ask", 0, "send"))
+    settle(world)
+    parts = [part for message in served(world, "c0", Chat.messages) for part in message["parts"]]
     first, second = [part["toolCallId"] for part in parts if "toolCallId" in part]
     assert first != second
 
 
-def test_a_tab_whose_ack_crosses_a_pending_probe_gets_each_chunk_once():
+def test_a_tab_whose_ack_crosses_a_pending_probe_gets_each_chunk_once(begun):
     world = begun("gated", "plain")
-    play(world, ("produce", 0, 9), ("produce", 0), *commit(0), ("read", 1), ("probe", 1))
-    play(world, ("answer", 1), ("ack", 1), ("route", 1), ("mail", 0), *commit(0), ("read", 1), ("ack", 1))
-    world.settle()
+    play(world, *RESPOND, ("notify", 1), ("probe", 1), ("answer", "c0", 1), ("ack", 1))
+    play(world, ("notify", 0), ("commit", 0), ("notify", 1), ("ack", 1))
+    settle(world)
     assert world.counts["tab: offer taken"] == 2
 
 
-def test_a_tab_that_clears_is_not_left_with_a_list_that_was_already_on_its_way():
+def test_a_tab_that_clears_is_not_left_with_a_list_that_was_already_on_its_way(begun):
     world = begun()
     play(world, ("ask", 0, "send"), ("ask", 0, "clear"))
-    world.settle()
-    assert world.viewers[0].messages == []
+    settle(world)
+    assert tab(world, 0).messages == []
 
 
-def test_a_stream_is_told_when_chunks_before_a_wait_expired_before_its_node_read_them():
+def test_a_stream_is_told_when_chunks_before_a_wait_expired_before_its_node_read_them(begun):
     world = begun("plain", "gated")
-    play(world, ("produce", 0, 9), ("produce", 0), *commit(0), ("follow", 2, 1, 1), ("work", 0, 0), ("work", 0, 0))
-    play(world, ("ask", 0, "stop"), *commit(0), ("expire",), ("read", 1))
-    world.settle()
+    play(world, *RESPOND, ("follow", 2, 1), *RUN_TOOL, ("ask", 0, "stop"), ("commit", 0), ("expire",), ("notify", 1))
+    settle(world)
     assert world.counts["stream: expired"] == 1
 
 
-def test_a_late_result_of_a_withdrawn_idempotent_call_does_not_cost_the_reply_its_opening_text():
-    world = World(Scenario(Policy(), (("idempotent",),), naive=True, terse=True))
-    play(world, ("connect", 0, 0, True), ("ask", 0, "send"), ("route", 0), *commit(0))
-    play(world, ("produce", 0, 9), ("produce", 0), *commit(0), ("lapse",), ("claim", 1), *commit(1), ("produce", 1))
-    play(world, ("work", 0, 0), ("work", 0, 0), *commit(0), ("route", 0), ("mail", 1), ("fail", 1, "transient"))
-    world.settle()
-    assert b"Step 0 of" in world.compare().messages()[-1]
+def test_a_late_result_of_a_withdrawn_idempotent_call_does_not_cost_the_reply_its_opening_text(begun):
+    world = begun("idempotent", policy=Policy(), naive=True)
+    play(world, ("produce", 0, 0, 9), ("commit", 0), ("lapse", 0), ("notify", 1), ("commit", 1), ("produce", 1))
+    play(world, *RUN_TOOL, ("commit", 0), ("notify", 1), ("fail", 1, 0, "transient"))
+    settle(world)
+    assert world.counts["input: late result"] == 1
+    assert "Step 0 of" in str(served(world, "c0", Chat.messages)[-1])

@@ -23,7 +23,7 @@ def test_the_guarantees_hold_in_every_interleaving(crashes, joins, limit):
     ],
 )
 def test_the_search_finds_a_planted_bug(bug, monkeypatch):
-    guarantee, plant = BUGS[bug]
+    guarantee, plant, _ = BUGS[bug]
     plant(monkeypatch)
     with pytest.raises(Violation, match=f"guarantee {guarantee}"):
         search(crashes=1, joins=0)

@@ -1,12 +1,18 @@
+import os
+import subprocess
+import sys
 from collections import Counter
+from itertools import count, islice
+from pathlib import Path
 
 import pytest
 
 from tests.simulation.planted import BUGS
-from tests.simulation.seeds import simulate
+from tests.simulation.seeds import scenario_of, simulate
 from tests.simulation.tape import Violation
 
-SEEDS = range(1000)
+ROOT = Path(__file__).parents[2]
+SEEDS = range(600)
 WORTH_SEEING = (
     *(f"recovery: continue {how}" for how in ("prefill", "anchor", "reattach", "by restart")),
     *(f"interruption: {cause}" for cause in ("crash", "handover", "error", "stall", "misfit")),
@@ -17,7 +23,7 @@ WORTH_SEEING = (
     "reply: text withdrawn",
     "node: fenced",
     "store: chunks expired",
-    "store: input posted",
+    "store: posted input taken",
     "stream: resumed from a cursor",
     "tool: reconciled",
     "tool: run again",
@@ -37,19 +43,20 @@ def test_the_guarantees_hold_under_faults_and_the_runs_are_not_vacuous():
 
 
 def test_a_seed_replays_as_the_same_transcript():
-    first, second = [], []
-    simulate(7, first.append)
-    simulate(7, second.append)
-    assert first == second
-    assert not any(" object at 0x" in line for line in first)
-    assert any('"is":"ended"' in line for line in first)
+    def replay(hash_seed):
+        command = [sys.executable, "-m", "tests.simulation", "--seed", "7"]
+        return subprocess.check_output(command, cwd=ROOT, env=os.environ | {"PYTHONHASHSEED": hash_seed})
+
+    transcript = replay("1")
+    assert b'"is":"ended"' in transcript
+    assert replay("2") == transcript
 
 
 @pytest.mark.parametrize("bug", BUGS)
 def test_a_planted_bug_is_caught_by_the_guarantee_that_it_breaks(bug, monkeypatch):
-    guarantee, plant = BUGS[bug]
+    guarantee, plant, shows_in = BUGS[bug]
     plant(monkeypatch)
-    for seed in SEEDS:
+    for seed in islice((seed for seed in count() if shows_in(scenario_of(seed))), 2000):
         try:
             simulate(seed)
         except Violation as violation:

@@ -1,27 +1,43 @@
-"""The model and the producer: what an attempt will yield, worked out from what the core handed it.
+"""What the model or the producer means to yield, worked out from what it was handed.
 
-Each fresh answer is worded after its attempt, so text spliced from two answers matches none.
+Each fresh answer has a wording of its own, so text spliced from two answers matches none.
 """
 
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from perdure.core import model as m
-from perdure.core.commands import StartAttempt
-from perdure.core.state.records import Call
+from perdure.core.codecs.codec import Codec
 from perdure.core.text import Json, dumps
 from perdure.core.turn.from_model import whole_call
 from perdure.core.turn.from_producer import INTERRUPTED
-from tests.simulation.scenario import Scenario
+from tests.simulation.scenario import Release, Scenario
 from tests.simulation.tape import is_settled
 
 _WORDING = re.compile(r"is v(\d+)")
 
 
+class Brief(NamedTuple):
+    """What an attempt is handed."""
+
+    scenario: Scenario
+    release: Release
+    wording: int
+    """For the text that it begins afresh."""
+    parts: Sequence[Json]
+    """What stands of the reply."""
+    prefix: str = ""
+    anchor: str = ""
+    cursor: Json | None = None
+
+
 class Effect(NamedTuple):
     """The producer waits here for a side effect, and then writes its result."""
 
-    call: Call
+    id: str
+    tool: str
+    arguments: Json
 
 
 def answer(step: int, wording: int, terse: bool = False) -> list[str]:
@@ -36,65 +52,78 @@ def step_of(text: str, whole: bool) -> int | None:
     return step if (text == full if whole else full.startswith(text)) else None
 
 
-def terms(id: str, tool: str, job: str) -> Call:
-    """`job` names what the call is meant to do. It stays the same when the model asks again."""
-    call = Call(id, tool, dumps({"job": job}).decode(), "client" if tool == "client" else "server")
-    call.idempotent, call.reconcilable = tool == "idempotent", tool == "reconciled"
-    call.approval = "needed" if tool == "gated" else ""
-    return call
-
-
-def model(scenario: Scenario, start: StartAttempt, afresh: bool) -> tuple[list[Any], list[Call]]:
+def model(brief: Brief, *, afresh: bool = False) -> tuple[list[Any], list[m.ToolCall]]:
     """The events and the calls. With `afresh` it ignores a request to continue."""
-    done = [(part["input"]["job"], part) for part in _calls(start) if is_settled(part)]
-    step = max([int(job[0]) + 1 for job, _ in done], default=0)
+    scenario = brief.scenario
+    done = [(part["input"]["job"], part) for part in _calls(brief) if is_settled(part)]
     jobs = [job for job, _ in done]
     failed = [(job, part) for job, part in done if part["state"] == "output-error" and jobs.count(job) == 1]
-    if scenario.insists and failed and start.cursor is None:
-        calls = [terms("call", part["type"].removeprefix("tool-"), job) for job, part in failed]
+    if scenario.insists and failed and brief.cursor is None:
+        calls = _tool_calls(brief, [job for job, _ in failed])
         return [m.Reasoning("Once more."), *_call_events(scenario, calls)], calls
+    step = max([int(job[0]) + 1 for job in jobs], default=0)
     tools = scenario.script[step] if step < len(scenario.script) else ()
-    calls = [terms("call", tool, f"{step}.{position}") for position, tool in enumerate(tools)]
-    events: list[Any] = _text(scenario, start, step, afresh)
-    if scenario.policy.continuation == "reattach":
-        wording, at = (start.cursor["wording"], start.cursor["at"]) if start.cursor else (start.number, 0)
-        pieces = enumerate(answer(step, wording, scenario.terse), 1)
-        events = [m.Checkpoint({"wording": wording, "at": end}, [piece]) for end, piece in pieces if end > at]
+    calls = _tool_calls(brief, [f"{step}.{position}" for position in range(len(tools))])
+    events: list[Any] = _text(brief, step, afresh)
+    if brief.release.policy.continuation == "reattach":
+        cursor = brief.cursor or {"wording": brief.wording, "at": 0}
+        pieces = enumerate(answer(step, cursor["wording"], scenario.terse), 1)
+        events = [m.Checkpoint(cursor | {"at": end}, [piece]) for end, piece in pieces if end > cursor["at"]]
     return events + _call_events(scenario, calls), calls
 
 
-def producer(scenario: Scenario, start: StartAttempt, afresh: bool) -> list[Any]:
+def producer(brief: Brief, codec: Codec, turn: str, *, afresh: bool = False) -> list[Any]:
     """Lists of chunks, and effects."""
-    codec, items = scenario.policy.codec, list[Any]()
-    parts = [] if scenario.naive else [part for part in _calls(start) if part.get("errorText") != INTERRUPTED]
+    scenario = brief.scenario
+    attempt = f"{turn}-{brief.wording}"
+    items: list[Any] = []
+    parts = [] if scenario.naive else [part for part in _calls(brief) if part.get("errorText") != INTERRUPTED]
     known = {part["input"]["job"]: part for part in parts}
     for step, tools in enumerate((*scenario.script, ())):
-        lane = codec.lane("text", start.attempt, step)
+        lane = codec.lane("text", attempt, step)
         if f"{step}.0" not in known:
-            first, *rest = ([codec.delta(lane, piece)] for piece in _text(scenario, start, step, afresh or bool(items)))
+            first, *rest = ([codec.delta(lane, piece)] for piece in _text(brief, step, afresh or bool(items)))
             items += [[*codec.step_start(), *codec.open(lane), *first], *rest]
             items[-1] += codec.close(lane)
         for position, tool in enumerate(tools):
             job = f"{step}.{position}"
-            id = f"{start.turn.turn if scenario.naive else start.attempt}-{step}-{position}"
-            if part := known.get(job):
+            name, arguments = _call_for(brief, job)
+            id = f"{turn if scenario.naive else attempt}-{step}-{position}"
+            part = known.get(job)
+            if part:
                 id = part["toolCallId"]
             else:
-                items.append(whole_call(codec, id, tool, {"job": job}, lane[1]))
+                items.append(whole_call(codec, id, name, arguments, lane[1]))
                 if tool in ("gated", "client"):
                     items[-1] += codec.approval_request(id, f"approve-{id}") if tool == "gated" else []
                     return items
             if not part or not is_settled(part):
-                items.append(Effect(terms(id, "plain" if tool == "gated" else tool, job)))
+                items.append(Effect(id, "approved" if tool == "gated" else name, arguments))
     return items
 
 
-def _calls(start: StartAttempt) -> list[Json]:
-    return [part for part in start.reply["parts"] if isinstance(part.get("input"), dict) and part["input"]]
+def _call_for(brief: Brief, job: str) -> tuple[str, Json]:
+    """The tool and the arguments. A job is a place in the script, and stays the same when it is asked for again."""
+    step, position = map(int, job.split("."))
+    tool = brief.scenario.script[step][position]
+    if tool == "idempotent" and brief.release.tools == "name":
+        return "renamed", {"job": job}
+    if tool == "idempotent" and brief.release.tools == "parameters":
+        return tool, {"job": job, "size": 1}
+    return tool, {"job": job}
 
 
-def _call_events(scenario: Scenario, calls: list[Call]) -> list[m.ToolInput]:
-    return [] if scenario.terse else [m.ToolInput(at, c.id, c.name, c.arguments[:5]) for at, c in enumerate(calls)]
+def _tool_calls(brief: Brief, jobs: list[str]) -> list[m.ToolCall]:
+    calls = [_call_for(brief, job) for job in jobs]
+    return [m.ToolCall(at, "call", tool, dumps(arguments).decode()) for at, (tool, arguments) in enumerate(calls)]
+
+
+def _calls(brief: Brief) -> list[Json]:
+    return [part for part in brief.parts if isinstance(part.get("input"), dict) and part["input"]]
+
+
+def _call_events(scenario: Scenario, calls: list[m.ToolCall]) -> list[m.ToolInput]:
+    return [] if scenario.terse else [m.ToolInput(call.index, call.id, call.name, call.arguments[:5]) for call in calls]
 
 
 def _wording(text: str, default: int) -> int:
@@ -102,12 +131,13 @@ def _wording(text: str, default: int) -> int:
     return int(found[1]) if found else default
 
 
-def _text(scenario: Scenario, start: StartAttempt, step: int, afresh: bool) -> list[str]:
-    if afresh or not start.prefix:
-        return answer(step, start.number, scenario.terse)
-    seen = start.prefix.rstrip() if scenario.policy.source == "model" else start.prefix
-    skip, rest = len(seen), []
-    for piece in answer(step, _wording(seen, start.number), scenario.terse):
+def _text(brief: Brief, step: int, afresh: bool) -> list[str]:
+    terse = brief.scenario.terse
+    if afresh or not brief.prefix:
+        return answer(step, brief.wording, terse)
+    skip = len(brief.prefix)
+    rest = []
+    for piece in answer(step, _wording(brief.prefix, brief.wording), terse):
         rest += [piece[skip:]] if skip < len(piece) else []
         skip = max(0, skip - len(piece))
-    return [start.anchor + "".join(rest[:1]), *rest[1:]]
+    return [brief.anchor + "".join(rest[:1]), *rest[1:]]

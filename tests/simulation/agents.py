@@ -1,0 +1,294 @@
+"""The user's side of a node: a real `Agent`, whose model, producer, tools and hooks wait for the world's steps.
+
+Each finds its process in `loop.machine`, and tells the oracles what it was given and what it did.
+"""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import trio
+
+from perdure.adapters import Agent, Interruption, Recovery, Tool, ToolContext, ToolError, Turn, TurnResult, tool
+from perdure.adapters.models.model import ContinuationRefused, ModelError, ModelRequest
+from perdure.core.model import Finish, ModelEvent, Strategy
+from perdure.core.text import Json, dumps
+from tests.simulation import writers
+from tests.simulation.audit import FORGED
+from tests.simulation.loop import block_thread, machine
+from tests.simulation.pauses import Injected
+from tests.simulation.scenario import Release, Scenario
+from tests.simulation.tape import Violation
+
+AGENT = "agent"
+TOOL_TIMEOUT = 10.0
+_RECOVERIES = {"keep": Recovery(persist=True), "drop": Recovery(persist=False), "give up": Recovery(resume=False)}
+_RECOVERIES["drop and give up"] = Recovery(persist=False, resume=False)
+
+
+def agent_for(scenario: Scenario, release: Release) -> Agent:
+    policy = release.policy
+    if policy.source == "model":
+        source = {"model": _Model(policy.continuation), "tools": [*TOOL_SETS[release.tools].values()]}
+    else:
+        source = {"producer": _producer, "continuation": policy.continuation}
+    return Agent(
+        AGENT,
+        **source,
+        vocabulary=policy.codec,
+        tool_call_concurrency=scenario.limit,
+        on_tool_error=policy.on_tool_error,
+        overlap=policy.overlap,
+        persist=policy.persist,
+        budget=policy.budget,
+        max_queued=policy.max_queued,
+        on_recovery=_on_recovery if policy.asks_on_recovery else None,
+        on_turn_end=_on_turn_end if scenario.hooked else None,
+    )
+
+
+# Attempts
+
+
+class _Model:
+    def __init__(self, continuation: Strategy) -> None:
+        self.continuation = continuation
+
+    async def stream(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
+        asked = [message for message in request.messages if message["role"] == "user"]
+        conversation = asked[0]["id"].partition("-")[0]
+        parts = [part for message in request.reply for part in message["parts"]]
+        brief = _brief(conversation, request.messages, parts, request.prefix, request.anchor, request.cursor)
+        events, calls = writers.model(brief)
+        afresh = writers.model(brief, afresh=True)[0] if request.prefix else None
+        with _attempt(conversation) as paced:
+            async for event in paced(events, afresh):
+                yield event
+        for call in calls:
+            yield call
+        yield Finish()
+
+
+async def _producer(turn: Turn) -> AsyncGenerator[Json, None]:
+    brief = _brief(turn.conversation, turn.messages, turn.reply["parts"], turn.prefix, turn.anchor, None)
+    items = writers.producer(brief, turn.codec, turn.id)
+    afresh = writers.producer(brief, turn.codec, turn.id, afresh=True) if turn.prefix else None
+    with _attempt(turn.conversation) as paced:
+        async for item in paced(items, afresh):
+            chunks = await _side_effect(turn, item) if isinstance(item, writers.Effect) else item
+            for chunk in chunks:
+                yield chunk
+
+
+async def _side_effect(turn: Turn, effect: writers.Effect) -> list[Json]:
+    name = "gated" if effect.tool == "approved" else effect.tool
+    try:
+        tools = TOOL_SETS[machine.get().release.tools]
+        output = await turn.run_tool(tools[effect.tool], effect.arguments, call_id=effect.id)
+    except ToolError as error:
+        return turn.codec.output_error(effect.id, name, str(error))
+    return turn.codec.output(effect.id, name, output)
+
+
+def _brief(conversation: str, history: Any, parts: Any, prefix: str, anchor: str, cursor: Any) -> writers.Brief:
+    process = machine.get()
+    audit = process.audits[conversation]
+    with process.watched():
+        if FORGED.encode() in dumps(history):
+            raise Violation(7, "the model was shown a forged message")
+        wording = audit.attempt_started(process.name)
+    return writers.Brief(process.scenario, process.release, wording, parts, prefix, anchor, cursor)
+
+
+class _Paced:
+    """Gives out an attempt's items as the world's steps allow, or fails."""
+
+    def __init__(self, conversation: str, items: list[Any], afresh: list[Any] | None) -> None:
+        self._conversation = conversation
+        self._items = items
+        self._afresh = afresh
+        """What it would yield if it ignored the request to continue. None once it has begun."""
+        self._allowed = 0
+        self._begun = False
+
+    def __aiter__(self) -> AsyncIterator[Any]:
+        return self
+
+    async def __anext__(self) -> Any:
+        while not (self._allowed and self._items):
+            await self._next_step()
+            if not self._items:
+                raise StopAsyncIteration
+        self._allowed -= 1
+        item = self._items.pop(0)
+        if isinstance(item, writers.Effect):
+            self._allowed = 0
+        return item
+
+    async def _next_step(self) -> None:
+        process = machine.get()
+        faults = [("fail", "transient")] * 3 + [("fail", "misfit" if self._afresh else "permanent")]
+        order = await process.pauses.wait("produce", faults + [("stray",)] * 3 * bool(self._afresh))
+        with process.watched():
+            if process.attempts.count(self._conversation) > 1:
+                raise Violation(2, f"two attempts run at once in {self._conversation}")
+        match order:
+            case "fail", "misfit":
+                raise ContinuationRefused("the provider will not continue.")
+            case "fail", "permanent":
+                process.audits[self._conversation].doom(process.name)
+                raise ModelError("the provider failed.")
+            case "produce", *count if not (self._begun and process.scenario.broken):
+                self._allowed = count[0] if count and not process.scenario.broken else 1
+                self._begun = True
+            case ("stray",):
+                self._items = self._afresh
+            case _:
+                raise ModelError("the provider failed.", transient=True)
+        self._afresh = None
+
+
+@contextmanager
+def _attempt(conversation: str) -> Iterator[Any]:
+    attempts = machine.get().attempts
+    attempts.append(conversation)
+    try:
+        yield partial(_Paced, conversation)
+    finally:
+        attempts.remove(conversation)
+
+
+# Tools
+
+
+@contextmanager
+def _running(context: ToolContext) -> Iterator[None]:
+    process = machine.get()
+    place = context.conversation, process.link.epochs.get((AGENT, context.conversation))
+    process.tools.append(place)
+    try:
+        with process.watched():
+            process.audits[context.conversation].tool_started(context.turn, context.call_id, context.idempotency_key)
+            limit = process.scenario.limit
+            if limit and place[1] and process.tools.count(place) > limit:
+                raise Violation(0, f"more than {limit} tools run at once")
+        yield
+    finally:
+        process.tools.remove(place)
+
+
+async def _work(job: str, context: ToolContext, *, idempotent: bool) -> str:
+    """One step takes effect, and another returns."""
+    process = machine.get()
+    audit = process.audits[context.conversation]
+    if await process.pauses.wait("work", [("refuse",)] * 2) == ("refuse",):
+        audit.tool_failed(context.turn, context.call_id)
+        raise ToolError("It did not work.")
+    with process.watched():
+        process.counts["tool: run again"] += (context.turn, job) in audit.effects
+        audit.took_effect(context.turn, context.call_id, job, context.idempotency_key, idempotent=idempotent)
+    await process.pauses.wait("work")
+    return "done"
+
+
+def _returning(output: str, context: ToolContext) -> str:
+    machine.get().returned.append((context.conversation, context.turn, context.call_id))
+    return output
+
+
+async def _cancellable_work(job: str, context: ToolContext, *, idempotent: bool) -> str:
+    process = machine.get()
+    with _running(context):
+        try:
+            return _returning(await _work(job, context, idempotent=idempotent), context)
+        except trio.Cancelled:
+            if process.scenario.slow_to_cancel:
+                with trio.CancelScope(shield=True):
+                    await process.pauses.wait("work")
+            raise
+
+
+async def _once(job: str, context: ToolContext) -> str:
+    return await _cancellable_work(job, context, idempotent=False)
+
+
+async def _repeatable(job: str, context: ToolContext) -> str:
+    return await _cancellable_work(job, context, idempotent=True)
+
+
+async def _sized(job: str, size: int, context: ToolContext) -> str:
+    return await _cancellable_work(job, context, idempotent=True)
+
+
+async def _streaming(job: str, context: ToolContext) -> AsyncGenerator[str, None]:
+    with _running(context):
+        while await machine.get().pauses.wait("work", [("report",)] * 2) == ("report",):
+            yield "so far"
+        output = await _work(job, context, idempotent=False)
+    yield output
+    _returning(output, context)
+
+
+def _threaded(job: str, context: ToolContext) -> str:
+    async def work() -> str:
+        began = trio.current_time()
+        with _running(context):
+            output = await _work(job, context, idempotent=False)
+        machine.get().counts["tool: thread lingered"] += trio.current_time() > began + TOOL_TIMEOUT
+        return _returning(output, context)
+
+    return block_thread(work)
+
+
+async def _reconcile(job: str, context: ToolContext) -> str | None:
+    process = machine.get()
+    with _running(context):
+        process.counts["tool: reconciled"] += 1
+        await process.pauses.wait("work")
+        return "found" if (context.turn, job) in process.audits[context.conversation].effects else None
+
+
+def _tools(*changed: Tool, without: str = "") -> dict[str, Tool]:
+    return {tool.name: tool for tool in (*_FIRST_TOOLS, *changed) if tool.name != without}
+
+
+_tool = partial(tool, timeout=TOOL_TIMEOUT)
+_FIRST_TOOLS = (
+    _tool(name="plain")(_once),
+    _tool(name="idempotent", idempotent=True)(_repeatable),
+    _tool(name="reconciled", reconcile=_reconcile)(_once),
+    _tool(name="streaming")(_streaming),
+    _tool(name="thread")(_threaded),
+    _tool(name="gated", needs_approval=True)(_once),
+    _tool(name="approved")(_once),  # what a producer runs once it has the approval
+    _tool(name="client", client=True)(_once),
+)
+TOOL_SETS = {
+    "none": _tools(),
+    "idempotence": _tools(_tool(name="idempotent")(_once), _tool(name="plain", idempotent=True)(_repeatable)),
+    "name": _tools(_tool(name="renamed", idempotent=True)(_repeatable), without="idempotent"),
+    "parameters": _tools(_tool(name="idempotent", idempotent=True)(_sized)),
+}
+
+
+# Hooks
+
+
+async def _on_recovery(interruption: Interruption) -> Recovery | None:
+    process = machine.get()
+    _, *choice = await process.pauses.wait("choose", [("choose", name) for name in _RECOVERIES])
+    recovery = _RECOVERIES[choice[0]] if choice else None
+    if recovery and not recovery.resume:
+        process.audits[interruption.conversation].doom(process.name)
+    return recovery
+
+
+async def _on_turn_end(result: TurnResult) -> None:
+    process = machine.get()
+    audit = process.audits[result.conversation]
+    with process.watched():
+        process.counts["hook: run again"] += audit.hook_started(result)
+    if await process.pauses.wait("deliver", [("raise",)] * 4) == ("raise",):
+        raise Injected("the hook failed")
+    audit.turns[result.turn].delivered = True

@@ -1,0 +1,163 @@
+"""How clients reach a process: through its ASGI app, with no socket in between, or through `Chat`."""
+
+from collections import deque
+from collections.abc import Callable
+from contextlib import aclosing, suppress
+from typing import Any
+from urllib.parse import urlencode
+
+import trio
+from msgspec.json import decode
+
+from perdure.adapters import StreamBroken
+from perdure.core.text import Json, dumps
+from perdure.storage import StoreUnavailable
+from tests.simulation.agents import AGENT
+from tests.simulation.clients import Reader, Tab
+from tests.simulation.loop import next_id
+from tests.simulation.process import Process
+
+
+class Connection:
+    """One client's link to one process. Once it is closed, from either end, the client hears no more."""
+
+    def __init__(self, process: Process, conversation: str) -> None:
+        self.process = process
+        self.conversation = conversation
+        self.audit = process.audits[conversation]
+        self.codec = process.release.policy.codec
+        self._closed = False
+        self._moved = trio.Event()
+
+    @property
+    def is_open(self) -> bool:
+        return not self._closed and not self.process.dead
+
+    def close(self) -> None:
+        self._closed = True
+        self._moved.set()
+
+    async def _until(self, ready: Callable[[], object] = bool) -> None:
+        while not (self._closed or ready()):
+            self._moved = trio.Event()
+            await self._moved.wait()
+
+    async def _request(self, scope: Json, receive: Any, send: Any) -> None:
+        local = {"client": ("127.0.0.1", 1), "extensions": {"perdure.abort": self.close}, "query_string": b""}
+        headers = [(b"host", b"localhost"), *scope.pop("headers", ())]
+        try:
+            await self.process.app(local | scope | {"headers": headers}, receive, send)
+        finally:
+            self.close()
+
+
+class Socket(Connection):
+    def __init__(self, process: Process, conversation: str) -> None:
+        super().__init__(process, conversation)
+        self.tab = Tab()
+        self._outgoing: deque[tuple[Json, str | None]] = deque([({"type": "websocket.connect"}, None)])
+        self._just_taken: list[str] = []
+        scope = {"type": "websocket", "path": f"/agents/{AGENT}/{conversation}"}
+        process.serve(lambda: self._request(scope, self._receive, self._send))
+
+    def send(self, frame: Json, input: str | None = None) -> None:
+        self._outgoing.append(({"type": "websocket.receive", "text": dumps(frame).decode()}, input))
+        self._moved.set()
+
+    def count_inputs(self) -> None:
+        """After a step. A server that was closing the socket may have ignored a frame, and its tab knows as much."""
+        if self.is_open:
+            self.process.inputs |= dict.fromkeys(self._just_taken, self.conversation)
+        self._just_taken = []
+
+    async def _receive(self) -> Json:
+        await trio.lowlevel.checkpoint()
+        await self._until(lambda: self._outgoing)
+        if self._closed:
+            return {"type": "websocket.disconnect", "code": 1006}
+        message, input = self._outgoing.popleft()
+        next_id.set(input)
+        self._just_taken += [input] if input else []
+        return message
+
+    async def _send(self, message: Json) -> None:
+        if message["type"] == "websocket.close":
+            self.close()
+        elif message["type"] == "websocket.send" and self.is_open:
+            with self.process.watched():
+                self.tab.receive([message["text"].encode()], self.codec, self.audit)
+
+
+class Stream(Connection):
+    """A reader's link: server-sent events where the vocabulary has them and `over_http` is set, else `Chat.follow`."""
+
+    def __init__(self, process: Process, conversation: str, reader: Reader, *, over_http: bool) -> None:
+        super().__init__(process, conversation)
+        self.reader = reader
+        self.finished = False
+        """The run was read to its end, or there is none to read."""
+        self._streams = False
+        self._following = trio.CancelScope()
+        if not over_http or self.codec.name == "pi":
+            process.serve(self._follow)
+        else:
+            process.serve(self._get)
+
+    def close(self) -> None:
+        super().close()
+        self._following.cancel()
+
+    async def _follow(self) -> None:
+        self.reader.start_at_its_run(self.audit)
+        with self._following, suppress(StreamBroken, StoreUnavailable, LookupError):
+            async with aclosing(self.process.chat(self.conversation).follow(self.reader.request)) as chunks:
+                async for chunk in chunks:
+                    self._read(chunk)
+            self._finish()
+        self.close()
+
+    async def _get(self) -> None:
+        reader = self.reader
+        scope = {"type": "http", "method": "GET", "path": f"/api/{AGENT}/chat/{self.conversation}/stream"}
+        if self.codec.name == "ai-sdk":
+            reader.take_any_run(self.audit)
+        else:
+            query = urlencode({"threadId": self.conversation, "runId": reader.request})
+            scope |= {"path": f"/api/{AGENT}/ag-ui", "query_string": query.encode()}
+            if reader.cursor:
+                self.process.counts["stream: resumed from a cursor"] += 1
+                scope["headers"] = [(b"last-event-id", reader.cursor.encode())]
+            else:
+                reader.tape = []
+        await self._request(scope, self._receive, self._send)
+
+    async def _receive(self) -> Json:
+        await self._until()
+        return {"type": "http.disconnect"}
+
+    async def _send(self, message: Json) -> None:
+        if message["type"] == "http.response.start":
+            assert message["status"] in (200, 204, 503), message
+            self._streams = message["status"] == 200
+            self.finished = message["status"] == 204
+        elif self._streams:
+            for line in message["body"].splitlines():
+                field, _, value = line.partition(b": ")
+                if field == b"id" and self.is_open:
+                    self.reader.cursor = value.decode()
+                elif field == b"data" and value != b"[DONE]":
+                    self._read(decode(value))
+            if not message.get("more_body"):
+                self._finish()
+
+    def _read(self, chunk: Json) -> None:
+        if self.is_open:
+            with self.process.watched():
+                self.reader.receive(chunk, self.codec, self.audit)
+
+    def _finish(self) -> None:
+        if self.is_open:
+            self.finished = True
+            self.process.counts[f"stream: {'expired' if self.reader.gave_up else 'read to its end'}"] += 1
+            with self.process.watched():
+                self.reader.finish(self.audit)

@@ -1,0 +1,80 @@
+"""Looks on from inside a process: at what its cores are told and answer, and at what its runtime logs."""
+
+import logging
+import sys
+from collections.abc import Callable
+
+from pytest import MonkeyPatch
+
+from perdure.core import Conversation
+from perdure.core import commands as c
+from perdure.core import events as e
+from perdure.core.log import Append
+from tests.simulation.loop import machine
+from tests.simulation.pauses import Injected
+from tests.simulation.tape import Violation
+
+Trace = Callable[[str], None]
+
+
+def watch_cores(patch: MonkeyPatch, trace: Trace | None) -> None:
+    handle = Conversation.handle
+
+    def watched(core: Conversation, event: e.Event) -> list[c.Command]:
+        process = machine.get()
+        if process is None or process.dead:
+            return handle(core, event)
+        process.cores[core.name] = core
+        process.counts["node: fenced"] += isinstance(event, e.Fenced)
+        if trace:
+            trace(f"    {process.name} {core.name} < {_describe_event(event)}")
+        with process.watched():
+            commands = handle(core, event)
+            if isinstance(event, e.ViewerLeft) and any(isinstance(command, Append) for command in commands):
+                raise Violation(5, "a disconnect changed the log")
+        for command in commands if trace else ():
+            for line in _describe_command(command):
+                trace(f"    {process.name} {core.name} > {line}")
+        return commands
+
+    patch.setattr(Conversation, "handle", watched)
+
+
+def watch_logs(patch: MonkeyPatch, failures: list[BaseException]) -> None:
+    """The runtime contains an exception by logging it. One that the world did not cause fails the run."""
+
+    def handle(record: logging.LogRecord) -> None:
+        error = sys.exception()
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        process = machine.get()
+        logs_an_exception = "traceback" in getattr(record, "fields", ())
+        if logs_an_exception and error and not isinstance(error, Injected) and not process.dead:
+            failures.append(error)
+
+    patch.setattr(logging.getLogger("perdure"), "handle", handle)
+
+
+def _describe_event(event: e.Event) -> str:
+    match event:
+        case e.Learned() | e.Acquired():
+            return f"{type(event).__name__} rows {[row.seq for row in event.rows]}"
+        case _:
+            return str(event)
+
+
+def _describe_command(command: c.Command) -> list[str]:
+    match command:
+        case Append():
+            return [f"row {seq} {body.decode()}".replace("\n", " ") for seq, _, body in command.rows]
+        case c.Send():
+            frames = (frame.decode().replace("\\", "").replace("\n", " ") for frame in command.frames)
+            return [f"viewers {[*command.viewers]} {frame}" for frame in frames]
+        case c.StartAttempt():
+            return [f"StartAttempt {command.attempt} {command.action} {command.strategy} {command.prefix!r}"]
+        case c.RunTool():
+            return [f"RunTool {tuple(command.key)} {command.call.name} reconcile={command.reconcile}"]
+        case c.Route() | c.Acknowledge() | c.Close() | c.WakeAt() | c.CancelAttempt() | c.CancelTool():
+            return [str(command)]
+        case _:
+            return [type(command).__name__]
