@@ -1,4 +1,8 @@
-"""When `Store.news` looks for mail and orphans, and when it returns."""
+"""When `Store.news` looks for mail and orphans, and when it returns.
+
+A *survey* is one look at the store. There is one every `PAUSE`, and sooner if something prompts it. Word that another
+node has changed a conversation needs no survey, and is passed on at once.
+"""
 
 from collections.abc import Awaitable, Callable, Collection, Iterable
 from contextlib import suppress
@@ -16,12 +20,12 @@ class Bulletin:
         self._survey = survey
         self._agents: Collection[str] = ()
         self._changed: set[Key] = set()
-        self._due = float("-inf")
+        self._survey_at = float("-inf")
         self._wake: Callable[[], object] = lambda: None
 
     def prompt(self) -> None:
         """There may be new mail or orphans: survey now."""
-        self._due = float("-inf")
+        self._survey_at = float("-inf")
         self._wake()
 
     def changed(self, keys: Iterable[Key]) -> None:
@@ -33,15 +37,16 @@ class Bulletin:
         self._agents = frozenset(agents)
         while True:
             news = News()
-            if anyio.current_time() >= self._due:
-                self._due = anyio.current_time() + PAUSE
+            if anyio.current_time() >= self._survey_at:
+                self._survey_at = anyio.current_time() + PAUSE
                 with suppress(StoreUnavailable):
                     news = await self._survey(agents)
             elif not self._changed:
                 woken = anyio.Event()
                 self._wake = woken.set
-                with anyio.CancelScope(deadline=self._due):
+                with anyio.CancelScope(deadline=self._survey_at):
                     await woken.wait()
-            news.changed, self._changed = self._changed, set()
+            news.changed = self._changed
+            self._changed = set()
             if news.changed or news.mail or news.orphans:
                 return news

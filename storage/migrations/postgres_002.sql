@@ -58,6 +58,10 @@ CREATE TRIGGER admit BEFORE INSERT ON perdure.nodes FOR EACH ROW EXECUTE FUNCTIO
 
 -- Tables. No statement here rewrites one. -------------------------------------------------------------------------
 
+-- "Mark" now means an entry of the index.
+ALTER TABLE perdure.conversations RENAME COLUMN marked_at TO unswept_since;
+ALTER TABLE perdure.conversations RENAME COLUMN marked_floor TO unswept_floor;
+
 ALTER TABLE perdure.conversations
     ADD COLUMN base bigint NOT NULL DEFAULT 0,
     ADD COLUMN due_at float8;  -- in Unix time; null means never
@@ -209,9 +213,9 @@ BEGIN
             due_at = nullif(coalesce(change.due, due_at), 'Infinity'),
             updated_at = CASE WHEN change.status IS NULL AND change.floor IS NULL THEN updated_at
                 ELSE clock_timestamp() END,
-            marked_at = CASE WHEN change.status IS NULL AND change.floor IS NULL THEN marked_at
-                ELSE coalesce(marked_at, clock_timestamp()) END,
-            marked_floor = CASE WHEN marked_at IS NULL THEN coalesce(change.floor, floor) ELSE marked_floor END,
+            unswept_since = CASE WHEN change.status IS NULL AND change.floor IS NULL THEN unswept_since
+                ELSE coalesce(unswept_since, clock_timestamp()) END,
+            unswept_floor = CASE WHEN unswept_since IS NULL THEN coalesce(change.floor, floor) ELSE unswept_floor END,
             sealed = coalesce(
                 change.last, greatest(sealed, (SELECT max(seq) FROM perdure.log WHERE conversation = change.id))
             ),
@@ -263,4 +267,35 @@ BEGIN
         orphaned := orphaned OR (FOUND AND wanted);
     END LOOP;
     RETURN orphaned;
+END $$;
+
+-- Expire one bounded batch. Returns the count of rows, or null if nothing is left to do.
+CREATE OR REPLACE FUNCTION perdure.sweep(node integer, age float8) RETURNS integer LANGUAGE plpgsql AS $$
+DECLARE
+    most CONSTANT integer := 8192;
+    before CONSTANT timestamptz := clock_timestamp() - least(age, 1e10) * interval '1 second';
+    unswept record;
+    deleted integer;
+    total integer;
+BEGIN
+    PERFORM perdure.sign(node);
+    FOR unswept IN
+        SELECT id, CASE WHEN updated_at > before THEN unswept_floor
+            WHEN status IN ('running', 'waiting') THEN floor ELSE 1::bigint << 62 END AS below
+        FROM perdure.conversations WHERE unswept_since <= before
+        ORDER BY unswept_since LIMIT 128 FOR NO KEY UPDATE SKIP LOCKED
+    LOOP
+        total := coalesce(total, 0);
+        DELETE FROM perdure.log WHERE conversation = unswept.id AND seq = ANY (ARRAY(
+            SELECT seq FROM perdure.log WHERE conversation = unswept.id AND seq < unswept.below AND NOT kept
+            LIMIT most - total
+        ));
+        GET DIAGNOSTICS deleted = ROW_COUNT;
+        total := total + deleted;
+        EXIT WHEN total = most;
+        UPDATE perdure.conversations SET unswept_since = CASE WHEN updated_at > before THEN updated_at END,
+            unswept_floor = floor
+        WHERE id = unswept.id;
+    END LOOP;
+    RETURN total;
 END $$;

@@ -2,6 +2,10 @@
 CREATE TABLE compatibility (oldest INTEGER NOT NULL);
 INSERT INTO compatibility VALUES (2);
 
+-- "Mark" now means an entry of the index.
+ALTER TABLE conversations RENAME COLUMN marked_at TO unswept_since;
+ALTER TABLE conversations RENAME COLUMN marked_floor TO unswept_floor;
+
 ALTER TABLE conversations ADD COLUMN base INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE conversations ADD COLUMN due_at REAL;  -- in Unix time; null means never
 CREATE INDEX due ON conversations (due_at) WHERE due_at IS NOT NULL;

@@ -4,7 +4,6 @@ Most writes only add a few small rows. Those travel as parallel arrays, with one
 of all the bodies. Whatever else a write does is a `Change`, and the changes travel as JSON.
 """
 
-from collections.abc import Sequence
 from itertools import accumulate
 from operator import itemgetter
 
@@ -13,6 +12,7 @@ from attrs import Factory, define
 
 from perdure.core.log import Append, Row, Status
 from perdure.storage import payloads
+from perdure.storage.postgres.statements import array
 
 NO_ROWS = [Row(0, False, b"")]
 """Stands in for the rows of a write that has none, so that its epoch is still checked."""
@@ -57,7 +57,7 @@ class Change(msgspec.Struct, omit_defaults=True):
 
 class Group:
     def __init__(self) -> None:
-        self._rows: list[tuple[int, int, int, bool, bytes]] = []
+        self._writes: list[tuple[int, int, list[Row]]] = []
         self._changes: list[Change] = []
         self._unsent: list[tuple[Change, bytes, memoryview]] = []
         self.cuts: list[tuple[Owned, dict[int, bytes]]] = []
@@ -67,8 +67,7 @@ class Group:
         rows = append.rows
         if not append.only_adds_rows or payloads.any_large(rows):
             rows = self._add_change(owned, append)
-        for seq, kept, body in rows or NO_ROWS:
-            self._rows.append((owned.id, owned.epoch, seq, kept, body))
+        self._writes.append((owned.id, owned.epoch, rows or NO_ROWS))
 
     def _add_change(self, owned: Owned, append: Append) -> list[Row]:
         """Returns the write's rows, without their payloads."""
@@ -82,28 +81,34 @@ class Group:
         if cut.cuts:
             change.cuts = list(cut.cuts.items())
             self.cuts.append((owned, cut.cuts))
-            self._unsent += [(change, *item) for item in cut.payloads.items() if item[0] not in owned.digests]
+            for digest, payload in cut.payloads.items():
+                if digest not in owned.digests:
+                    self._unsent.append((change, digest, payload))
         return cut.rows
 
     def arguments(self) -> list[object]:
         """Those that follow the node and the call's number."""
-        self._rows.sort(key=itemgetter(0))  # the order in which conversations are locked
-        ids, epochs, seqs, kepts, bodies = zip(*self._rows, strict=True)
+        self._writes.sort(key=itemgetter(0))  # the order in which conversations are locked
+        ids: list[int] = []
+        epochs: list[int] = []
+        seqs: list[int] = []
+        kepts: list[int] = []
+        bodies: list[bytes | memoryview] = []
+        for id, epoch, rows in self._writes:
+            for seq, kept, body in rows:
+                ids.append(id)
+                epochs.append(epoch)
+                seqs.append(seq)
+                kepts.append(kept)
+                bodies.append(body)
         sizes = list(map(len, bodies))
         *starts, end = accumulate(sizes, initial=1)
-        pieces = list(bodies)
         for change, digest, payload in self._unsent:
             change.payloads.append((digest, end, len(payload)))
-            pieces.append(payload)
+            bodies.append(payload)
             end += len(payload)
         arrays = map(array, (ids, epochs, seqs, kepts, starts, sizes))
-        return [*arrays, b"".join(pieces), msgspec.json.encode(self._changes).decode()]
-
-
-def array(values: Sequence[int]) -> str:
-    """An array literal. asyncpg's arrays cost more per element, and a catalogue query per connection."""
-    elements = msgspec.json.encode(values)[1:-1].decode()
-    return f"{{{elements}}}"
+        return [*arrays, b"".join(bodies), msgspec.json.encode(self._changes).decode()]
 
 
 def _describe(id: int, append: Append) -> Change:

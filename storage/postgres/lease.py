@@ -3,6 +3,13 @@
 All of it uses one connection that carries no commits. That connection holds an advisory lock, the node's beacon, which
 Postgres frees when the connection drops. A node whose beacon is out or whose lease has expired is deleted by another.
 None of this is needed for safety, which rests on epochs alone: a wrong verdict only moves conversations.
+
+One task renews the lease, watches the other nodes and sends hints, and enrols again whenever the connection is lost.
+A hint is a notification that starts with its sender's id. Losing one only causes a delay.
+
+    hello           a node has enrolled
+    survey NODE     that node, or `EVERYONE`, should look for mail and orphans
+    changed KEYS    these conversations have new rows
 """
 
 import asyncio
@@ -21,7 +28,9 @@ logger = logging.getLogger("perdure.storage")
 WATCH = 0.025
 """Seconds between looks at the other nodes. A death must be seen twice, as a shutdown drops connections one by one."""
 HINT_GAP = 0.004
-PAYLOAD = 7900
+"""Seconds of rest after sending hints, in which the next ones gather."""
+HINT_BYTES = 7900
+"""A notification holds less than 8,000."""
 EVERYONE = 0
 
 # Nothing here must outlive a crash, and a renewal must not wait for the disk.
@@ -35,7 +44,7 @@ WHERE id IN (SELECT id FROM perdure.nodes WHERE id = ANY ($1) AND {DEAD} FOR UPD
 RENEW = """
 UPDATE perdure.nodes SET expires_at = clock_timestamp() + $2::float8 * interval '1 second' WHERE id = $1 RETURNING true
 """
-NOTIFY = "SELECT pg_notify('perdure', payload) FROM unnest($1::text[]) payload"
+NOTIFY = "SELECT pg_notify('perdure', hint) FROM unnest($1::text[]) hint"
 
 
 class Lease:
@@ -54,9 +63,10 @@ class Lease:
         self._task: asyncio.Task[None] | None = None
         self._wake = asyncio.Event()
         self._changed: set[Key] = set()
-        self._notices: set[str] = set()
+        self._unsent: set[str] = set()
         self._suspects: set[int] = set()
-        self._renew_at = self._watch_at = 0.0
+        self._renew_at = 0.0
+        self._watch_at = 0.0
 
     @property
     def reachable(self) -> bool:
@@ -74,11 +84,12 @@ class Lease:
         if self._task:
             self._task.cancel()
             await asyncio.wait([self._task])
-        if connection := self._connection:
+        connection = self._connection
+        if connection:
             with suppress(*FAILURES):
                 async with asyncio.timeout(self._patience):
                     await connection.execute("DELETE FROM perdure.nodes WHERE id = $1", self.node)
-                    self._notices.add(f"survey {EVERYONE}")
+                    self._unsent.add(f"survey {EVERYONE}")
                     await self._send_hints(connection)
                     await connection.close()
             connection.terminate()
@@ -92,7 +103,7 @@ class Lease:
     def prompt(self, node: int) -> None:
         """Have one node, or `EVERYONE` else, look for mail and orphans."""
         if self.peers:
-            self._notices.add(f"survey {node}")
+            self._unsent.add(f"survey {node}")
             self._wake.set()
 
     async def _enrol(self) -> Connection:
@@ -106,10 +117,12 @@ class Lease:
             connection.terminate()
             raise
         self._connection = connection
-        self._linked, self._renewed_at = True, time.monotonic()
-        self._notices.add("hello")
+        self._linked = True
+        self._renewed_at = time.monotonic()
+        self._unsent.add("hello")
         self._suspects.clear()
-        self._renew_at = self._watch_at = 0.0
+        self._renew_at = 0.0
+        self._watch_at = 0.0
         self._bulletin.prompt()
         return connection
 
@@ -170,23 +183,26 @@ class Lease:
             self._bulletin.prompt()
         self.peers = peers
         dead = {id for id, is_dead in seen if is_dead}
-        if confirmed := dead & self._suspects:
+        confirmed = dead & self._suspects
+        if confirmed:
             await connection.execute(REAP, list(confirmed))
             await connection.execute("SELECT perdure.evict()")
-            self._notices.add(f"survey {EVERYONE}")
+            self._unsent.add(f"survey {EVERYONE}")
             self._bulletin.prompt()
         self._suspects = dead
-        self._watch_at = min(self._watch_at, time.monotonic() + (WATCH if peers else min(self._period / 5, 1.0)))
+        pause = WATCH if peers else min(self._period / 5, 1.0)
+        self._watch_at = min(self._watch_at, time.monotonic() + pause)  # a hello may have come meanwhile
 
     async def _send_hints(self, connection: Connection) -> bool:
-        payloads = [*self._notices, *(f"changed {lines}" for lines in _pack(self._changed))]
-        self._notices, self._changed = set(), set()
-        if payloads:
-            await connection.execute(NOTIFY, [f"{self.node} {payload}" for payload in payloads])
-        return bool(payloads)
+        hints = [*self._unsent, *(f"changed {lines}" for lines in _pack(self._changed))]
+        self._unsent = set()
+        self._changed = set()
+        if hints:
+            await connection.execute(NOTIFY, [f"{self.node} {hint}" for hint in hints])
+        return bool(hints)
 
-    def _hear(self, _connection: object, _pid: int, _channel: str, payload: object) -> None:
-        match str(payload).split(" ", 2):
+    def _hear(self, _connection: object, _pid: int, _channel: str, hint: object) -> None:
+        match str(hint).split(" ", 2):
             case [sender, *_] if sender == str(self.node):
                 pass
             case [_, "changed", lines]:
@@ -209,7 +225,7 @@ def _pack(keys: Iterable[Key]) -> Iterator[str]:
     rest = "\n".join(map("\t".join, keys)).encode()
     start = 0
     while start < len(rest):
-        end = len(rest) if len(rest) - start <= PAYLOAD else rest.rfind(b"\n", start, start + PAYLOAD)
+        end = len(rest) if len(rest) - start <= HINT_BYTES else rest.rfind(b"\n", start, start + HINT_BYTES)
         if end < 0:
             return  # an absurdly long key; readers re-check anyway
         yield rest[start:end].decode()

@@ -20,10 +20,11 @@ from perdure.core.log import Mark, Row, Span
 from perdure.storage import payloads
 from perdure.storage.bulletin import Bulletin
 from perdure.storage.loops import asyncio_loop
+from perdure.storage.postgres import statements as sql
 from perdure.storage.postgres.connections import FAILURES, Pool, explain, refuse_shared_sessions
-from perdure.storage.postgres.group import Group, Owned, array
-from perdure.storage.postgres.guest import GuestLoop
+from perdure.storage.postgres.group import Group, Owned
 from perdure.storage.postgres.lease import EVERYONE, Lease
+from perdure.storage.postgres.loops import GuestLoop, HostLoop
 from perdure.storage.postgres.schema import migrate
 from perdure.storage.store import (
     CLOSED,
@@ -41,98 +42,6 @@ from perdure.storage.store import (
 
 T = TypeVar("T")
 
-COMMIT = """
-SELECT perdure.commit(
-    $1, $2, $3::text::bigint[], $4::text::bigint[], $5::text::bigint[], $6::text::boolean[],
-    $7::text::integer[], $8::text::integer[], $9, $10::text::jsonb
-)
-"""
-RELEASE = "SELECT perdure.release($1, $2, $3, $4::text::bigint[])"
-
-# The next four give records of one shape: (place, part, number, value, body, cuts). `place` counts the keys from 1.
-OWNED = 0  # number: the conversation's id; value: the epoch
-ROW = 1  # number: the seq; value: whether it is kept
-INPUT = 2  # number: its position in the inbox
-MARK = 3  # number: the seq; value: the name; body: the note
-CLAIM = "SELECT place, part, number, value, bytes, cuts FROM perdure.claim($1, $2, $3, $4, $5::text::bigint[])"
-READ = f"""
-SELECT k.place, {ROW}, l.seq, l.kept, l.body, l.cuts
-FROM unnest($1::text[], $2::text[], $3::text::bigint[]) WITH ORDINALITY k (agent, name, after, place),
-LATERAL (SELECT id, base, floor FROM perdure.conversations c WHERE (c.agent, c.name) = (k.agent, k.name) OFFSET 0) c,
-LATERAL perdure.rows_after(c.id, c.base, c.floor, k.after) l
-ORDER BY k.place, l.seq
-"""
-CONVERSATION = "(SELECT id FROM perdure.conversations WHERE (agent, name) = ($1, $2))"
-READ_KEPT = f"""
-SELECT 1, {ROW}, seq, kept, body, cuts FROM perdure.log WHERE conversation = {CONVERSATION} AND kept ORDER BY seq
-"""
-FIND = f"""
-WITH found AS MATERIALIZED (
-    SELECT DISTINCT ON (m.name) m.* FROM unnest($3::text[], $4::text[]) span (first, last), LATERAL (
-        SELECT conversation, name, seq, note FROM perdure.marks
-        WHERE conversation = {CONVERSATION} AND name BETWEEN decode(span.first, 'hex') AND decode(span.last, 'hex')
-        OFFSET 0
-    ) m
-)
-SELECT 1, {MARK}, seq, name, note, NULL::bytea FROM found
-UNION ALL
-SELECT 1, {ROW}, named.seq, NULL, l.body, l.cuts FROM (SELECT DISTINCT conversation, seq FROM found) named,
-LATERAL (SELECT body, cuts FROM perdure.log WHERE (conversation, seq) = (named.conversation, named.seq) OFFSET 0) l
-"""
-
-PAYLOADS = """
-SELECT p.digest, p.body FROM unnest($1::text[], $2::text[], $3::text[]) k (agent, name, digest),
-LATERAL (SELECT id FROM perdure.conversations c WHERE (c.agent, c.name) = (k.agent, k.name) OFFSET 0) c,
-LATERAL (
-    SELECT digest, body FROM perdure.payloads p WHERE (p.conversation, p.digest) = (c.id, decode(k.digest, 'hex'))
-    OFFSET 0
-) p
-"""
-POST = """
-WITH posted AS (INSERT INTO perdure.inbox (agent, name, id, body) VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING)
-SELECT perdure.sign($5), (
-    SELECT owner FROM perdure.conversations
-    WHERE (agent, name) = ($1, $2) AND EXISTS (SELECT FROM perdure.nodes n WHERE n.id = owner)
-)
-"""
-INBOX = """
-SELECT k.agent, k.name, i.body FROM unnest($1::text[], $2::text[]) k (agent, name),
-LATERAL (SELECT position, body FROM perdure.inbox i WHERE (i.agent, i.name) = (k.agent, k.name) OFFSET 0) i
-ORDER BY i.position
-"""
-# Whatever needs an owner at the time $4 and has none but, perhaps, this node. $3 spares it those that it knows about.
-SURVEY = """
-SELECT agent, name, owner = $1, mail FROM (
-    SELECT agent, name, owner, false AS mail FROM (
-        SELECT id, agent, name, owner FROM perdure.conversations WHERE status = 'running' AND agent = ANY ($2)
-        UNION ALL
-        SELECT * FROM (SELECT id, agent, name, owner FROM perdure.conversations WHERE due_at <= $4 OFFSET 0) due
-        WHERE agent = ANY ($2)
-    ) busy
-    WHERE owner IS DISTINCT FROM $1 OR id NOT IN (SELECT unnest($3::text::bigint[]))
-    UNION ALL
-    SELECT agent, name, (SELECT owner FROM perdure.conversations c WHERE (c.agent, c.name) = (i.agent, i.name)), true
-    FROM (SELECT DISTINCT agent, name FROM perdure.inbox WHERE agent = ANY ($2)) i
-) wanted
-WHERE owner IS NULL OR owner <> ALL (ARRAY(SELECT id FROM perdure.nodes WHERE id <> $1))
-"""
-UNSERVED = """
-SELECT agent, count(*) FROM (
-    SELECT agent, name FROM perdure.conversations WHERE status = 'running'
-    UNION SELECT agent, name FROM perdure.conversations WHERE due_at <= $2
-    UNION SELECT agent, name FROM perdure.inbox
-) wanted
-WHERE agent <> ALL ($1) AND NOT EXISTS (
-    SELECT FROM perdure.conversations c JOIN perdure.nodes n ON n.id = c.owner
-    WHERE (c.agent, c.name) = (wanted.agent, wanted.name) OFFSET 0
-)
-GROUP BY agent
-"""
-PAGE = """
-SELECT agent, name, status, extract(epoch FROM updated_at)::float8 FROM perdure.conversations
-WHERE status <> 'empty' AND {start} ORDER BY agent, name LIMIT $3
-"""
-
 
 @asynccontextmanager
 async def open_postgres(url: str, lease: float, observer: bool) -> AsyncIterator[Store]:
@@ -143,16 +52,6 @@ async def open_postgres(url: str, lease: float, observer: bool) -> AsyncIterator
     finally:
         with anyio.CancelScope(shield=True):
             await store.close()
-
-
-class HostLoop:
-    """What `GuestLoop` is under trio, when the caller is on asyncio already."""
-
-    async def run(self, work: Coroutine[Any, Any, T]) -> T:
-        return await asyncio.shield(work)
-
-    def close(self) -> None:
-        pass
 
 
 class PostgresStore:
@@ -193,7 +92,7 @@ class PostgresStore:
             async with asyncio.timeout(self._patience):
                 await self._lease.start()
             # An empty commit opens its connection and compiles its statements, so that the first turn need not.
-            await self._commits.fetch(COMMIT, self._node, 0, *["{}"] * 6, b"", "[]")
+            await self._commits.fetch(sql.COMMIT, self._node, 0, *["{}"] * 6, b"", "[]")
 
     async def close(self) -> None:
         self._closed = True
@@ -242,22 +141,22 @@ class PostgresStore:
     async def read(self, after: Mapping[Key, int]) -> dict[Key, list[Row]]:
         keys = list(after)
         arguments = _columns_with(after)
-        records = await self._fetch_whole(keys, lambda: self._queries.fetch(READ, *arguments))
+        results = await self._fetch_whole(keys, lambda: self._queries.fetch(sql.READ, *arguments))
         found: dict[Key, list[Row]] = {}
-        for place, _, seq, kept, body, _ in records:
+        for place, _, seq, kept, body, _ in results:
             found.setdefault(keys[place - 1], []).append(Row(seq, kept, body))
         return found
 
     async def read_kept(self, key: Key) -> list[Row]:
-        records = await self._fetch_whole([key], lambda: self._queries.fetch(READ_KEPT, *key))
-        return [Row(seq, kept, body) for _, _, seq, kept, body, _ in records]
+        results = await self._fetch_whole([key], lambda: self._queries.fetch(sql.READ_KEPT, *key))
+        return [Row(seq, kept, body) for _, _, seq, kept, body, _ in results]
 
     async def find(self, key: Key, spans: Sequence[Span]) -> Found:
         firsts = [span.first.encode().hex() for span in spans]
         lasts = [span.last.encode().hex() for span in spans]
-        records = await self._fetch_whole([key], lambda: self._queries.fetch(FIND, *key, firsts, lasts))
-        marks = [Mark(name.decode(), seq, note) for _, part, seq, name, note, _ in records if part == MARK]
-        rows = [Row(seq, True, body) for _, part, seq, _, body, _ in records if part == ROW]
+        results = await self._fetch_whole([key], lambda: self._queries.fetch(sql.FIND, *key, firsts, lasts))
+        marks = [Mark(name.decode(), seq, note) for _, part, seq, name, note, _ in results if part == sql.MARK]
+        rows = [Row(seq, True, body) for _, part, seq, _, body, _ in results if part == sql.ROW]
         return Found(sorted(marks), sorted(rows))
 
     async def claim(self, after: Mapping[Key, int]) -> dict[Key, Claim]:
@@ -266,19 +165,21 @@ class PostgresStore:
             self._owned.pop(key, None)
         node = self._node
         arguments = _columns_with(after)
-        records = await self._fetch_whole(keys, lambda: self._queries.fetch(CLAIM, node, next(self._calls), *arguments))
+        results = await self._fetch_whole(
+            keys, lambda: self._queries.fetch(sql.CLAIM, node, next(self._calls), *arguments)
+        )
         claims: dict[Key, Claim] = {}
         won: dict[Key, Owned] = {}
-        for place, part, number, value, body, cuts in records:
+        for place, part, number, value, body, cuts in results:
             key = keys[place - 1]
-            if part == OWNED:
+            if part == sql.OWNED:
                 won[key] = Owned(id=number, epoch=value)
                 claims[key] = Claim(epoch=value, rows=[], inbox=[])
-            elif part == ROW:
+            elif part == sql.ROW:
                 claims[key].rows.append(Row(number, bool(value), body))
                 if cuts:
                     won[key].stored({number: cuts})
-            elif part == INPUT:
+            elif part == sql.INPUT:
                 claims[key].inbox.append(body)
         for key, owned in won.items():
             # An overlapping claim may have been made later and answered sooner.
@@ -287,27 +188,27 @@ class PostgresStore:
         return claims
 
     async def _fetch_whole(self, keys: Sequence[Key], fetch: Callable[[], Coroutine[Any, Any, list[Any]]]) -> list[Any]:
-        """Fetch records of the shape above, and put the payloads back into their bodies.
+        """Fetch results of the shape that `statements` describes, and put the payloads back into their bodies.
 
         A payload never changes, so the second statement needs no common snapshot. It can only have been erased
         meanwhile, with its row, and then the rows are fetched again.
         """
         incomplete = None
         while True:
-            records = await self._run(fetch())
-            cut_rows = [(place, seq, cuts) for place, _, seq, _, _, cuts in records if cuts]
+            results = await self._run(fetch())
+            cut_rows = [(place, seq, cuts) for place, _, seq, _, _, cuts in results if cuts]
             if not cut_rows:
-                return records
+                return results
             wanted = {digest: keys[place - 1] for place, _, cuts in cut_rows for digest in payloads.digests([cuts])}
             hexes = [digest.hex() for digest in wanted]
-            found = dict(await self._run(self._queries.fetch(PAYLOADS, *_columns(wanted.values()), hexes)))
+            found = dict(await self._run(self._queries.fetch(sql.PAYLOADS, *_columns(wanted.values()), hexes)))
             missing = wanted.keys() - found.keys()
             if not missing:
                 return [
                     (*start, payloads.restore(body, cuts, found) if cuts else body, cuts)
-                    for *start, body, cuts in records
+                    for *start, body, cuts in results
                 ]
-            if cut_rows == incomplete:
+            if cut_rows == incomplete:  # the same rows twice, so no deletion explains it
                 raise StoreError(payloads.describe_loss(wanted[missing.pop()]))
             incomplete = cut_rows
 
@@ -333,7 +234,7 @@ class PostgresStore:
         return stale | lost
 
     async def _commit(self, arguments: Sequence[object], keys: Collection[Key]) -> list[int]:
-        stale = await self._commits.fetch(COMMIT, *arguments)
+        stale = await self._commits.fetch(sql.COMMIT, *arguments)
         self._lease.announce(keys)
         return [id for (id,) in stale]
 
@@ -348,7 +249,7 @@ class PostgresStore:
             await self._run(self._release(dict(epochs)))
 
     async def _release(self, epochs: Mapping[Key, int]) -> None:
-        [(orphaned,)] = await self._queries.fetch(RELEASE, self._node, *_columns_with(epochs))
+        [(orphaned,)] = await self._queries.fetch(sql.RELEASE, self._node, *_columns_with(epochs))
         if orphaned:
             self._lease.prompt(EVERYONE)
 
@@ -356,7 +257,7 @@ class PostgresStore:
         await self._run(self._post(key, id, body))
 
     async def _post(self, key: Key, id: str, body: bytes) -> None:
-        [(_, owner)] = await self._queries.fetch(POST, *key, id, body, self._node)
+        [(_, owner)] = await self._queries.fetch(sql.POST, *key, id, body, self._node)
         if owner != self._node:
             self._lease.prompt(owner or EVERYONE)
         if owner in (self._node, None):
@@ -364,7 +265,7 @@ class PostgresStore:
 
     async def inbox(self, keys: Collection[Key]) -> dict[Key, list[bytes]]:
         found: dict[Key, list[bytes]] = {}
-        for agent, name, body in await self._run(self._queries.fetch(INBOX, *_columns(set(keys)))):
+        for agent, name, body in await self._run(self._queries.fetch(sql.INBOX, *_columns(set(keys)))):
             found.setdefault((agent, name), []).append(body)
         return found
 
@@ -373,10 +274,10 @@ class PostgresStore:
 
     async def _survey(self, agents: Collection[str]) -> News:
         known = dict(self._owned)
-        ids = array([owned.id for owned in known.values()])
-        records = await self._run(self._queries.fetch(SURVEY, self._node, [*agents], ids, time.time()))
+        ids = sql.array([owned.id for owned in known.values()])
+        results = await self._run(self._queries.fetch(sql.SURVEY, self._node, [*agents], ids, time.time()))
         news = News()
-        for agent, name, ours, mail in records:
+        for agent, name, ours, mail in results:
             key = (agent, name)
             owned = self._owned.get(key)
             taken_away = not ours and owned is known.get(key)  # and not claimed again since the survey began
@@ -387,12 +288,12 @@ class PostgresStore:
         return news
 
     async def unserved(self, agents: Collection[str]) -> dict[str, int]:
-        return dict(await self._run(self._queries.fetch(UNSERVED, [*agents], time.time())))
+        return dict(await self._run(self._queries.fetch(sql.UNSERVED, [*agents], time.time())))
 
     async def expire(self, age: float) -> int:
         total = 0
         while True:
-            [(deleted,)] = await self._run(self._queries.fetch("SELECT perdure.sweep($1, $2)", self._node, age))
+            [(deleted,)] = await self._run(self._queries.fetch(sql.SWEEP, self._node, age))
             if deleted is None:
                 return total
             total += deleted
@@ -402,7 +303,8 @@ class PostgresStore:
         if agent is not None and first[0] != agent:
             return []
         start = "(agent, name) >= ($1, $2)" if agent is None else "agent = $1 AND name >= $2"
-        return [Summary(*row) for row in await self._run(self._queries.fetch(PAGE.format(start=start), *first, limit))]
+        page = await self._run(self._queries.fetch(sql.PAGE.format(start=start), *first, limit))
+        return [Summary(*columns) for columns in page]
 
 
 def _columns(keys: Collection[Key]) -> tuple[list[str], list[str]]:
@@ -410,4 +312,4 @@ def _columns(keys: Collection[Key]) -> tuple[list[str], list[str]]:
 
 
 def _columns_with(numbers: Mapping[Key, int]) -> tuple[list[str], list[str], str]:
-    return *_columns(numbers), array([*numbers.values()])
+    return *_columns(numbers), sql.array([*numbers.values()])

@@ -21,6 +21,8 @@ from perdure.storage.store import StoreError, StoreUnavailable
 
 APPLICATION_ID = int.from_bytes(b"Prdr")
 MOST_ROWS = 1024
+REBUILD_UP_TO = 8 << 20
+"""Bytes in use. Every commit waits during a rebuild, whose time grows with the store."""
 PASSING = {
     sqlite3.SQLITE_BUSY,
     sqlite3.SQLITE_FULL,
@@ -29,6 +31,15 @@ PASSING = {
     sqlite3.SQLITE_NOMEM,
     sqlite3.SQLITE_PROTOCOL,
 }
+SETTINGS = (
+    "journal_mode = WAL",
+    "synchronous = FULL",
+    "fullfsync = ON",
+    "secure_delete = ON",
+    "cache_size = -16384",
+    "wal_autocheckpoint = 4096",
+    "journal_size_limit = 33554432",
+)
 
 
 def explain(error: sqlite3.Error | OSError, path: str | None) -> StoreError | StoreUnavailable:
@@ -45,6 +56,7 @@ class Database:
     def __init__(self, path: str | None, observer: bool) -> None:
         if sqlite3.sqlite_version_info < (3, 33):
             raise StoreError(f"This Python has SQLite {sqlite3.sqlite_version}, and Perdure needs 3.33 or later.")
+        self._on_disk = path is not None
         with ExitStack() as stack:
             if path is None:
                 self._connection = stack.enter_context(_connect(":memory:"))
@@ -61,20 +73,12 @@ class Database:
         lock = stack.enter_context(ExitStack())  # entered first, so that the lock outlasts the connection
         # An observer also opens for writing: a read-only connection would leave -wal and -shm files behind.
         self._connection = stack.enter_context(_connect(f"{path.as_uri()}?mode=rw"))
-        self._pending(str(path), observer)
+        self._pending(str(path), observer)  # refuses a file that is not ours before anything changes it
         if observer:
             self.run("PRAGMA query_only = ON")
             return
         lock.enter_context(_locked(path))
-        for setting in (
-            "journal_mode = WAL",
-            "synchronous = FULL",
-            "fullfsync = ON",
-            "secure_delete = ON",
-            "cache_size = -16384",
-            "wal_autocheckpoint = 4096",
-            "journal_size_limit = 33554432",
-        ):
+        for setting in SETTINGS:
             self.run(f"PRAGMA {setting}")
         self._migrate(str(path), observer)
 
@@ -84,12 +88,13 @@ class Database:
         )
         if application != APPLICATION_ID and (application or version or tables):
             raise StoreError(f"{where} is another program's database. Give Perdure a file of its own.")
-        [(oldest,)] = self.run("SELECT oldest FROM compatibility") if version >= 2 else [(version,)]
+        oldest = self.run("SELECT oldest FROM compatibility")[0][0] if version >= 2 else version
         return migrations.pending("sqlite", migrations.Schema(version, oldest), where, observer=observer)
 
     def _migrate(self, where: str, observer: bool) -> None:
         self.run("PRAGMA temp_store = MEMORY")
-        if scripts := self._pending(where, observer):
+        scripts = self._pending(where, observer)
+        if scripts:
             self._connection.executescript(
                 f"BEGIN; {''.join(scripts.values())} PRAGMA application_id = {APPLICATION_ID};"
                 f"PRAGMA user_version = {max(scripts)}; COMMIT"
@@ -102,6 +107,21 @@ class Database:
         """Run `sql` with `{given}` standing for a table of `rows`, whose columns are `column1` and so on."""
         for batch in _batches(rows):
             self.run(_expand(sql, len(batch[0]), len(batch)), *chain.from_iterable(batch))
+
+    def insert_large(self, sql: str, rows: Sequence[tuple[object, ...]]) -> None:
+        """`run_many` for an INSERT OR IGNORE of large values, which must not stay in memory.
+
+        A cached statement keeps a copy of its last parameters. So each runs again with nulls, which add no row.
+        """
+        for batch in _batches(rows):
+            nulls = (None,) * len(batch[0])
+            self.run_many(sql, batch)
+            self.run_many(sql, [nulls] * len(batch))
+
+    @property
+    def changes(self) -> int:
+        """How many rows this connection has written or deleted."""
+        return self._connection.total_changes
 
     def select(self, columns: str, source: str, *parameters: object) -> list[Any]:
         """`SELECT columns FROM source`, in any order. A blob must go through `hex`."""
@@ -131,7 +151,21 @@ class Database:
             if self._connection.in_transaction:
                 self.run("ROLLBACK")
 
-    def scrub(self) -> bool:
+    def rebuild_if_small(self) -> None:
+        """Write the file afresh, if that is quick.
+
+        `secure_delete` zeroes a row where it lies. But a row that SQLite once moved to balance its pages may have left
+        a copy in a page's unused space, and only a rebuild removes that.
+        """
+        with suppress(sqlite3.OperationalError):
+            [(in_use,)] = self.run(
+                "SELECT (page_count - freelist_count) * page_size "
+                "FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
+            )
+            if self._on_disk and in_use <= REBUILD_UP_TO:
+                self.run("VACUUM")
+
+    def empty_wal(self) -> bool:
         """Empty the write-ahead log, which still holds deleted text. False if a reader or the disk prevents it."""
         [(patience,)] = self.run("PRAGMA busy_timeout")
         self.run("PRAGMA busy_timeout = 0")
@@ -148,7 +182,8 @@ def _batches(rows: Sequence[tuple[object, ...]]) -> Iterator[Sequence[tuple[obje
     """Only in powers of two, so that few statements are ever compiled."""
     start = 0
     while start < len(rows):
-        count = min(MOST_ROWS, 1 << (len(rows) - start).bit_length() - 1)
+        left = len(rows) - start
+        count = min(MOST_ROWS, 2 ** (left.bit_length() - 1))
         yield rows[start : start + count]
         start += count
 
@@ -182,6 +217,6 @@ def _locked(path: Path) -> Iterator[None]:
                 raise
             raise StoreError(
                 f"{path} is in use by another Perdure process, and a SQLite store serves only one. "
-                "Stop that process, use another file, or share a postgresql:// store."
+                "Stop that process (also before an upgrade), use another file, or share a postgresql:// store."
             ) from None
         yield

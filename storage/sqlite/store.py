@@ -1,4 +1,7 @@
-"""The SQLite store: `Logs`, called on its own thread."""
+"""The SQLite store: a `Writer` and a `Reader`, called on the store's own thread.
+
+Arguments are copied first, because the caller's may change while the thread reads them.
+"""
 
 import sqlite3
 import time
@@ -11,9 +14,10 @@ import anyio
 from perdure.core.log import Row, Span
 from perdure.storage.bulletin import Bulletin
 from perdure.storage.sqlite.database import Database, explain
-from perdure.storage.sqlite.logs import Logs
-from perdure.storage.sqlite.worker import Inline, Worker
-from perdure.storage.store import CLOSED, Claim, Found, Key, News, Store, StoreError, Summary, Write
+from perdure.storage.sqlite.reader import Reader
+from perdure.storage.sqlite.thread import NoThread, StoreThread
+from perdure.storage.sqlite.writer import Writer
+from perdure.storage.store import CLOSED, READ_ONLY, Claim, Found, Key, News, Store, StoreError, Summary, Write
 
 T = TypeVar("T")
 
@@ -33,90 +37,103 @@ class SqliteStore:
     shared = False
     reachable = True
     outages = 0
-    _logs: Logs
+    _reader: Reader
 
     def __init__(self, path: str | None) -> None:
         self._path = path
-        self._worker = Worker() if path else Inline()
+        self._thread = StoreThread() if path else NoThread()
+        self._writer_if_any: Writer | None = None
         self._closing = ExitStack()
         self._closed = False
-        self._bulletin = Bulletin(lambda agents: self._run(lambda: self._logs.survey(agents)))
+        self._bulletin = Bulletin(lambda agents: self._run(lambda: self._writer.survey(agents)))
 
     async def open(self, observer: bool) -> None:
         def job() -> None:
             database = Database(self._path, observer)
             self._closing.callback(database.close)
-            self._logs = Logs(database, observer)
+            if observer:
+                self._reader = Reader(database, journal=None)
+                return
+            self._writer_if_any = Writer(database)
+            self._reader = self._writer.reader
             if self._path:
-                self._closing.callback(self._logs.close)
+                self._closing.callback(self._writer.close)
 
         await self._run(job)
+
+    @property
+    def _writer(self) -> Writer:
+        if self._writer_if_any is None:
+            raise StoreError(READ_ONLY)
+        return self._writer_if_any
 
     async def close(self) -> None:
         self._closed = True
         try:
-            await self._worker.run(self._closing.close)
+            await self._thread.run(self._closing.close)
         finally:
-            self._worker.stop()
+            self._thread.stop()
 
     async def _run(self, job: Callable[[], T]) -> T:
         if self._closed:
             raise StoreError(CLOSED)
         try:
-            return await self._worker.run(job)
+            return await self._thread.run(job)
         except (sqlite3.Error, OSError) as error:
             raise explain(error, self._path) from error
 
     async def read(self, after: Mapping[Key, int]) -> dict[Key, list[Row]]:
-        after = dict(after)  # the caller's may change while the thread reads it
-        return await self._run(lambda: self._logs.read(after))
+        after = dict(after)
+        return await self._run(lambda: self._reader.read(after))
 
     async def read_kept(self, key: Key) -> list[Row]:
-        return await self._run(lambda: self._logs.read_kept(key))
+        return await self._run(lambda: self._reader.read_kept(key))
 
     async def find(self, key: Key, spans: Sequence[Span]) -> Found:
         spans = list(spans)
-        return await self._run(lambda: self._logs.find(key, spans))
+        return await self._run(lambda: self._reader.find(key, spans))
 
     async def claim(self, after: Mapping[Key, int]) -> dict[Key, Claim]:
         after = dict(after)
         try:
-            return await self._run(lambda: self._logs.claim(after))
+            return await self._run(lambda: self._writer.claim(after))
         except anyio.get_cancelled_exc_class():
             # Nobody learnt the epochs, so these must go on being reported as orphans.
             if not self._closed:
-                await self._run(lambda: self._logs.disown(after))
+                await self._run(lambda: self._writer.disown(after))
             raise
 
     async def commit(self, writes: Sequence[Write]) -> set[Key]:
         writes = list(writes)
-        return await self._run(lambda: self._logs.commit(writes))
+        return await self._run(lambda: self._writer.commit(writes))
 
     async def release(self, epochs: Mapping[Key, int]) -> None:
         epochs = dict(epochs)
-        await self._run(lambda: self._logs.release(epochs))
+        await self._run(lambda: self._writer.release(epochs))
 
     async def post(self, key: Key, id: str, body: bytes) -> None:
-        await self._run(lambda: self._logs.post(key, id, body))
+        await self._run(lambda: self._writer.post(key, id, body))
         self._bulletin.prompt()
 
     async def inbox(self, keys: Collection[Key]) -> dict[Key, list[bytes]]:
         keys = list(keys)
-        return await self._run(lambda: self._logs.inbox(keys))
+        return await self._run(lambda: self._reader.inbox(keys))
 
     async def news(self, agents: Collection[str]) -> News:
         return await self._bulletin.wait(agents)
 
     async def unserved(self, agents: Collection[str]) -> dict[str, int]:
         agents = set(agents)
-        return await self._run(lambda: self._logs.unserved(agents))
+        return await self._run(lambda: self._writer.unserved(agents))
 
     async def expire(self, age: float) -> int:
         before = time.time() - age
         total = 0
-        while (deleted := await self._run(lambda: self._logs.sweep(before))) is not None:
+        while True:
+            deleted = await self._run(lambda: self._writer.sweep(before))
+            if deleted is None:
+                return total
             total += deleted
-        return total
 
     async def conversations(self, agent: str | None, *, after: Key | None = None, limit: int = 100) -> list[Summary]:
-        return await self._run(lambda: self._logs.conversations(agent, after, limit))
+        return await self._run(lambda: self._reader.conversations(agent, after, limit))

@@ -12,12 +12,23 @@ from perdure.storage import open_store
 from tests.storage.writes import A, B, begin, chunks, eventually, write
 
 
-@contextmanager
-def owner_process(url, lease=3600):
+def start_owner(url, lease=3600, environment=(), stderr=None):
     """Once sent a line, it writes rows 2 and 3 of both and prints whether each was accepted."""
-    command = [sys.executable, "-m", "tests.storage.owner", url, str(lease)]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, cwd=Path(__file__).parents[2], text=True, **pipes) as process:
+    return subprocess.Popen(
+        [sys.executable, "-m", "tests.storage.owner", url, str(lease)],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | dict(environment),
+        text=True,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=stderr,
+    )
+
+
+@contextmanager
+def owner_process(url, lease=3600, environment=()):
+    """Gives the process once it owns both, and kills it at the end."""
+    with start_owner(url, lease, environment) as process:
         try:
             assert process.stdout.readline() == "ready\n"
             yield process

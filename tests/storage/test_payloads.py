@@ -2,9 +2,7 @@
 
 import json
 import random
-import sqlite3
 from contextlib import closing
-from typing import NamedTuple
 
 import pytest
 from hypothesis import given, settings
@@ -14,6 +12,7 @@ from perdure.core.log import Mark, Row, Span
 from perdure.storage import StoreError, open_store, payloads
 from perdure.storage.postgres.connections import Pool
 from tests.storage.proxy import Proxy
+from tests.storage.tables import Tables
 from tests.storage.writes import A, B, kept, log, own, write
 
 
@@ -93,23 +92,9 @@ def test_any_body_comes_back_whole(body):
         cut_and_restore(body)
 
 
-class Tables(NamedTuple):
-    url: str
-    postgres: object
-
-    def sql(self, statement):
-        if self.postgres:
-            return self.postgres.sql(self.url, f"SET search_path = perdure; {statement}")
-        with closing(sqlite3.connect(self.url.removeprefix("sqlite:///"), isolation_level=None)) as database:
-            return "".join(str(value) for (value,) in database.execute(statement))
-
-    def size(self, table):
-        return int(self.sql(f"SELECT coalesce(sum(length(body)), 0) FROM {table}"))
-
-
 @pytest.fixture
 def tables(store_url, request):
-    return Tables(store_url, request.getfixturevalue("postgres") if store_url.startswith("postgres") else None)
+    return Tables(store_url, request)
 
 
 async def test_a_repeated_value_is_stored_once_and_every_read_restores_it(store_url, tables):
@@ -161,6 +146,17 @@ async def test_a_lost_payload_is_an_error_that_names_the_conversation(store_url,
         tables.sql("DELETE FROM payloads")
         with pytest.raises(StoreError, match="'a' of agent 'agent' has a row whose payload is missing"):
             await log(store)
+
+
+async def test_a_payload_below_the_base_is_read_only_when_its_row_is_wanted(store_url, tables):
+    async with open_store(store_url) as store:
+        marks = [Mark("photo", 1), Mark("text", 2)]
+        await write(store, A, await own(store), [record(1, FILE), *kept(2, 3)], marks=marks, base=3)
+        tables.sql("DELETE FROM payloads")  # so that any attempt to read it fails
+        assert await log(store) == (await store.claim({A: 0}))[A].rows == kept(3)
+        assert (await store.find(A, [Span("text", "text")])).rows == kept(2)
+        with pytest.raises(StoreError, match="payload is missing"):
+            await store.find(A, [Span("photo", "photo")])
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Many nodes on one Postgres, and what happens when a node, a link or the database fails."""
 
 import asyncio
+import json
 import os
 import random
 import signal
@@ -10,8 +11,10 @@ import asyncpg
 import pytest
 import trio
 
-from perdure.core.log import Append
+from perdure.core.log import Append, Mark
 from perdure.storage import StoreError, StoreUnavailable, Write, bulletin, open_store
+from perdure.storage.postgres import statements
+from perdure.storage.postgres.connections import open_session
 from tests.storage.owner import owner_process
 from tests.storage.proxy import Proxy
 from tests.storage.writes import PATIENCE, A, B, begin, chunks, eventually, hear, kept, log, own, write
@@ -343,6 +346,36 @@ async def test_nodes_that_start_together_migrate_once(postgres, url):
         for number in range(6):
             nursery.start_soon(start, number)
     assert postgres.sql(url, "SELECT count(*) FROM perdure.conversations") == "6"
+
+
+@pytest.mark.parametrize("analysed", [False, True])
+def test_finding_work_and_marks_does_not_read_a_whole_table(postgres, url, analysed):
+    async def pages_read(session, statement, *arguments):
+        [plan] = json.loads(await session.fetchval(f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {statement}", *arguments))
+        assert plan["Plan"]["Actual Rows"] > 0
+        return plan["Plan"]["Shared Hit Blocks"] + plan["Plan"]["Shared Read Blocks"]
+
+    async def main():
+        async with open_store(url) as store:
+            marks = [Mark(f"{number}", 1) for number in range(50_000)]
+            await write(store, A, await own(store), kept(1), marks=marks, due=1.0)
+        postgres.sql(
+            url,
+            "INSERT INTO perdure.conversations (agent, name, status, due_at) "
+            "SELECT 'agent', n, 'idle', nullif(n % 2, 0) * 1e10 FROM generate_series(1, 50000) n",
+        )
+        if analysed:
+            postgres.sql(url, "ANALYZE")
+        session = await open_session(url)
+        pages = [
+            await pages_read(session, statements.SURVEY, 0, ["agent"], "{}", 2.0),
+            await pages_read(session, statements.UNSERVED, [], 2.0),
+            await pages_read(session, statements.FIND, *A, [b"777".hex()], [b"777".hex()]),
+        ]
+        await session.close()
+        return pages
+
+    assert max(asyncio.run(main())) < 50
 
 
 async def test_an_observer_is_no_node(postgres, url):

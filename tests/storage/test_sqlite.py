@@ -1,17 +1,21 @@
 """The SQLite file: who may open it, and what stays in it."""
 
+import random
 import sqlite3
+import subprocess
+import sys
 import time
-from contextlib import closing
+from contextlib import AsyncExitStack, closing
+from pathlib import Path
 
 import pytest
 import trio
 
-from perdure.core.log import Append, Row
-from perdure.storage import StoreError, StoreUnavailable, Write, open_store
-from perdure.storage.sqlite import journal
+from perdure.core.log import Append, Mark, Row
+from perdure.storage import StoreUnavailable, Write, open_store
+from perdure.storage.sqlite import database, journal
 from tests.storage.owner import owner_process
-from tests.storage.writes import PATIENCE, A, B, begin, chunks, kept, log, own, write
+from tests.storage.writes import PATIENCE, A, B, begin, chunks, hear, kept, log, own, refusal, write
 
 
 @pytest.fixture
@@ -22,13 +26,6 @@ def path(tmp_path):
 @pytest.fixture
 def url(path):
     return f"sqlite:///{path}"
-
-
-async def refusal(url, **options):
-    with pytest.raises(StoreError) as raised:
-        async with open_store(url, **options):
-            pass
-    return str(raised.value)
 
 
 def files(path):
@@ -74,9 +71,9 @@ async def test_a_file_that_cannot_be_used_is_left_untouched(path, url, kind, mes
         if kind == "newer":
             async with open_store(url):
                 pass
-        with closing(sqlite3.connect(path)) as database:
+        with closing(sqlite3.connect(path)) as connection:
             newer = "PRAGMA user_version = 999; UPDATE compatibility SET oldest = 999"
-            database.executescript(newer if kind == "newer" else "CREATE TABLE orders (id)")
+            connection.executescript(newer if kind == "newer" else "CREATE TABLE orders (id)")
     before = files(path)
     assert message in await refusal(url)
     assert message in await refusal(url, observer=True)
@@ -96,7 +93,7 @@ async def test_an_observer_leaves_no_trace(path, url):
 
 async def test_a_full_disk_fails_the_whole_commit_until_there_is_room(url):
     async with open_store(url) as store:
-        run = store._logs._database.run
+        run = store._writer._database.run
         epochs = {key: await begin(store, key) for key in (A, B)}
         large = [Row(2, True, bytes(1 << 20))]
         group = [Write(A, epochs[A], Append(chunks(2))), Write(B, epochs[B], Append(large, status="idle"))]
@@ -109,14 +106,94 @@ async def test_a_full_disk_fails_the_whole_commit_until_there_is_room(url):
         assert await store.read({A: 1, B: 1}) == {A: chunks(2), B: large}
 
 
-async def test_a_cleared_conversation_leaves_no_text_on_disk(path, url):
+def on_disk(path):
+    """Another process reads the files, because closing one here would drop this process's locks on it."""
+    return subprocess.check_output(["cat", *path.parent.iterdir()])
+
+
+@pytest.mark.parametrize("size", ["small", "large"])
+@pytest.mark.parametrize("status", ["empty", "running"], ids=["alone", "with another tab's message"])
+async def test_a_cleared_conversation_leaves_no_text_on_disk(path, url, monkeypatch, size, status):
+    if size == "large":
+        monkeypatch.setattr(database, "REBUILD_UP_TO", 0)
     async with open_store(url) as store:
         epoch = await begin(store)
-        await write(store, A, epoch, [Row(2, True, b"private" * 2000)], status="idle")
+        other = await begin(store, B)
+        with_payload = Row(2, True, b'{"file":"%s"}' % (b"private" * 5000))
+        await write(store, A, epoch, [with_payload], status="idle", marks=[Mark("private", 2, b"private")])
         await write(store, A, epoch, [Row(3, False, b"private")])
-        assert b"private" in b"".join(files(path).values())
-        await write(store, A, epoch, kept(4), status="empty", drops=[(0, 4)])
-        assert b"private" not in b"".join(files(path).values())
+        assert b"private" in on_disk(path)
+        clear = Append([Row(4, False, b"private"), *kept(5)], status="empty", drops=[(0, 5)])
+        clear.extend(Append(kept(6), status=status))
+        await store.commit([Write(A, epoch, clear), Write(B, other, Append(chunks(2)))])
+        assert b"private" not in on_disk(path)
+        assert await store.read({A: 0, B: 0}) == {A: kept(5, 6), B: kept(1) + chunks(2)}
+
+
+async def test_a_clear_leaves_no_copy_of_a_row_that_moved_between_pages(path, url):
+    dice = random.Random(0)
+    keys = [("agent", f"<private {number}>") for number in range(20)]
+    texts = {key: key[1].upper().encode() for key in keys}
+    async with open_store(url) as store:
+        claims = await store.claim(dict.fromkeys(keys, 0))
+        for seq in range(1, 101):
+            rows = {key: Row(seq, dice.random() < 0.2, texts[key] * dice.randrange(1, 50)) for key in keys}
+            await store.commit([Write(key, claims[key].epoch, Append([rows[key]], status="idle")) for key in keys])
+        await store.expire(0)
+        for key in keys:
+            assert texts[key] in on_disk(path)
+            await write(store, key, claims[key].epoch, kept(101), drops=[(0, 101)])
+            left = on_disk(path).count(texts[key])
+            assert left == 0
+
+
+@pytest.mark.parametrize("restart", [False, True])
+async def test_text_that_a_reader_kept_on_disk_goes_once_it_has_finished(path, url, restart):
+    with closing(sqlite3.connect(path, isolation_level=None)) as reader:
+        async with AsyncExitStack() as stack:
+            store = await stack.enter_async_context(open_store(url))
+            epoch = await own(store)
+            await write(store, A, epoch, [Row(1, True, b"private")])
+            reader.executescript("BEGIN; SELECT count(*) FROM log")
+            await write(store, A, epoch, kept(2), drops=[(0, 2)])
+            if restart:
+                await stack.aclose()
+                store = await stack.enter_async_context(open_store(url))
+            assert b"private" in on_disk(path)
+            reader.execute("COMMIT")
+            await store.post(B, "id", b"")
+            await hear(store, "orphans", B)
+            assert b"private" not in on_disk(path)
+
+
+MEMORY_KEPT_AFTER_WRITING = """
+import sys, trio
+from pathlib import Path
+from perdure.core.log import Row
+from perdure.storage import open_store
+from tests.storage.writes import A, own, write
+
+def resident():
+    return int(Path("/proc/self/status").read_text().split("VmRSS:")[1].split()[0]) * 1024
+
+async def main():
+    async with open_store(sys.argv[1]) as store:
+        epoch = await own(store)
+        before = resident()
+        await write(store, A, epoch, [Row(1, True, b'["%s"]' % (b"a" * 60_000_000))])
+        await write(store, A, epoch, [Row(2, False, bytes(60_000_000))])
+        await store.post(A, "id", bytes(60_000_000))
+        await store.conversations(None)
+        print(resident() - before)
+
+trio.run(main)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_large_values_do_not_stay_in_memory_once_written(url):
+    command = [sys.executable, "-c", MEMORY_KEPT_AFTER_WRITING, url]
+    assert int(subprocess.check_output(command, cwd=Path(__file__).parents[2])) < 50_000_000
 
 
 async def test_the_stored_journal_agrees_with_memory_across_filings_and_restarts(url, monkeypatch):

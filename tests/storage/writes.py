@@ -1,11 +1,14 @@
 """Short ways to say what the storage tests write and wait for."""
 
 import anyio
+import pytest
 
 from perdure.core.log import Append, Row
-from perdure.storage import StoreUnavailable, Write
+from perdure.storage import StoreError, StoreUnavailable, Write, open_store
 
-A, B, C = ("agent", "a"), ("agent", "b"), ("agent", "c")
+A = ("agent", "a")
+B = ("agent", "b")
+C = ("agent", "c")
 PATIENCE = 20
 
 
@@ -37,12 +40,21 @@ async def log(store, key=A, after=0):
     return (await store.read({key: after})).get(key, [])
 
 
+async def refusal(url, **options):
+    """Why the store does not open."""
+    with pytest.raises(StoreError) as raised:
+        async with open_store(url, **options):
+            pass
+    return str(raised.value)
+
+
 async def hear(store, kind, key=A):
     """The first news that lists `key` under `kind`."""
     with anyio.fail_after(PATIENCE):
-        while key not in getattr(news := await store.news(["agent"]), kind):
-            pass
-    return news
+        while True:
+            news = await store.news(["agent"])
+            if key in getattr(news, kind):
+                return news
 
 
 async def eventually(attempt):
@@ -50,7 +62,8 @@ async def eventually(attempt):
     with anyio.fail_after(PATIENCE):
         while True:
             try:
-                if result := await attempt():
+                result = await attempt()
+                if result:
                     return result
             except StoreUnavailable:
                 pass

@@ -1,6 +1,6 @@
-"""An asyncio event loop as trio's guest, for asyncpg.
+"""The asyncio event loop on which asyncpg runs: the caller's own, or a guest of trio.
 
-A loop in a second thread would starve whenever trio is busy. This one runs in trio's thread: it stops where its
+A loop in a second thread would starve whenever trio is busy. The guest runs in trio's thread: it stops where its
 selector would block, and a trio task waits on the selector's descriptor in its place.
 """
 
@@ -13,6 +13,16 @@ from typing import Any, TypeVar
 import trio
 
 T = TypeVar("T")
+
+
+class HostLoop:
+    """For a caller that is on asyncio already."""
+
+    async def run(self, work: Coroutine[Any, Any, T]) -> T:
+        return await asyncio.shield(work)
+
+    def close(self) -> None:
+        pass
 
 
 class _Selector(selectors.DefaultSelector):
@@ -30,7 +40,8 @@ class _Selector(selectors.DefaultSelector):
 class GuestLoop:
     def __init__(self) -> None:
         self._selector = _Selector()
-        self._loop = self._selector.loop = asyncio.SelectorEventLoop(self._selector)
+        self._loop = asyncio.SelectorEventLoop(self._selector)
+        self._selector.loop = self._loop
         self._waiting = trio.CancelScope()
         # A system task, because the loop must go on while its user is cancelled and cleaning up.
         trio.lowlevel.spawn_system_task(self._drive, name="perdure-postgres")
@@ -38,8 +49,14 @@ class GuestLoop:
     async def run(self, work: Coroutine[Any, Any, T]) -> T:
         """Run asyncio code to its end, even if the caller is cancelled."""
         done = trio.Event()
+
+        def finish(task: asyncio.Task[T]) -> None:
+            if not task.cancelled():
+                task.exception()  # or asyncio would log it, if the caller has gone
+            done.set()
+
         task = self._loop.create_task(work)
-        task.add_done_callback(lambda _: (task.cancelled() or task.exception(), done.set()))
+        task.add_done_callback(finish)
         self._step()  # so that a query is sent now, not after every other trio task has had its turn
         await done.wait()
         return task.result()

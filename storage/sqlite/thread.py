@@ -19,12 +19,13 @@ NUDGE = 0.002
 """How often a waiting caller hands the GIL to the thread, in seconds."""
 
 
-class Worker:
+class StoreThread:
     """Runs jobs one at a time, in the order given. A job runs to its end even if its caller is cancelled."""
 
     def __init__(self) -> None:
         self._call_soon: Callable[[Callable[[], None]], object]
-        if loop := asyncio_loop():
+        loop = asyncio_loop()
+        if loop:
             self._call_soon = loop.call_soon_threadsafe
         else:
             import trio
@@ -47,7 +48,8 @@ class Worker:
                 self._call_soon(done.set)
 
         self._jobs.put(perform)
-        previous, self._latest = self._latest, done
+        previous = self._latest
+        self._latest = done
         if previous and not previous.is_set():
             await previous.wait()  # so that only the first caller in line nudges
         while True:
@@ -64,12 +66,12 @@ class Worker:
         self._jobs.put(None)
 
     def _work(self) -> None:
-        while job := self._jobs.get():
+        for job in iter(self._jobs.get, None):
             job()
             del job  # or an idle thread would keep the last rows alive
 
 
-class Inline:
+class NoThread:
     """Runs jobs in the caller: a store in memory never waits, and a thread would only slow it."""
 
     async def run(self, job: Callable[[], T]) -> T:
