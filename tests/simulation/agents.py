@@ -13,13 +13,13 @@ import trio
 from perdure.adapters import Agent, Interruption, Recovery, Tool, ToolContext, ToolError, Turn, TurnResult, tool
 from perdure.adapters.models.model import ContinuationRefused, ModelError, ModelRequest
 from perdure.core.model import Finish, ModelEvent, Strategy
-from perdure.core.text import Json, dumps
+from perdure.core.text import Json
 from tests.simulation import writers
-from tests.simulation.audit import FORGED
 from tests.simulation.loop import block_thread, machine
+from tests.simulation.oracles.calls import Effect
+from tests.simulation.oracles.tape import Violation
 from tests.simulation.pauses import Injected
 from tests.simulation.scenario import Release, Scenario
-from tests.simulation.tape import Violation
 
 AGENT = "agent"
 TOOL_TIMEOUT = 10.0
@@ -56,10 +56,10 @@ class _Model:
         self.continuation = continuation
 
     async def stream(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
-        asked = [message for message in request.messages if message["role"] == "user"]
-        conversation = asked[0]["id"].partition("-")[0]
+        history = request.messages[: len(request.messages) - len(request.reply) - bool(request.anchor)]
+        conversation = history[-1]["id"].partition("-")[0]
         parts = [part for message in request.reply for part in message["parts"]]
-        brief = _brief(conversation, request.messages, parts, request.prefix, request.anchor, request.cursor)
+        brief = _brief(conversation, history, parts, request.prefix, request.anchor, request.cursor)
         events, calls = writers.model(brief)
         afresh = writers.model(brief, afresh=True)[0] if request.prefix else None
         with _attempt(conversation) as paced:
@@ -95,9 +95,7 @@ def _brief(conversation: str, history: Any, parts: Any, prefix: str, anchor: str
     process = machine.get()
     audit = process.audits[conversation]
     with process.watched():
-        if FORGED.encode() in dumps(history):
-            raise Violation(7, "the model was shown a forged message")
-        wording = audit.attempt_started(process.name)
+        wording = audit.attempt_started(process.name, history)
     return writers.Brief(process.scenario, process.release, wording, parts, prefix, anchor, cursor)
 
 
@@ -169,7 +167,8 @@ def _running(context: ToolContext) -> Iterator[None]:
     process.tools.append(place)
     try:
         with process.watched():
-            process.audits[context.conversation].tool_started(context.turn, context.call_id, context.idempotency_key)
+            calls = process.audits[context.conversation].calls
+            calls.tool_started(context.turn, context.call_id, context.idempotency_key)
             limit = process.scenario.limit
             if limit and place[1] and process.tools.count(place) > limit:
                 raise Violation(0, f"more than {limit} tools run at once")
@@ -183,11 +182,11 @@ async def _work(job: str, context: ToolContext, *, idempotent: bool) -> str:
     process = machine.get()
     audit = process.audits[context.conversation]
     if await process.pauses.wait("work", [("refuse",)] * 2) == ("refuse",):
-        audit.tool_failed(context.turn, context.call_id)
+        audit.calls.tool_failed(context.turn, context.call_id)
         raise ToolError("It did not work.")
     with process.watched():
-        process.counts["tool: run again"] += (context.turn, job) in audit.effects
-        audit.took_effect(context.turn, context.call_id, job, context.idempotency_key, idempotent=idempotent)
+        process.counts["tool: run again"] += (context.turn, job) in audit.calls.effects
+        audit.calls.took_effect(context.turn, context.call_id, job, Effect(context.idempotency_key, idempotent))
     await process.pauses.wait("work")
     return "done"
 
@@ -246,7 +245,7 @@ async def _reconcile(job: str, context: ToolContext) -> str | None:
     with _running(context):
         process.counts["tool: reconciled"] += 1
         await process.pauses.wait("work")
-        return "found" if (context.turn, job) in process.audits[context.conversation].effects else None
+        return "found" if (context.turn, job) in process.audits[context.conversation].calls.effects else None
 
 
 def _tools(*changed: Tool, without: str = "") -> dict[str, Tool]:
@@ -291,4 +290,4 @@ async def _on_turn_end(result: TurnResult) -> None:
         process.counts["hook: run again"] += audit.hook_started(result)
     if await process.pauses.wait("deliver", [("raise",)] * 4) == ("raise",):
         raise Injected("the hook failed")
-    audit.turns[result.turn].delivered = True
+    audit.outbox.hook_returned(result.turn)

@@ -19,11 +19,13 @@ from perdure.core.state.records import Call
 from perdure.core.text import Json, dumps, loads
 from perdure.core.wire.checks import text_message
 from tests.simulation import writers
-from tests.simulation.audit import Audit, Author
-from tests.simulation.clients import Tab
+from tests.simulation.oracles.audit import Asked, Audit
+from tests.simulation.oracles.calls import Effect
+from tests.simulation.oracles.clients import Tab
+from tests.simulation.oracles.tape import Violation
+from tests.simulation.oracles.turns import Author
 from tests.simulation.scenario import Scenario
 from tests.simulation.store import Log
-from tests.simulation.tape import Violation
 
 Step = tuple[Any, ...]
 
@@ -127,7 +129,7 @@ class Pair:
 
     def write(self, n: int) -> None:
         node = self.at.nodes[n]
-        self.at.audit.stored(self._scenario, Author(str(n), "model"), node.pending, Counter())
+        self.at.audit.stored(self._scenario.policy, Author(str(n)), node.pending, Counter())
         self.at.log.apply(node.pending)
         node.unheard = self.at.log.head
         node.pending = None
@@ -178,8 +180,8 @@ class Pair:
             self._tell(n, e.ToolEnded, key, Report("ok", "done"))
         else:
             run.acted = True
-            idempotency_key = run.command.idempotency_key
-            self.at.audit.took_effect(key.turn, call.id, call.arguments, idempotency_key, idempotent=call.idempotent)
+            effect = Effect(run.command.idempotency_key, call.idempotent)
+            self.at.audit.calls.took_effect(key.turn, call.id, call.arguments, effect)
 
     # Commands
 
@@ -212,7 +214,7 @@ class Pair:
         node.response = Response(start.attempt, *writers.model(brief))
 
     def _start_tool(self, node: Node, command: c.RunTool) -> None:
-        self.at.audit.tool_started(command.key.turn, command.call.id, command.idempotency_key)
+        self.at.audit.calls.tool_started(command.key.turn, command.call.id, command.idempotency_key)
         node.tools.append(ToolRun(evolve(command, turn=None)))
         limit = self._scenario.limit
         if limit and len(node.tools) > limit:
@@ -228,7 +230,7 @@ class Pair:
         return [("tick", n) for alarm, n in sorted(alarms)[:1] if alarm <= self.at.now + SHORT_WAIT]
 
     def _send_the_message(self) -> None:
-        self.at.audit.asked["turn"] = "send", None
+        self.at.audit.asked["turn"] = Asked("send")
         self.at.nodes[0].tabs[0].own.append("request")
         body = dumps({"messages": [text_message("message", "Hello")]}).decode()
         self._frame(0, 0, {"type": "cf_agent_use_chat_request", "id": "request", "init": {"body": body}}, "turn")

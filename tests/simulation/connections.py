@@ -13,8 +13,8 @@ from perdure.adapters import StreamBroken
 from perdure.core.text import Json, dumps
 from perdure.storage import StoreUnavailable
 from tests.simulation.agents import AGENT
-from tests.simulation.clients import Reader, Tab
 from tests.simulation.loop import next_id
+from tests.simulation.oracles.clients import Reader, Tab
 from tests.simulation.process import Process
 
 

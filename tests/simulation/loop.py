@@ -18,7 +18,7 @@ import trio
 import trio.testing
 from pytest import MonkeyPatch
 
-from tests.simulation.tape import Violation
+from tests.simulation.oracles.tape import Violation
 
 MAX_ROUNDS = 2000
 """Tasks that wake each other this often, with no time passing, are spinning."""

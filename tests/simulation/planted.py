@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from hashlib import sha256
 from typing import Any, NamedTuple
 
 from pytest import MonkeyPatch
@@ -17,6 +18,7 @@ from perdure.core.turn.admission import Admission
 from perdure.core.turn.lifecycle import Driver
 from perdure.core.wire import cloudflare as frames
 from perdure.core.wire.checks import parse
+from perdure.storage import payloads
 from tests.simulation.scenario import Scenario
 from tests.simulation.store import Handle
 
@@ -75,6 +77,11 @@ def blind_append_of_a_misfit(patch: MonkeyPatch) -> None:
         return merge.Joined(text) if isinstance(verdict, merge.Misfit) else verdict
 
     patch.setattr(merge.Seam, "feed", blind)
+
+
+@breaks(2, lambda scenario: scenario.payload_bytes < 100)
+def payloads_known_by_their_length(patch: MonkeyPatch) -> None:
+    patch.setattr(payloads, "sha256", lambda payload: sha256(b"%d" % len(payload)))
 
 
 @breaks(3, _has_a_small_budget)

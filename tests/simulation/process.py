@@ -11,9 +11,10 @@ from perdure.adapters import App, Chat
 from perdure.core import Conversation
 from perdure.storage import Store
 from tests.simulation.agents import AGENT, agent_for
-from tests.simulation.audit import Audit, Author
 from tests.simulation.link import Link
 from tests.simulation.loop import Loop
+from tests.simulation.oracles.audit import Audit
+from tests.simulation.oracles.turns import Author
 from tests.simulation.pauses import Pauses
 from tests.simulation.scenario import Scenario
 from tests.simulation.store import Database
@@ -79,7 +80,7 @@ class Process:
     @property
     def author(self) -> Author:
         patient = self.scenario.shared and self.closing and self._around.loop.now < self.cut_at
-        return Author(self.name, self.release.policy.source, patient)
+        return Author(self.name, self.release.policy.source, self.scenario.hooked, patient)
 
     def chat(self, conversation: str) -> Chat:
         return self.app.runtime.chat(AGENT, conversation)

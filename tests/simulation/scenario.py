@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from attrs import evolve
 
 from perdure.core.policy import Budget, Policy
+from perdure.storage import payloads
 from tests.simulation.link import CALLS
 
 TOOLS = ("plain", "idempotent", "reconciled", "streaming", "thread", "gated", "client")
@@ -49,6 +50,8 @@ class Scenario(NamedTuple):
     """A cancelled tool takes a step to clean up."""
     newer: bool = False
     """Now and then a node of a newer version posts an input or writes a record."""
+    payload_bytes: int = payloads.LARGE
+    """A value of this size is cut out of its row and stored once."""
     slow_calls: tuple[str, ...] = CALLS
     """The store's calls that take two steps. The others are answered at once."""
     skews: tuple[float, ...] = (0.0, 0.0, 0.0)
@@ -85,6 +88,7 @@ def draw(random: Random) -> Scenario:
         hooked=chance() < 0.0,
         slow_to_cancel=chance() < 0.5,
         newer=chance() < 0.0,
+        payload_bytes=pick((40, payloads.LARGE, payloads.LARGE)),
         slow_calls=tuple(call for call in CALLS if call == "write" or chance() < 0.4),
         skews=(0.0, pick((0.0, -300.0, 2.0)), pick((0.0, 300.0))),
         terse=chance() < 0.5,

@@ -70,7 +70,7 @@ def _choose(world: World, random: Random, mix: Mix) -> Step | None:
         return random.choice(world.users.moves(random.getrandbits(16)) or [None])
     if roll < mix.faults + mix.moves + mix.asks:
         return _ask(world, random)
-    asking = [name for name, audit in world.audits.items() if audit.questions]
+    asking = [name for name, audit in world.audits.items() if audit.calls.questions]
     serving = world.users.serving()
     if asking and serving and random.random() < 0.15:
         return "answer", random.choice(asking), random.choice(serving), random.getrandbits(8)

@@ -1,9 +1,10 @@
 """The store contract in memory: a database, and each node's handle on it. `link.py` puts the faults in between."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from math import inf
 
 from perdure.core.log import Append, Mark, Row, Span, Status
+from perdure.storage import payloads
 from perdure.storage.store import Claim, Found, Key, News, Summary, Write
 
 
@@ -12,6 +13,9 @@ class Log:
 
     def __init__(self) -> None:
         self.rows: dict[int, Row] = {}
+        """Without their payloads, as in a real store."""
+        self.cuts: dict[int, bytes] = {}
+        self.payloads: dict[bytes, bytes] = {}
         self.marks: dict[str, Mark] = {}
         self.inbox: dict[str, bytes] = {}
         self.status: Status = "empty"
@@ -27,14 +31,26 @@ class Log:
 
     def read(self, after: int) -> list[Row]:
         if after:
-            return [row for row in self.rows.values() if row.seq > after]
-        return [row for row in self.rows.values() if row.seq >= self.base and (row.kept or row.seq >= self.floor)]
+            return self.whole(seq for seq in self.rows if seq > after)
+        return self.whole(seq for seq, row in self.rows.items() if seq >= self.base and (row.kept or seq >= self.floor))
+
+    def whole(self, seqs: Iterable[int]) -> list[Row]:
+        return [self._with_payloads(self.rows[seq]) for seq in seqs if seq in self.rows]
+
+    def _with_payloads(self, row: Row) -> Row:
+        if row.seq not in self.cuts:
+            return row
+        return row._replace(body=payloads.restore(row.body, self.cuts[row.seq], self.payloads))
 
     def has(self, append: Append) -> bool:
         return bool(append.rows) and append.rows[-1].seq <= self.head
 
     def apply(self, append: Append, now: float = 0.0) -> None:
-        for row in append.rows:
+        cut = payloads.cut(append.rows)
+        self.cuts |= cut.cuts
+        for digest, payload in cut.payloads.items():
+            self.payloads.setdefault(digest, bytes(payload))
+        for row in cut.rows:
             self.rows[row.seq] = row
             self.head = row.seq
         self.marks |= {mark.name: mark for mark in append.marks}
@@ -109,13 +125,13 @@ class Handle:
 
     def read_kept(self, key: Key) -> list[Row]:
         log = self._database.logs.get(key, Log())
-        return [row for row in log.rows.values() if row.kept]
+        return log.whole(seq for seq, row in log.rows.items() if row.kept)
 
     def find(self, key: Key, spans: Sequence[Span]) -> Found:
         log = self._database.logs.get(key, Log())
         names = [name for name in sorted(log.marks) if any(span.first <= name <= span.last for span in spans)]
         marks = [log.marks[name] for name in names]
-        return Found(marks, [log.rows[seq] for seq in sorted({mark.seq for mark in marks}) if seq in log.rows])
+        return Found(marks, log.whole(sorted({mark.seq for mark in marks})))
 
     def claim(self, after: Mapping[Key, int]) -> dict[Key, Claim]:
         claims = {}

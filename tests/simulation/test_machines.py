@@ -106,7 +106,7 @@ class TwoNodes(OneNode):
     def call(self, pick, what):
         self._one_of([("call", "c0", node, what, pick) for node in self.world.users.serving()], pick)
 
-    @precondition(lambda self: self.world.audits["c0"].questions)
+    @precondition(lambda self: self.world.audits["c0"].calls.questions)
     @rule(pick=picks)
     def answer(self, pick):
         self._one_of([("answer", "c0", node, pick) for node in self.world.users.serving()], pick)

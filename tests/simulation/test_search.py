@@ -1,8 +1,8 @@
 import pytest
 
+from tests.simulation.oracles.tape import Violation
 from tests.simulation.planted import BUGS
 from tests.simulation.search import search
-from tests.simulation.tape import Violation
 
 
 @pytest.mark.parametrize(("crashes", "joins", "limit"), [(0, 1, None), (1, 0, None), (2, 0, 1)])

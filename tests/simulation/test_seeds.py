@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.simulation.oracles.tape import Violation
 from tests.simulation.planted import BUGS
 from tests.simulation.seeds import scenario_of, simulate
-from tests.simulation.tape import Violation
 
 ROOT = Path(__file__).parents[2]
 SEEDS = range(600)
@@ -18,7 +18,8 @@ WORTH_SEEING = (
     *(f"interruption: {cause}" for cause in ("crash", "handover", "error", "stall", "misfit")),
     *(f"turn: {end}" for end in ("completed", "stopped", "failed", "skipped", "waited for a person")),
     *(f"call: {kind}" for kind in ("ok", "error", "unknown", "denied", "not-run", "late ok")),
-    *(f"input: {kind}" for kind in ("forge", "resend", "edit", "regenerate", "set", "clear", "busy", "repeat")),
+    *(f"input: {kind}" for kind in ("forge", "resend", "edit", "regenerate", "set", "clear", "repeat")),
+    *(f"input: {answer}" for answer in ("busy", "full", "again")),
     "recovery: retry by restart",
     "reply: text withdrawn",
     "node: fenced",
@@ -63,4 +64,6 @@ def test_a_planted_bug_is_caught_by_the_guarantee_that_it_breaks(bug, monkeypatc
             if violation.guarantee == guarantee:
                 print(f"{bug}: seed {seed}: {violation}")
                 return
+        except Exception:
+            continue  # the bug made the runtime raise, which no guarantee can take credit for
     pytest.fail(f"no seed caught {bug}")

@@ -8,12 +8,12 @@ from perdure.adapters import Chat, Refused
 from perdure.core.text import Json, dumps
 from perdure.core.wire.checks import text_message
 from perdure.storage import StoreUnavailable
-from tests.simulation.audit import FORGED
-from tests.simulation.clients import Reader
 from tests.simulation.connections import Socket, Stream
 from tests.simulation.loop import next_id
+from tests.simulation.oracles.audit import FORGED, Asked
+from tests.simulation.oracles.clients import Reader
+from tests.simulation.oracles.tape import Violation
 from tests.simulation.process import Process, Surroundings
-from tests.simulation.tape import Violation
 
 Step = tuple[Any, ...]
 
@@ -101,7 +101,7 @@ class Users:
     def new_input(self, conversation: str, meant: str, request: str | None = None) -> str:
         id = f"a{self._inputs:03}"
         self._inputs += 1
-        self._audits[conversation].asked[id] = meant, request
+        self._audits[conversation].asked[id] = Asked(meant, request)
         return id
 
     def ask(self, at: int, what: str, pick: int = 0) -> None:
@@ -139,8 +139,8 @@ class Users:
 
     def answer(self, conversation: str, node: int, pick: int = 1) -> None:
         """A person answers one of the open questions, through a tab if the node has one."""
-        questions = [*self._audits[conversation].questions.values()]
-        call, decides, _ = questions[pick % len(questions)]
+        questions = [*self._audits[conversation].calls.questions.values()]
+        call, decides = questions[pick % len(questions)]
         id = self.new_input(conversation, "answer")
         approved = pick % 5 > 0
         here = (conversation, node)
@@ -158,7 +158,7 @@ class Users:
     def _intent(self, conversation: str, what: str, pick: int) -> tuple[str, str, str | None, Json]:
         """What can be asked now, the input's id, the request that it names, and its message."""
         audit = self._audits[conversation]
-        users = sorted(audit.users - {""})
+        users = audit.users
         requests = [*audit.runs]
         if not users and what in ("resend", "repeat", "regenerate", "edit"):
             what = "send"

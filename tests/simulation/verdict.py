@@ -7,10 +7,10 @@ from perdure.adapters import Chat
 from perdure.core import Conversation
 from perdure.core import events as e
 from tests.simulation.agents import AGENT
-from tests.simulation.audit import Audit
 from tests.simulation.connections import Socket
+from tests.simulation.oracles.audit import Audit
+from tests.simulation.oracles.tape import Violation, shown, shown_by
 from tests.simulation.process import Process
-from tests.simulation.tape import Violation, shown, shown_by
 from tests.simulation.world import World
 
 MAX_STEPS = 5000
@@ -37,7 +37,7 @@ def come_to_rest(world: World) -> None:
     waited = 0
     for count in range(MAX_STEPS):
         writes = world.writes
-        asking = [name for name, audit in world.audits.items() if audit.questions and world.scenario.attentive]
+        asking = [name for name, audit in world.audits.items() if audit.calls.questions and world.scenario.attentive]
         steps = world.due()
         if steps:
             step = steps[count % len(steps)]
@@ -84,7 +84,7 @@ def _check_process(process: Process) -> None:
             raise Violation(3, f"process {process.name} took the input {id}, which was never answered")
     for conversation, turn, id in process.returned:
         audit = process.audits[conversation]
-        if not audit.turns[turn].cleared and not {"ok", "error"} & {*audit.results_of(turn, id)}:
+        if not audit.turns[turn].cleared and not audit.calls.has_true_result(turn, id):
             raise Violation(4, f"the result of {id} of {turn} was lost by a process that lived")
 
 

@@ -11,8 +11,8 @@ from perdure.core import commands as c
 from perdure.core import events as e
 from perdure.core.log import Append
 from tests.simulation.loop import machine
+from tests.simulation.oracles.tape import Violation
 from tests.simulation.pauses import Injected
-from tests.simulation.tape import Violation
 
 Trace = Callable[[str], None]
 

@@ -11,9 +11,9 @@ from typing import Self
 from pytest import MonkeyPatch
 
 from perdure.core.log import Append
-from perdure.storage import Key
-from tests.simulation.audit import Audit
+from perdure.storage import Key, payloads
 from tests.simulation.loop import Loop
+from tests.simulation.oracles.audit import Audit
 from tests.simulation.process import Process, Surroundings
 from tests.simulation.scenario import Scenario
 from tests.simulation.store import Database, Handle
@@ -38,6 +38,7 @@ class World(Database):
         self._trace = trace
         self._around = Surroundings(scenario, self.loop, self, self.audits, self.counts, [])
         self._patch = MonkeyPatch()
+        self._patch.setattr(payloads, "LARGE", scenario.payload_bytes)
         watch_cores(self._patch, trace)
         watch_logs(self._patch, self._around.failures)
         self.processes = [Process(self._around, node, restarts=0) for node in range(scenario.nodes)]
@@ -180,7 +181,7 @@ class World(Database):
             return
         author = self._process(by)
         with author.watched():
-            self.audits[key[1]].stored(self.scenario, author.author, append, self.counts)
+            self.audits[key[1]].stored(self.scenario.policy, author.author, append, self.counts)
         self.writes += 1
         self.counts["store: posted input taken"] += len(append.consumed)
         self._authors[key] = by

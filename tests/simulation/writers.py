@@ -12,8 +12,8 @@ from perdure.core.codecs.codec import Codec
 from perdure.core.text import Json, dumps
 from perdure.core.turn.from_model import whole_call
 from perdure.core.turn.from_producer import INTERRUPTED
+from tests.simulation.oracles.tape import is_settled
 from tests.simulation.scenario import Release, Scenario
-from tests.simulation.tape import is_settled
 
 _WORDING = re.compile(r"is v(\d+)")
 

@@ -4,8 +4,8 @@ from msgspec.json import decode
 
 from perdure.core.codecs.codec import Codec
 from perdure.core.text import Json
-from tests.simulation.audit import Audit
-from tests.simulation.tape import Shown, Tape, Violation, play
+from tests.simulation.oracles.audit import Audit
+from tests.simulation.oracles.tape import Shown, Tape, Violation, play
 
 _BEGINS = ("start", "RUN_STARTED", "agent_start")
 _OUTCOMES = {"aborted": "stopped", "error": "failed"}
