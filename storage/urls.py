@@ -23,16 +23,16 @@ async def open_store(url: str, *, lease: float = 10.0, observer: bool = False) -
 
 
 def _opener(url: str, lease: float, observer: bool) -> AbstractAsyncContextManager[Store]:
-    if url.startswith(("postgresql://", "postgres://")):
+    trimmed = url.strip()  # one read from a file or a secret often ends in a newline
+    if trimmed.startswith(("postgresql://", "postgres://")):
         from perdure.storage.postgres.store import open_postgres
 
-        return open_postgres(url, lease, observer)
-    if url == "sqlite://" or (url.startswith("sqlite:///") and url != "sqlite:///"):
+        return open_postgres(trimmed, lease, observer)
+    if trimmed == "sqlite://" or trimmed.startswith(("sqlite:///", "sqlite://~/")):
         from perdure.storage.sqlite.store import open_sqlite
 
-        path = url.removeprefix("sqlite://")[1:]
-        return open_sqlite(None if path in ("", ":memory:") else path, observer)
+        return open_sqlite(url, observer)
     # Anything past the scheme may be a password.
-    scheme = re.match(r"[\w+.-]+://", url)
+    scheme = re.match(r"[\w+.-]+://", trimmed)
     found = f"This {scheme[0]} URL is not a store URL" if scheme else "The store URL has no scheme"
     raise StoreError(f"{found}. Use {FORMS}.")

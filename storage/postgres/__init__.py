@@ -4,6 +4,6 @@
 
 - `lease` keeps this node known to the others, and notices their deaths.
 - `schema` migrates.
-- `connections` opens and pools sessions.
+- `address` reads the URL, and `connections` opens and pools sessions.
 - `loops` lets all of this, which is asyncio code, run under trio too.
 """

@@ -1,6 +1,7 @@
 """Connections to Postgres: opening and pooling them, and what their failures mean. Runs on asyncio."""
 
 import asyncio
+import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any, TypeAlias
@@ -8,6 +9,7 @@ from typing import Any, TypeAlias
 import asyncpg
 
 from perdure.storage.migrations import known_version
+from perdure.storage.postgres.address import Address
 from perdure.storage.store import StoreError, StoreUnavailable
 
 Connection: TypeAlias = "asyncpg.Connection[Any]"
@@ -19,6 +21,8 @@ FAILURES = (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.Inte
 PASSING = ("08", "40", "53", "57", "58", "55P03", "25006")
 WRONG_VERSION = "PD001"
 """The SQLSTATE with which the schema refuses a migration or an older program. Its message is meant for the user."""
+QUOTABLE = ("`ssl", "root certificate", "direct TLS", "target_session_attrs", "Unsupported TLS")
+"""How those of asyncpg's complaints about a URL begin that cannot hold a piece of the password."""
 
 # Set after connecting, since PgBouncer refuses start-up parameters. Plans are cached while the tables are still
 # small, so the planner is left no choice but the indexes.
@@ -47,12 +51,25 @@ def explain(error: Exception) -> StoreError | StoreUnavailable:
     return StoreUnavailable(f"Postgres is unavailable: {reason or type(error).__name__}")
 
 
-async def connect(url: str, **options: Any) -> Connection:
+def distrust(error: ssl.SSLCertVerificationError) -> StoreError:
+    """For the first connection. A node that was running waits instead, as the server may be changing certificates."""
+    return StoreError(
+        f"The certificate of the Postgres server was refused: {error.verify_message.rstrip('.')}. "
+        "Check the URL's host. If the server has a certificate authority of its own, name its file with sslrootcert=."
+    )
+
+
+async def connect(address: Address, **options: Any) -> Connection:
     try:
-        connection: Connection = await asyncpg.connect(url, **options)
+        connection: Connection = await asyncpg.connect(address.url, timeout=address.timeout, ssl=address.tls, **options)
         return connection
     except OSError:
         raise
+    except asyncpg.UndefinedObjectError as error:  # the server took a parameter for a setting, and has none such
+        raise StoreError(f"Postgres refused: {error}. Remove it from the store URL.") from None
+    except asyncpg.ClientConfigurationError as error:
+        if str(error).startswith(QUOTABLE):
+            raise StoreError(f"The Postgres URL cannot be used: {error}") from None
     except (ValueError, IndexError):
         pass  # its text may quote the password, so it is not chained
     raise StoreError(
@@ -61,8 +78,8 @@ async def connect(url: str, **options: Any) -> Connection:
     )
 
 
-async def open_session(url: str, settings: str = "") -> Connection:
-    connection = await connect(url, max_cached_statement_lifetime=0)
+async def open_session(address: Address, settings: str = "") -> Connection:
+    connection = await connect(address, max_cached_statement_lifetime=0)
     try:
         await connection.execute(f"SET perdure.version = {known_version('postgres')}; {SETTINGS} {settings}")
     except BaseException:
@@ -71,13 +88,13 @@ async def open_session(url: str, settings: str = "") -> Connection:
     return connection
 
 
-async def refuse_shared_sessions(url: str) -> None:
+async def refuse_shared_sessions(address: Address) -> None:
     """A pooler in transaction mode would hand our locks, settings and notifications to other clients."""
-    probes = [await connect(url, statement_cache_size=0)]
+    probes = [await connect(address, statement_cache_size=0)]
     try:
         if await probes[0].fetchval("SELECT pg_backend_pid()") == probes[0].get_server_pid():
             return
-        probes.append(await connect(url, statement_cache_size=0))
+        probes.append(await connect(address, statement_cache_size=0))
         pids = [await probe.fetchval("SELECT pg_backend_pid()") for probe in probes * 4]
         if pids[0] == pids[1] or pids != pids[:2] * 4:
             raise StoreError(
@@ -92,8 +109,8 @@ async def refuse_shared_sessions(url: str) -> None:
 class Pool:
     """Up to `size` connections, opened on demand. A call that takes longer than `patience` seconds fails."""
 
-    def __init__(self, url: str, size: int, patience: float) -> None:
-        self._url = url
+    def __init__(self, address: Address, size: int, patience: float) -> None:
+        self._address = address
         self._patience = patience
         self._slots = asyncio.Semaphore(size)
         self._idle: list[Connection] = []
@@ -103,7 +120,7 @@ class Pool:
         async with asyncio.timeout(self._patience) as timeout, self._slots:
             while self._idle and self._idle[-1].is_closed():
                 self._idle.pop()
-            connection = self._idle.pop() if self._idle else await open_session(self._url)
+            connection = self._idle.pop() if self._idle else await open_session(self._address)
             if not timed:
                 timeout.reschedule(None)
             try:

@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 from perdure.storage.bulletin import Bulletin
+from perdure.storage.postgres.address import Address
 from perdure.storage.postgres.connections import FAILURES, Connection, explain, open_session
 from perdure.storage.store import Key
 
@@ -48,13 +49,13 @@ NOTIFY = "SELECT pg_notify('perdure', hint) FROM unnest($1::text[]) hint"
 
 
 class Lease:
-    def __init__(self, url: str, period: float, bulletin: Bulletin, on_lost_link: Callable[[], None]) -> None:
+    def __init__(self, address: Address, period: float, bulletin: Bulletin, on_lost_link: Callable[[], None]) -> None:
         self.node: int | None = None
         self.peers: set[int] = set()
         self.outages = 0
         self._linked = True
         self._renewed_at = time.monotonic()
-        self._url = url
+        self._address = address
         self._period = period
         self._patience = max(period / 3, 1.0)
         self._bulletin = bulletin
@@ -107,7 +108,7 @@ class Lease:
             self._wake.set()
 
     async def _enrol(self) -> Connection:
-        connection = await open_session(self._url, SETTINGS)
+        connection = await open_session(self._address, SETTINGS)
         try:
             connection.add_termination_listener(lambda _: self._wake.set())
             await connection.add_listener("perdure", self._hear)

@@ -8,6 +8,7 @@ asyncpg needs asyncio, so every statement runs through `_run`: on the caller's l
 """
 
 import asyncio
+import ssl
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager
@@ -21,7 +22,8 @@ from perdure.storage import payloads
 from perdure.storage.bulletin import Bulletin
 from perdure.storage.loops import asyncio_loop
 from perdure.storage.postgres import statements as sql
-from perdure.storage.postgres.connections import FAILURES, Pool, explain, refuse_shared_sessions
+from perdure.storage.postgres.address import Address, parse
+from perdure.storage.postgres.connections import FAILURES, Pool, distrust, explain, refuse_shared_sessions
 from perdure.storage.postgres.group import Group, Owned
 from perdure.storage.postgres.lease import EVERYONE, Lease
 from perdure.storage.postgres.loops import GuestLoop, HostLoop
@@ -45,7 +47,7 @@ T = TypeVar("T")
 
 @asynccontextmanager
 async def open_postgres(url: str, lease: float, observer: bool) -> AsyncIterator[Store]:
-    store = PostgresStore(url, lease, observer)
+    store = PostgresStore(parse(url), lease, observer)
     try:
         await store.open()
         yield store
@@ -57,16 +59,16 @@ async def open_postgres(url: str, lease: float, observer: bool) -> AsyncIterator
 class PostgresStore:
     shared = True
 
-    def __init__(self, url: str, lease: float, observer: bool) -> None:
-        self._url = url
+    def __init__(self, address: Address, lease: float, observer: bool) -> None:
+        self._address = address
         self._observer = observer
         self._loop = HostLoop() if asyncio_loop() else GuestLoop()
         self._patience = max(2 * lease, 3.0)
         # Apart, so that a commit never waits for a connection behind viewers' reads.
-        self._commits = Pool(url, 2, self._patience)
-        self._queries = Pool(url, 4, self._patience)
+        self._commits = Pool(address, 2, self._patience)
+        self._queries = Pool(address, 4, self._patience)
         self._bulletin = Bulletin(self._survey)
-        self._lease = Lease(url, lease, self._bulletin, self._drop_idle)
+        self._lease = Lease(address, lease, self._bulletin, self._drop_idle)
         self._calls = count(1)
         self._running: set[asyncio.Task[Any]] = set()
         self._closed = False
@@ -85,8 +87,11 @@ class PostgresStore:
         await self._run(self._open())
 
     async def _open(self) -> None:
-        async with asyncio.timeout(self._patience):
-            await refuse_shared_sessions(self._url)
+        try:
+            async with asyncio.timeout(self._patience):
+                await refuse_shared_sessions(self._address)
+        except ssl.SSLCertVerificationError as error:
+            raise distrust(error) from None
         await migrate(self._queries, observer=self._observer)
         if not self._observer:
             async with asyncio.timeout(self._patience):

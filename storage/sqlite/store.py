@@ -13,6 +13,7 @@ import anyio
 
 from perdure.core.log import Row, Span
 from perdure.storage.bulletin import Bulletin
+from perdure.storage.sqlite.address import file_of
 from perdure.storage.sqlite.database import Database, explain
 from perdure.storage.sqlite.reader import Reader
 from perdure.storage.sqlite.thread import NoThread, StoreThread
@@ -23,8 +24,8 @@ T = TypeVar("T")
 
 
 @asynccontextmanager
-async def open_sqlite(path: str | None, observer: bool) -> AsyncIterator[Store]:
-    store = SqliteStore(path)
+async def open_sqlite(url: str, observer: bool) -> AsyncIterator[Store]:
+    store = SqliteStore(file_of(url))
     try:
         await store.open(observer)
         yield store

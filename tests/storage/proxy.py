@@ -73,7 +73,7 @@ class Proxy:
 
     def _requests(self, client, server, trapped):
         with suppress(OSError):
-            while data := client.recv(1 << 16):
+            for data in _received(client):
                 self.carried += len(data)
                 if self._trap and self._trap[0] in data:
                     trapped.set()
@@ -83,7 +83,8 @@ class Proxy:
         return None
 
     def _spring(self, client, server, request):
-        (_, fault), self._trap = self._trap, None
+        _, fault = self._trap
+        self._trap = None
         self._answered = threading.Event()
         self._delayed = (server, request)
         if fault == "stall":
@@ -98,7 +99,7 @@ class Proxy:
 
     def _answers(self, server, client, trapped):
         with suppress(OSError):
-            while data := server.recv(1 << 16):
+            for data in _received(server):
                 self.carried += len(data)
                 if trapped.is_set():
                     self._answered.set()
@@ -106,6 +107,10 @@ class Proxy:
                     client.sendall(data)
         if not self.silent:
             _drop(client)
+
+
+def _received(end):
+    return iter(lambda: end.recv(1 << 16), b"")
 
 
 def _drop(end):

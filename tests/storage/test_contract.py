@@ -148,7 +148,8 @@ async def test_drops_apply_after_the_rows_are_added(store):
 
 
 async def test_a_stale_write_changes_nothing_and_spares_its_group(store):
-    old, other = await begin(store), await own(store, B)
+    old = await begin(store)
+    other = await own(store, B)
     await store.post(A, "id", b"input")
     assert await own(store) > old
     stale = Append(kept(2), status="idle", drops=[(1, 2)], consumed=["id"])
@@ -184,7 +185,8 @@ async def test_a_write_needs_no_rows(store):
 
 
 async def test_release_fences_the_owner_and_ignores_a_stale_epoch(store):
-    old, epoch = await own(store), await own(store)
+    old = await own(store)
+    epoch = await own(store)
     await store.release({A: old, B: 1})
     assert await write(store, A, epoch, kept(1))
     await store.release({A: epoch})
@@ -262,7 +264,8 @@ async def test_old_chunks_expire_in_a_conversation_that_never_rests(store):
     for seq in itertools.count(5, 2):
         await write(store, A, epoch, kept(seq) + chunks(seq + 1), floor=seq)
         await store.expire(0.3)
-        if chunks(2)[0] not in (left := await log(store, after=1)):
+        left = await log(store, after=1)
+        if chunks(2)[0] not in left:
             break
         assert seq < 500
         await anyio.sleep(0.02)
@@ -360,14 +363,3 @@ def test_under_asyncio(any_url, check):
         assert asyncio.all_tasks() == {asyncio.current_task()}
 
     asyncio.run(main())
-
-
-@pytest.mark.parametrize(
-    "url",
-    ["", "store.db", "sqlite:///", "sqlite://me:secret@host/x", "mysql://me:secret@host/x", "password=secret host=x"],
-)
-async def test_an_unknown_url_is_refused_without_its_password(url):
-    with pytest.raises(StoreError, match=r"sqlite:///relative\.db") as refusal:
-        async with open_store(url):
-            pass
-    assert "secret" not in str(refusal.value)

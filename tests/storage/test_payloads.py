@@ -1,19 +1,20 @@
 """Large values are stored once, and no caller can tell."""
 
+import asyncio
 import json
 import random
 from contextlib import closing
 
+import asyncpg
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from perdure.core.log import Mark, Row, Span
 from perdure.storage import StoreError, open_store, payloads
-from perdure.storage.postgres.connections import Pool
 from tests.storage.proxy import Proxy
 from tests.storage.tables import Tables
-from tests.storage.writes import A, B, kept, log, own, write
+from tests.storage.writes import A, B, eventually, kept, log, own, write
 
 
 def noise(seed, size=40_000):
@@ -175,16 +176,22 @@ async def test_a_payload_crosses_the_link_to_postgres_once_each_way(proxy):
         assert 2_000_000 < proxy.carried < 2_200_000
 
 
-async def test_a_read_that_a_deletion_overtakes_starts_again(postgres, monkeypatch):
-    fetch = Pool.fetch
-
-    async def erase_before_the_payloads_are_fetched(pool, sql, *arguments):
-        if "perdure.payloads" in sql:
-            postgres.sql(url, "DELETE FROM perdure.log WHERE seq = 1; SELECT perdure.erase(1, 2)")
-        return await fetch(pool, sql, *arguments)
-
+def test_a_read_that_a_deletion_overtakes_starts_again(postgres):
     url = postgres.create_database()
-    async with open_store(url) as store:
-        await write(store, A, await own(store), [record(1, FILE), *kept(2)])
-        monkeypatch.setattr(Pool, "fetch", erase_before_the_payloads_are_fetched)
-        assert await log(store) == kept(2)
+
+    async def a_read_is_waiting():
+        return postgres.sql(url, "SELECT count(*) FROM pg_locks WHERE NOT granted") != "0"
+
+    async def main():
+        rival = await asyncpg.connect(url)
+        async with open_store(url) as store:
+            await write(store, A, await own(store), [record(1, FILE), *kept(2)])
+            async with rival.transaction():
+                await rival.execute("LOCK perdure.payloads")  # so the read stops between its two statements
+                reading = asyncio.create_task(log(store))
+                await eventually(a_read_is_waiting)
+                await rival.execute("DELETE FROM perdure.log WHERE seq = 1; SELECT perdure.erase(1, 2)")
+            assert await reading == kept(2)
+        await rival.close()
+
+    asyncio.run(main())

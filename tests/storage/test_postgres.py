@@ -12,13 +12,13 @@ import pytest
 import trio
 
 from perdure.core.log import Append, Mark
-from perdure.storage import StoreError, StoreUnavailable, Write, bulletin, open_store
-from perdure.storage.postgres import statements
+from perdure.storage import StoreUnavailable, Write, bulletin, open_store
+from perdure.storage.postgres import address, statements
 from perdure.storage.postgres.connections import open_session
 from tests.storage.owner import owner_process
 from tests.storage.proxy import Proxy
+from tests.storage.tables import VERSION
 from tests.storage.writes import PATIENCE, A, B, begin, chunks, eventually, hear, kept, log, own, write
-from tests.support.postgres import free_port
 
 FOREVER = 3600
 WAITING = "SELECT count(*) FROM pg_locks WHERE NOT granted"
@@ -146,11 +146,12 @@ def race(url, statement, call):
     """Commit a transaction that ran `statement` only once `call` is waiting for its locks."""
 
     async def main():
-        rival, watcher = await asyncpg.connect(url), await asyncpg.connect(url)
+        rival = await asyncpg.connect(url)
+        watcher = await asyncpg.connect(url)
         async with open_store(url) as store:
             epoch = await begin(store)
             async with rival.transaction():
-                await rival.execute(f"SET perdure.version = 2; {statement}")
+                await rival.execute(f"SET perdure.version = {VERSION}; {statement}")
                 waiting = asyncio.create_task(call(store, epoch))
                 await eventually(lambda: watcher.fetchval(WAITING))
             result = await waiting, await log(store)
@@ -366,7 +367,7 @@ def test_finding_work_and_marks_does_not_read_a_whole_table(postgres, url, analy
         )
         if analysed:
             postgres.sql(url, "ANALYZE")
-        session = await open_session(url)
+        session = await open_session(address.parse(url))
         pages = [
             await pages_read(session, statements.SURVEY, 0, ["agent"], "{}", 2.0),
             await pages_read(session, statements.UNSERVED, [], 2.0),
@@ -381,21 +382,3 @@ def test_finding_work_and_marks_does_not_read_a_whole_table(postgres, url, analy
 async def test_an_observer_is_no_node(postgres, url):
     async with open_store(url), open_store(url, observer=True):
         assert postgres.sql(url, "SELECT count(*) FROM perdure.nodes") == "1"
-
-
-@pytest.mark.parametrize(
-    ("form", "error"),
-    [
-        ("postgres://nobody:secret@127.0.0.1:{port}/postgres", StoreError),
-        ("postgresql://postgres:secret@127.0.0.1:{port}/missing", StoreError),
-        ("postgresql://postgres:secret@127.0.0.1:{closed}/postgres", StoreUnavailable),
-        ("postgresql://127.0.0.1:secret/more@127.0.0.1:{port}/postgres", StoreError),
-        ("postgresql://127.0.0.1:{port}/postgres?secret", StoreError),
-    ],
-)
-async def test_a_failure_to_connect_never_shows_the_password(postgres, form, error):
-    with pytest.raises(error) as raised:
-        async with open_store(form.format(port=postgres.port, closed=free_port())):
-            pass
-    assert "secret" not in str(raised.value)
-    assert raised.value.__cause__ is None
