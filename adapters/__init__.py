@@ -4,6 +4,7 @@ from perdure.adapters.agent import Agent
 from perdure.adapters.asgi.app import App
 from perdure.adapters.chat import Chat, Refused, StreamBroken
 from perdure.adapters.hooks import Access, CallRecord, CallSettings, Interruption, Recovery, Turn, TurnResult
+from perdure.adapters.runtime.process import ShuttingDown
 from perdure.adapters.runtime.runtime import Runtime
 from perdure.adapters.runtime.standalone import TurnFailed
 from perdure.adapters.tools import OutcomeUnknown, Tool, ToolContext, ToolError, tool
@@ -22,6 +23,7 @@ __all__ = [
     "Recovery",
     "Refused",
     "Runtime",
+    "ShuttingDown",
     "StreamBroken",
     "Tool",
     "ToolContext",

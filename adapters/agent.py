@@ -1,112 +1,21 @@
-"""An agent: a model with tools, or a producer, and the terms on which its turns run."""
+"""An agent, as users hold it."""
 
-import re
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from typing import Any
 
 from msgspec import UNSET, UnsetType
 
-from perdure.adapters.hooks import Access, CallSettings, Hook, Interruption, Recovery, Turn, TurnResult
-from perdure.adapters.models.model import Model
-from perdure.adapters.tools import Tool, check_function
-from perdure.core.codecs import Codec
-from perdure.core.model import Strategy
-from perdure.core.policy import Budget, OnToolError, Overlap, Policy
-from perdure.core.scheduler import check_concurrency
+from perdure.adapters.definition import Definition
+from perdure.adapters.hooks import TurnResult
+from perdure.adapters.runtime.standalone import Standalone
 from perdure.core.text import Json
 
-Producer: TypeAlias = Callable[[Turn], AsyncIterable[Json | str]]
-"""Yields chunks of the agent's vocabulary, or plain text. It is called again after an interruption."""
 
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
+class Agent(Definition):
+    """A model with tools, or a producer. Serve it with a `Runtime` or an `App`, or run single turns with its methods.
 
-
-def check_model(model: object) -> None:
-    if model is not None and not (hasattr(model, "stream") and hasattr(model, "continuation")):
-        raise TypeError(f"model= takes a model such as OpenAIChat(name), not {model!r}.")
-
-
-def by_name(tools: Sequence[Tool]) -> dict[str, Tool]:
-    named: dict[str, Tool] = {}
-    for tool in tools:
-        if not isinstance(tool, Tool):
-            raise TypeError(f"{tool!r} is not a tool. Decorate it with @tool.")
-        if named.setdefault(tool.name, tool) is not tool:
-            raise ValueError(f"Two tools are named {tool.name!r}.")
-    return named
-
-
-class Agent:
-    """See `docs/agents.md` for each setting."""
-
-    def __init__(
-        self,
-        name: str,
-        *,
-        model: Model | None = None,
-        producer: Producer | None = None,
-        instructions: str | None = None,
-        tools: Sequence[Tool] = (),
-        vocabulary: str | Codec = "ai-sdk",
-        continuation: Strategy | None = None,
-        tool_call_concurrency: int | None = None,
-        on_tool_error: OnToolError = "stop",
-        overlap: Overlap = "queue",
-        persist: bool = True,
-        budget: Budget | None = None,
-        stall_timeout: float = 120.0,
-        max_steps: int = 20,
-        max_queued: int = 16,
-        authorize: Hook[Access, Any] | None = None,
-        prepare_call: Hook[Turn, CallSettings | None] | None = None,
-        on_recovery: Hook[Interruption, Recovery | None] | None = None,
-        on_turn_end: Hook[TurnResult, object] | None = None,
-    ) -> None:
-        if not isinstance(name, str) or not _NAME.fullmatch(name):
-            raise ValueError(f"An agent's name is part of its URL: 1 to 64 letters, digits, - _ or ., not {name!r}.")
-        if (model is None) == (producer is None):
-            raise ValueError("Give an agent either model= or producer=.")
-        check_model(model)
-        check_function("producer", producer)
-        check_function("authorize", authorize)
-        check_function("prepare_call", prepare_call)
-        check_function("on_recovery", on_recovery)
-        check_function("on_turn_end", on_turn_end)
-        if not isinstance(budget, Budget | None):
-            raise TypeError(f"budget= takes a Budget, not {budget!r}.")
-        if model is not None and continuation is not None:
-            raise ValueError("continuation= on an agent is for a producer. Set it on the model.")
-        if producer is not None and (tools or instructions):
-            raise ValueError("tools= and instructions= are for a model. A producer runs a tool with turn.run_tool().")
-        if continuation == "reattach":
-            raise ValueError("A producer continues by 'prefill', 'anchor' or 'restart', not 'reattach'.")
-        check_concurrency(tool_call_concurrency)
-        self.name = name
-        self.model = model
-        self.producer = producer
-        self.instructions = instructions
-        self.tools = by_name(tools)
-        self.tool_call_concurrency = tool_call_concurrency
-        self.authorize = authorize
-        self.prepare_call = prepare_call
-        self.on_recovery = on_recovery
-        self.on_turn_end = on_turn_end
-        self.policy = Policy(
-            codec=vocabulary,
-            source="producer" if model is None else "model",
-            continuation=(continuation or "restart") if model is None else model.continuation,
-            overlap=overlap,
-            persist=persist,
-            asks_on_recovery=on_recovery is not None,
-            on_tool_error=on_tool_error,
-            budget=budget or Budget(),
-            stall_timeout=stall_timeout,
-            max_steps=max_steps,
-            max_queued=max_queued,
-        )
-
-    def __repr__(self) -> str:
-        return f"<Agent {self.name}>"
+    See `docs/agents.md` for each setting.
+    """
 
     def stream(
         self,
@@ -120,8 +29,6 @@ class Agent:
 
         `prompt` is the user's text, or a history of UI messages that ends in the user's.
         """
-        from perdure.adapters.runtime.standalone import Standalone
-
         return Standalone(self, prompt, tool_call_concurrency, caller, fields).stream()
 
     async def generate(
@@ -133,6 +40,4 @@ class Agent:
         fields: Mapping[str, Any] | None = None,
     ) -> TurnResult:
         """As `stream`, but return the result. Raises `TurnFailed` if the turn failed."""
-        from perdure.adapters.runtime.standalone import Standalone
-
         return await Standalone(self, prompt, tool_call_concurrency, caller, fields).generate()

@@ -1,7 +1,7 @@
 """What an agent's producer and hooks are given, and what they give back."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
@@ -15,8 +15,8 @@ from perdure.core.codecs.codec import Outcome
 from perdure.core.codecs.draft import parsed
 from perdure.core.commands import StartAttempt
 from perdure.core.prompt import text_of
-from perdure.core.state import fold as state
-from perdure.core.state.records import Cause
+from perdure.core.state.ledger import Entry
+from perdure.core.state.records import Account, Cause
 from perdure.core.text import Json, loads
 
 if TYPE_CHECKING:
@@ -180,40 +180,44 @@ class TurnResult:
     def text(self) -> str:
         return text_of(self.message) if self.message else ""
 
-
-def call_records(turn: state.Turn) -> list[CallRecord]:
-    return [
-        CallRecord(
-            turn=turn.id,
-            id=entry.call.id,
-            name=entry.call.name,
-            arguments=parsed(entry.call.arguments),
-            state=entry.result.kind if entry.result else "pending" if entry.started_at is None else "running",
-            approved=entry.approved,
-            decided_by=entry.decided_by,
-            started_at=entry.started_at,
-            ended_at=entry.ended_at,
-            error=(entry.result.detail or entry.result.error) if entry.result else "",
-            late=entry.late.kind if entry.late else None,
-            late_output=entry.late.output if entry.late else None,
-        )
-        for entry in turn.ledger.entries.values()
-    ]
+    @property
+    def idempotency_key(self) -> str:
+        """The same each time that `on_turn_end` is called for this turn, and for no other turn."""
+        return f"{self.turn}-end"
 
 
-def turn_result(agent: str, conversation: str, turn: state.Turn, message: Json | None) -> TurnResult:
-    ending = turn.run.ending
-    assert ending
+def call_record(entry: Entry) -> CallRecord:
+    result = entry.result
+    unsettled: Literal["pending", "running"] = "running" if entry.starts else "pending"
+    return CallRecord(
+        turn=entry.key.turn,
+        id=entry.call.id,
+        name=entry.call.name,
+        arguments=parsed(entry.call.arguments),
+        state=result.kind if result else unsettled,
+        approved=entry.approved,
+        decided_by=entry.decided_by,
+        started_at=entry.started_at,
+        ended_at=entry.ended_at,
+        error=(result.detail or result.error) if result else "",
+        late=entry.late.kind if entry.late else None,
+        late_output=entry.late.output if entry.late else None,
+    )
+
+
+def turn_result(
+    agent: str, conversation: str, account: Account, calls: Iterable[Entry], message: Json | None
+) -> TurnResult:
     return TurnResult(
         agent=agent,
         conversation=conversation,
-        turn=turn.id,
-        outcome=ending.outcome,
-        error=ending.reason if ending.outcome == "failed" else None,
-        finish_reason=(ending.reason or "stop") if ending.outcome == "completed" else None,
+        turn=account.turn,
+        outcome=account.outcome,
+        error=account.reason if account.outcome == "failed" else None,
+        finish_reason=(account.reason or "stop") if account.outcome == "completed" else None,
         message=message,
-        calls=call_records(turn),
-        usage=dict(turn.usage),
-        caller=turn.submitted.caller,
-        fields=turn.submitted.fields,
+        calls=[call_record(entry) for entry in calls],
+        usage=dict(account.usage),
+        caller=account.caller,
+        fields=account.fields,
     )

@@ -1,10 +1,13 @@
 """`perdure inspect`: what the log says, without the text of any message."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 
+from perdure.core.codecs import codec_for
 from perdure.core.log import Row
 from perdure.core.state import records as r
+from perdure.core.state.fold import State
+from perdure.core.state.turn import Turn
 from perdure.core.text import Json, dumps
 from perdure.storage import Key, Store, open_store
 
@@ -16,13 +19,14 @@ async def report(
         if agent is None or conversation is None:
             await _list(store, agent, as_json, show)
             return
-        key = (agent, conversation)
-        if not (rows := (await store.read({key: 0})).get(key)):
-            raise LookupError(f"The agent {agent!r} has no conversation {conversation!r} in this store.")
+        rows = await store.read_kept((agent, conversation))
+    if not rows:
+        raise LookupError(f"The agent {agent!r} has no conversation {conversation!r} in this store.")
     events = list(timeline(rows))
     if turn is not None:
         turns = {turn, *(event["turn"] for event in events if event.get("request") == turn)}
-        if not (events := [event for event in events if event.get("turn") in turns]):
+        events = [event for event in events if event.get("turn") in turns]
+        if not events:
             raise LookupError(f"That conversation has no turn or request {turn!r}.")
     shown_turn = None
     for event in events:
@@ -30,7 +34,8 @@ async def report(
             show(dumps(event).decode())
             continue
         if event.get("turn", shown_turn) != shown_turn:
-            show(f"turn {(shown_turn := event['turn'])}")
+            shown_turn = event["turn"]
+            show(f"turn {shown_turn}")
         details = " ".join(f"{name}={value!r}" for name, value in event.items() if name not in ("at", "turn", "event"))
         show(f"  {_time(event['at'])}  {event['event']:<14} {details}".rstrip())
 
@@ -46,58 +51,70 @@ async def _list(store: Store, agent: str | None, as_json: bool, show: Callable[[
         after = (page[-1].agent, page[-1].name)
 
 
-def timeline(rows: list[Row]) -> Iterator[Json]:
-    """The attempts, joins and tool calls of each turn, in the order in which they were stored."""
-    turn, at, steps, entries = "", 0.0, 0, 0
-    calls: dict[r.CallKey, r.Call] = {}
-    settled: set[r.CallKey] = set()
+def timeline(rows: Iterable[Row]) -> Iterator[Json]:
+    """The attempts, joins, tool calls and deliveries of each turn, in the order in which they were stored."""
+    state = State(codec_for("ai-sdk"))
+    at = 0.0
     for row in rows:
-        record, _ = r.parse_row(row.body) if row.kept else (None, b"")
+        record, _ = r.parse_row(row.body)
         at = getattr(record, "at", at)
-        details: Json
-        match record:
-            case r.Submitted():
-                yield {"at": at, "turn": record.turn, "event": "submitted", "request": record.request}
-                continue
-            case r.Passed():
-                yield {"at": at, "turn": record.turn, "event": "ended", "outcome": record.outcome}
-                continue
-            case r.Rewritten():
-                yield {"at": at, "event": "history", "kept": record.keep, "added": len(record.tail)}
-                continue
-            case r.Began():
-                turn, steps, entries, details = record.turn, 0, 0, {"event": "began"}
-            case r.Attempted():
-                details = {"event": "attempt", "action": record.action}
-                if record.action != "step":
-                    details |= {"join": record.strategy or "restart", "kept_chars": record.kept_chars}
-            case r.Interrupted():
-                details = {"event": "interrupted", "cause": record.cause, "reason": record.reason}
-            case r.Withdrawn():
-                details = {"event": "replaced"}
-            case r.Planned():
-                steps, entries = steps + 1, entries + len(record.calls)
-                calls |= {r.CallKey(turn, steps, position): call for position, call in enumerate(record.calls)}
-                details = {"event": "planned", "step": steps, "tools": [call.name for call in record.calls]}
-            case r.EffectRequested():
-                calls[r.CallKey(turn, 0, entries)] = record.call
-                entries += 1
-                continue
-            case r.CallStarted() | r.CallSettled() | r.Decided():
-                call = calls[record.key]
-                details = {"turn": record.key.turn, "tool": call.name, "call": call.id} | _call_event(record)
-                if isinstance(record, r.CallSettled):
-                    details["event"] = "late result" if record.key in settled else details["event"]
-                    settled.add(record.key)
-            case r.Paused():
-                details = {"event": "waiting"}
-            case r.Resumed():
-                details = {"event": "resumed", "request": record.request}
-            case r.Ended():
-                details = {"event": "ended", "outcome": record.outcome, "reason": record.reason}
-            case _:
-                continue
-        yield {"at": at, "turn": turn} | {name: value for name, value in details.items() if value != ""}
+        event = _event(state, record)
+        state.fold(row, record)
+        if event:
+            yield {"at": at} | {name: value for name, value in event.items() if value != ""}
+
+
+def _event(state: State, record: r.Record | r.Foreign) -> Json | None:
+    """`state` is as it was before the record."""
+    match record:
+        case r.Submitted():
+            return {"turn": record.turn, "event": "submitted", "request": record.request}
+        case r.Passed():
+            return {"turn": record.turn, "event": "ended", "outcome": record.outcome}
+        case r.Began():
+            return {"turn": record.turn, "event": "began"}
+        case r.Rewritten():
+            return {"event": "history", "kept": record.keep, "added": len(record.tail)}
+        case r.Foreign():
+            return {"event": "newer record"}
+        case r.Tried() | r.Done() if record.id in state.debts.open:
+            debt = state.debts.open[record.id]
+            return {"turn": debt.turn} | _delivery_event(debt, record)
+        case r.CallStarted() | r.CallSettled() | r.Decided() if record.key.turn in state.turns:
+            entry = state.turns[record.key.turn].ledger.entries[record.key]
+            event = {"turn": record.key.turn, "tool": entry.call.name, "call": entry.call.id} | _call_event(record)
+            is_late = isinstance(record, r.CallSettled) and entry.result is not None
+            return event | {"event": "late result"} if is_late else event
+    details = _turn_event(state.active, record) if state.active else None
+    return {"turn": state.active.id} | details if state.active and details else None
+
+
+def _turn_event(turn: Turn, record: r.Record) -> Json | None:
+    match record:
+        case r.Attempted(action="step"):
+            return {"event": "attempt", "action": record.action}
+        case r.Attempted():
+            join = record.strategy or "restart"
+            return {"event": "attempt", "action": record.action, "join": join, "kept_chars": record.kept_chars}
+        case r.Interrupted():
+            return {"event": "interrupted", "cause": record.cause, "reason": record.reason}
+        case r.Withdrawn():
+            return {"event": "replaced"}
+        case r.Planned():
+            return {"event": "planned", "step": turn.ledger.steps + 1, "tools": [call.name for call in record.calls]}
+        case r.Paused():
+            return {"event": "waiting"}
+        case r.Resumed():
+            return {"event": "resumed", "request": record.request}
+        case r.Ended():
+            return {"event": "ended", "outcome": record.outcome, "reason": record.reason}
+    return None
+
+
+def _delivery_event(debt: r.Owed, record: r.Tried | r.Done) -> Json:
+    if isinstance(record, r.Tried):
+        return {"event": "hook called", "try": debt.tries + 1}
+    return {"event": "hook given up" if record.given_up else "hook returned"}
 
 
 def _call_event(record: r.CallStarted | r.CallSettled | r.Decided) -> Json:

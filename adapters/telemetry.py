@@ -54,7 +54,8 @@ class JsonLines(logging.Formatter):
 
 class Metrics:
     def __init__(self) -> None:
-        self._registry = registry = CollectorRegistry()
+        registry = CollectorRegistry()
+        self._registry = registry
         self.turns = Counter("perdure_turns", "Turns that ended.", ["agent", "outcome"], registry=registry)
         self.recoveries = Counter(
             "perdure_recoveries", "Attempts that recovered a turn.", ["agent", "kind"], registry=registry
@@ -64,6 +65,9 @@ class Metrics:
         )
         self.unknown_outcomes = Counter(
             "perdure_unknown_tool_outcomes", "Calls that were cut midway.", ["agent", "tool"], registry=registry
+        )
+        self.undelivered = Counter(
+            "perdure_undelivered_turn_ends", "Turns whose on_turn_end was given up.", ["agent"], registry=registry
         )
         self.commit_latency = Histogram(
             "perdure_commit_seconds", "One group commit, retries included.", buckets=_SECONDS, registry=registry
@@ -90,6 +94,7 @@ class Metrics:
 
     def expect(self, agent: str, tools: Iterable[str]) -> None:
         """Start an agent's counters at 0. An alert on an increase misses a series that is born at 1."""
+        self.undelivered.labels(agent)
         for counter, values in (
             (self.turns, get_args(TurnOutcome)),
             (self.interruptions, [cause for cause in get_args(Cause) if cause != "handover"]),

@@ -7,13 +7,13 @@ from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, get_args, get_type_hints, overload
 
-import msgspec
 from attrs import frozen
 
-from perdure.adapters.models.model import ModelError, ToolSchema
+from perdure.adapters.models.model import ModelError
 from perdure.core.policy import check_seconds
-from perdure.core.text import dumps, loads
-from perdure.core.wire.checks import BadRequest, shallow
+from perdure.core.request import ToolSchema
+from perdure.core.text import dumps
+from perdure.core.wire import checks
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -166,9 +166,9 @@ def check_function(name: str, value: object) -> None:
 
 def json_object(arguments: str) -> dict[str, Any]:
     try:
-        return shallow(loads(arguments, dict[str, Any]), "arguments")  # type: ignore[no-any-return]
-    except (msgspec.DecodeError, BadRequest) as error:
-        raise ToolError(f"The arguments are not one complete JSON object ({error}). Call again.") from None
+        return checks.json_object(arguments)
+    except checks.BadRequest as error:
+        raise ToolError(str(error)) from None
 
 
 def bind(function: Callable[..., Any], arguments: Mapping[str, Any], context: ToolContext) -> dict[str, Any]:

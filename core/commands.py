@@ -7,10 +7,11 @@ from attrs import define
 
 from perdure.core.codecs import Partial
 from perdure.core.inputs import Input
-from perdure.core.log import Append
+from perdure.core.log import Append, Recall
 from perdure.core.model import Strategy
-from perdure.core.state.fold import Turn
-from perdure.core.state.records import Action, Call, CallKey, Cause, Receipt, Result, Submitted
+from perdure.core.state.ledger import Entry
+from perdure.core.state.records import Account, Action, Call, CallKey, Cause, Receipt, Result, Submitted
+from perdure.core.state.turn import Turn
 from perdure.core.text import Json
 
 
@@ -29,6 +30,9 @@ class Acknowledge:
 @define
 class Release:
     """The conversation is handed over: give up its lease."""
+
+    leave_for: float = 0.0
+    """For this many seconds, claim it again only for an input, so that another node has its chance."""
 
 
 @define
@@ -104,6 +108,9 @@ class RunTool:
     turn: Submitted
     reconcile: bool = False
     ticket: int | None = None
+    inherited: bool = False
+    """Whether another process planned the call. The tool may have changed since: see `terms.objection`."""
+    started_before: bool = False
 
 
 @define
@@ -115,6 +122,25 @@ class CancelTool:
 class SettleEffect:
     ticket: int
     result: Result
+
+
+@define
+class Deliver:
+    """Tell the app that a turn has ended, and report `Delivered`. After a failure or a crash this comes again."""
+
+    debt: str
+    account: Account
+    calls: Sequence[Entry]
+    message: bytes | None
+    """The reply as JSON. None if it is empty, or if the conversation has been cleared since."""
+
+
+@define
+class DeliveryGivenUp:
+    """For logs and metrics."""
+
+    turn: str
+    tries: int
 
 
 @define
@@ -135,12 +161,15 @@ class OutcomeUnknown:
 
 @define
 class TurnEnded:
+    """For logs and metrics. A crash can lose it, so what must be heard comes as `Deliver`."""
+
     turn: Turn
     message: bytes | None
 
 
 Command: TypeAlias = (
     Append
+    | Recall
     | Route
     | Acknowledge
     | Release
@@ -153,6 +182,8 @@ Command: TypeAlias = (
     | RunTool
     | CancelTool
     | SettleEffect
+    | Deliver
+    | DeliveryGivenUp
     | TurnRecovering
     | OutcomeUnknown
     | TurnEnded

@@ -1,28 +1,38 @@
 """One conversation: events in, commands out.
 
 Any process may hold a conversation and serve its viewers from the log. Only the one that has `Acquired` it acts on
-inputs and runs turns.
+inputs and runs turns. Every event goes through the same four steps:
+
+1. It is applied. Whatever it writes changes the state at once.
+2. The owner starts whatever the state now calls for.
+3. The viewers hear what has changed.
+4. The rows that were written leave as one `Append`. The other commands wait at the gate until that is committed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import assert_never
 
-import msgspec
+from msgspec.structs import replace
 
 from perdure.core import commands as c
 from perdure.core import events as e
-from perdure.core.inputs import Input, LateResult
-from perdure.core.journal import Journal
+from perdure.core import needs
+from perdure.core.backlog import Ask, Backlog, Mail, TakeOver
+from perdure.core.clock import Clock
+from perdure.core.gate import Gate
+from perdure.core.inputs import Input, LateResult, Submit, parse_input
+from perdure.core.log import Row
 from perdure.core.policy import Policy
+from perdure.core.receipts import Receipts
+from perdure.core.state import records as r
 from perdure.core.state.fold import State
-from perdure.core.state.records import Submitted
-from perdure.core.text import dumps
+from perdure.core.state.pages import Page
+from perdure.core.turn import checkpoints
 from perdure.core.turn.admission import Admission
-from perdure.core.turn.lifecycle import Driver
-from perdure.core.viewers.handshake import Handshake
-from perdure.core.viewers.streams import Streams
-
-_decode_input = msgspec.json.Decoder(Input).decode
+from perdure.core.turn.handover import Handover
+from perdure.core.turn.lifecycle import Lifecycle
+from perdure.core.viewers.everyone import Viewers
+from perdure.core.writer import Writer
 
 
 class Conversation:
@@ -30,183 +40,279 @@ class Conversation:
         self.agent = agent
         self.name = name
         self.policy = policy or Policy()
-        self._forget()
+        self._start_afresh()
 
-    def _forget(self) -> None:
+    def _start_afresh(self, awaited: Iterable[str] = ()) -> None:
         self.owned = False
         self.state = State(self.policy.codec)
-        self._journal = journal = Journal(self.state)
-        self._driver = Driver(journal, self.policy)
-        self._admission = Admission(journal, self.policy, self._driver)
-        self._sockets = Handshake(self.agent, self.name, journal)
-        self._streams = Streams(self.name, journal)
-        journal.observers = (self._sockets, self._streams)
+        self._clock = Clock()
+        self._gate = Gate()
+        self._writer = Writer(self.state)
+        self._receipts = Receipts(self.state, self._gate, awaited)
+        self._backlog = Backlog(self.state, self._gate)
+        self._lifecycle = Lifecycle(self._writer, self._gate, self._clock, self.policy)
+        self._admission = Admission(self._writer, self._clock, self.policy, self._lifecycle)
+        self._handover = Handover(self.state, self._gate, self._clock, self._lifecycle)
+        self._viewers = Viewers(self.agent, self.name, self.state, self._gate, self._clock)
+
+    # Reading
 
     @property
     def head(self) -> int:
         """The `seq` of the last row that was written or learned."""
-        return self._journal.head
+        return self.state.head
 
     @property
     def committed(self) -> int:
         """What `state` shows may be told to a client once this reaches the `head` at which it was read."""
-        return self._journal.committed
+        return self._gate.committed
+
+    @property
+    def behind(self) -> bool:
+        """Whether something that a client asked waits for a `Recalled`."""
+        return bool(self._backlog.items)
 
     @property
     def busy(self) -> bool:
         """Whether dropping this object would lose work or leave a viewer or an input unanswered."""
-        working = self.owned and (self.state.status == "running" or self.committed < self.head)
-        return bool(working or self._sockets.viewers or self._streams.viewers or self._journal.awaited)
+        has_work = self.state.status == "running" or self.committed < self.head or self._lifecycle.outbox.trying
+        return bool((self.owned and has_work) or self._viewers or self._receipts.awaited or self.behind)
 
     def awaits(self, input_id: str) -> bool:
         """Whether an input that came through here is still on its way."""
-        return input_id in self._journal.awaited or any(input.id == input_id for input in self._journal.unstored())
+        return input_id in self._receipts.awaited or any(input.id == input_id for input in self._receipts.unstored())
 
-    def standing(self, submitted: Submitted) -> c.StartAttempt:
+    def standing(self, submitted: r.Submitted) -> c.StartAttempt:
         """A turn as an attempt would find it now, for an adapter that must choose its settings before a tool runs."""
         turn = self.state.turns[submitted.turn]
-        draft, history = turn.reply.draft(), self.state.messages(reply=False)
-        return c.StartAttempt("", submitted, turn.attempts, "step", history, draft.message(turn.id), draft.partial())
+        draft = turn.reply.draft()
+        return c.StartAttempt(
+            attempt="",
+            turn=submitted,
+            number=turn.attempts,
+            action="step",
+            history=self.state.messages(reply=False),
+            reply=draft.message(turn.id),
+            partial=draft.partial(),
+        )
 
     def messages(self) -> list[bytes]:
-        """The history for a client that loads the page. A reply that is still streaming comes by replay instead."""
-        state = self.state
-        return state.messages(reply=state.streaming is None) + [dumps(message) for message in state.queued_messages()]
+        """The history for a client that loads the page. It needs `needs.branch`."""
+        return Page().read(self.state)
 
     def resumable(self) -> str | None:
         """The request to replay to a client that asks to resume and does not say what it holds."""
         turn = self.state.active or self.state.latest
         return turn.run.request if turn and turn.whole else None
 
+    # Events
+
     def handle(self, event: e.Event) -> list[c.Command]:
-        journal, driver = self._journal, self._driver
-        journal.now = event.now
-        # Two events make up nearly all the traffic, so they skip the `match`.
+        self._clock.set(event.now)
+        # Two events make up nearly all the traffic, and neither calls for anything new while its attempt goes on.
         if type(event) is e.Committed:
-            if driver.attempt:
-                driver.attempt.heard = event.now
-            return journal.confirm(event.seq)
+            return self._committed(event.seq)
         if type(event) is e.Produced:
-            driver.produced(event)
-            if driver.attempt:
-                return journal.flush()
+            self._lifecycle.report(event)
+            if self._lifecycle.attempt:
+                self._tell_viewers()
+                return self._commands()
         elif isinstance(event, e.Fenced):
             return self._fenced()
         else:
-            assert not isinstance(event, e.Committed | e.Produced)
-            self._dispatch(event)
-        if driver.draining:
-            self._hand_over(force=isinstance(event, e.Drain) and event.force)
-        elif self.owned:
-            driver.advance()
-        self._sockets.flush()
-        return journal.flush()
+            self._apply(event)
+        self._work_off_backlog()
+        if self.owned:
+            self._go_on()
+        self._tell_viewers()
+        self._viewers.end_event()
+        if self._handover.draining and not self.owned:
+            self._dismiss_viewers()
+        return self._commands()
 
-    def _dispatch(self, event: e.ColdEvent) -> None:
-        journal, driver = self._journal, self._driver
+    def _apply(self, event: e.Event) -> None:
+        lifecycle = self._lifecycle
         match event:
-            case e.FrameReceived():
-                if input := self._sockets.receive(event):
-                    self._ask(input)
+            case e.FrameReceived() | e.SocketOpened() | e.StreamOpened() | e.ViewerLeft():
+                self._backlog.add(event)
             case e.Asked():
-                self._ask(event.input)
-            case e.Prepared():
-                driver.prepared(event)
-            case e.Finished():
-                driver.finished(event)
-            case e.Failed():
-                driver.failed(event)
+                self._backlog.add(self._expect(event.input))
+            case e.Prepared() | e.Finished() | e.Failed() | e.EffectWanted():
+                lifecycle.report(event)
             case e.Tick():
-                journal.woken()
-                self._sockets.tick()
-                if self.owned:
-                    driver.tick()
-            case e.SocketOpened():
-                self._sockets.open(event)
-            case e.StreamOpened():
-                self._streams.open(event)
-            case e.ViewerLeft():
-                self._sockets.leave(event.viewer)
-                self._streams.leave(event.viewer)
+                self._tick()
             case e.Learned():
                 assert not self.owned, "an owner that finds rows it did not write has been fenced"
-                journal.learn(event.rows)
+                self._learn(event.rows)
             case e.Acquired():
-                journal.learn(event.rows)
-                self.owned = True
-                cut = driver.under_way
-                self._take_mail(event.inbox)  # first, as it may hold a stop or a tool's result
-                driver.take_over(cut)
+                self._acquire(event)
             case e.Posted():
                 self._take_mail(event.inbox)
+            case e.Recalled():
+                self._backlog.recalled(event.recall)
+                self.state.restore(event.recall, event.rows, event.marks)
             case e.Drain():
-                driver.draining = True
+                self._handover.drain(event)
             case e.RecoveryChosen():
-                driver.recovery_chosen(event)
-            case e.EffectWanted():
-                driver.effect_wanted(event)
+                lifecycle.recovery_chosen(event)
             case e.ToolYielded():
-                driver.calls.preliminary(event.key, event.output)
+                lifecycle.calls.preliminary(event.key, event.output)
             case e.ToolEnded():
                 self._tool_ended(event)
+            case e.Delivered():
+                lifecycle.outbox.delivered(event, owned=self.owned)
+            case e.Committed() | e.Produced() | e.Fenced():
+                raise AssertionError("`handle` deals with these itself")
             case _:
                 assert_never(event)
 
-    def _ask(self, input: Input) -> None:
-        journal = self._journal
+    def _committed(self, seq: int) -> list[c.Command]:
+        self._lifecycle.watchdog.before_commit()
+        self._receipts.confirm(seq)
+        return self._gate.confirm(seq)
+
+    def _tick(self) -> None:
+        self._clock.ring()
+        self._viewers.tick()
         if self.owned:
-            journal.awaited.add(input.id)
-            self._admission.admit(input)
-            journal.safeguard(input)
-        elif receipt := self.state.receipts.get(input.id):
-            journal.awaited.discard(input.id)
-            journal.emit(c.Acknowledge(receipt))
+            self._lifecycle.tick()
+
+    def _tool_ended(self, event: e.ToolEnded) -> None:
+        """A definite result must reach the log, even if this process has lost the conversation or is about to."""
+        key = event.key
+        late = LateResult(f"{key.turn}/{key.step}/{key.position}", key, event.report)
+        if self.owned:
+            self._lifecycle.tool_ended(event)
+        if not event.report.is_definite:
+            return
+        if self.owned and not needs.turn(self.state, key.turn):
+            self._receipts.safeguard(late)
         else:
-            journal.awaited.add(input.id)
-            journal.emit(c.Route(input))
+            self._backlog.add(self._expect(late))
+
+    # The log
+
+    def _learn(self, rows: Iterable[Row]) -> None:
+        base = self.state.base
+        for row in rows:
+            if row.seq <= self.state.head:
+                continue
+            record = self._writer.learn(row)
+            self._gate.confirm(row.seq)
+            if self.state.base > base:
+                self._dismiss_viewers()  # they came when the log was empty, and the history is no longer all here
+            if isinstance(record, r.Paused | r.Ended):
+                self._tell_viewers()  # now, as its chunks are forgotten a few turns on
+            if self._receipts.awaited:
+                self._receipts.acknowledge()
+
+    def _acquire(self, event: e.Acquired) -> None:
+        self._learn(event.rows)
+        self.owned = True
+        self._writer.become_owner()
+        self._handover.acquired()
+        cut = self._lifecycle.under_way
+        self._take_mail(event.inbox)
+        self._backlog.add(TakeOver(cut))
+
+    def _go_on(self) -> None:
+        """Start whatever the state calls for, or give the conversation up."""
+        if not self._handover.draining and not self._backlog.holds_takeover:
+            self._handover.fail_if_unwanted()
+            self._advance()
+        release = self._handover.release()
+        if release:
+            self.owned = False
+            self._gate.emit(release)
+            self._work_off_backlog()
+
+    def _advance(self) -> None:
+        state = self.state
+        has_a_turn_to_run = state.queue or state.streaming
+        history = needs.branch(state) if has_a_turn_to_run else None
+        if history:
+            self._backlog.recall(history)
+        else:
+            self._lifecycle.advance()
+        owed_turn = self._lifecycle.outbox.advance()
+        if owed_turn:
+            self._backlog.recall(owed_turn)
+        if checkpoints.is_due(state, self.policy):
+            self._writer.write(checkpoints.checkpoint(state, self._clock.now))
+
+    # Inputs
+
+    def _expect(self, input: Input) -> Ask:
+        self._receipts.expect(input)
+        if isinstance(input, Submit) and not input.vocabulary:
+            input = replace(input, vocabulary=self.policy.codec.name)
+        return Ask(input)
 
     def _take_mail(self, inbox: Sequence[bytes]) -> None:
         for body in inbox if self.owned else ():
-            input = _decode_input(body)
-            self._admission.admit(input)
-            self._journal.consume(input.id)
+            self._backlog.add(Mail(parse_input(body)))
 
-    def _tool_ended(self, event: e.ToolEnded) -> None:
-        key = event.key
-        late = LateResult(f"{key.turn}/{key.step}/{key.position}", key, event.report)
-        definite = event.report.kind in ("ok", "error")
+    def _work_off_backlog(self) -> None:
+        while True:
+            item = self._backlog.take(owned=self.owned)
+            match item:
+                case None:
+                    return
+                case Ask():
+                    self._ask(item.input)
+                case Mail() if self.owned:
+                    self._admission.admit(item.input)
+                    self._writer.consume(item.input.id)
+                    self._receipts.acknowledge()
+                case TakeOver() if self.owned:
+                    self._lifecycle.take_over(item.cut)
+                case Mail() | TakeOver():
+                    pass  # both are now the next owner's
+                case _:
+                    self._tell_viewers()  # the handshake relies on the live sockets being up to date
+                    input = self._viewers.handle(item)
+                    if input:
+                        self._backlog.add_first(self._expect(input))
+
+    def _ask(self, input: Input) -> None:
         if self.owned:
-            self._driver.calls.ended(key, event.report, final=event.final)
-            if definite:
-                self._journal.safeguard(late)
-        elif definite:
-            self._ask(late)
+            self._admission.admit(input)
+            self._receipts.safeguard(input)
+        elif input.id not in self.state.receipts:
+            self._gate.emit(c.Route(input))
+        self._receipts.acknowledge()
 
-    def _hand_over(self, *, force: bool) -> None:
-        if self.owned and self._driver.hand_over(force=force):
-            self.owned = False
-            self._journal.emit(c.Release())
-        if not self.owned:
-            for close in self._dismiss():
-                self._journal.emit(close)
+    # The end of an event
 
-    def _dismiss(self) -> list[c.Close]:
-        viewers = [*self._sockets.viewers, *self._streams.viewers]
-        self._sockets.viewers.clear()
-        self._streams.viewers.clear()
-        return [c.Close(viewer, "restart") for viewer in viewers]
+    def _tell_viewers(self) -> None:
+        self._viewers.hear(self._writer.take_applied())
+
+    def _dismiss_viewers(self) -> None:
+        for viewer in self._viewers.dismiss():
+            self._gate.emit(c.Close(viewer, "restart"))
+
+    def _commands(self) -> list[c.Command]:
+        commands = self._gate.end_event(self.state.head)
+        append = self._writer.take_append()
+        if append:
+            commands.insert(0, append)
+        wake = self._clock.end_event()
+        if wake:
+            commands.append(wake)
+        return commands
 
     def _fenced(self) -> list[c.Command]:
         """Drop all that is uncommitted. Running tools finish, and their results go to the new owner."""
-        journal, attempt = self._journal, self._driver.attempt
+        gate = self._gate
+        attempt = self._lifecycle.attempt
+        waiting = self._backlog.items
         commands: list[c.Command] = [c.CancelAttempt(attempt.id)] if attempt else []
-        commands += journal.revoke(lambda command: isinstance(command, c.CancelAttempt))
-        held = journal.revoke(lambda command: isinstance(command, c.Close))
-        commands += [c.Close(close.viewer, "restart") for close in held if isinstance(close, c.Close)]
-        commands += self._dismiss()
-        held = journal.revoke(lambda command: isinstance(command, c.Acknowledge))
-        unacknowledged = {ack.receipt.input for ack in held if isinstance(ack, c.Acknowledge)}
-        inputs = journal.unstored()
-        self._forget()
-        self._journal.awaited = journal.awaited | unacknowledged | {input.id for input in inputs}
+        commands += gate.revoke(c.CancelAttempt)
+        viewers = [close.viewer for close in gate.revoke(c.Close)] + self._viewers.dismiss()
+        viewers += [item.viewer for item in waiting if isinstance(item, e.SocketOpened | e.StreamOpened)]
+        commands += [c.Close(viewer, "restart") for viewer in viewers]
+        inputs = self._receipts.unstored() + [route.input for route in gate.revoke(c.Route)]
+        inputs += [item.input for item in waiting if isinstance(item, Ask)]
+        unacknowledged = [ack.receipt.input for ack in gate.revoke(c.Acknowledge)]
+        self._start_afresh([*self._receipts.awaited, *unacknowledged, *(input.id for input in inputs)])
         return commands + [c.Route(input) for input in inputs]

@@ -6,9 +6,15 @@ from typing import Any, Literal, TypeAlias
 from attrs import Factory, define
 
 from perdure.core.inputs import Input, Report
-from perdure.core.log import Row
+from perdure.core.log import Mark, Recall, Row
 from perdure.core.model import Finish, Strategy, ToolCall
 from perdure.core.state.records import Call, CallKey
+
+Dialect: TypeAlias = Literal["ai-sdk", "ag-ui", "chunks"]
+"""How a stream frames its chunks: as one of the two kinds of server-sent events, or not at all."""
+
+Holds: TypeAlias = Literal["request", "message", "unknown"]
+"""What a client has of a reply: nothing, as it has just asked; what came before this run; or who knows."""
 
 # The store
 
@@ -39,6 +45,16 @@ class Posted:
 
 
 @define
+class Recalled:
+    """What the store had for a `Recall`."""
+
+    now: float
+    recall: Recall
+    rows: Sequence[Row]
+    marks: Sequence[Mark] = ()
+
+
+@define
 class Committed:
     now: float
     seq: int
@@ -65,6 +81,8 @@ class Drain:
 
     now: float
     force: bool = False
+    until: float | None = None
+    """If set, the response under way may finish first. This is the time at which `force` will follow."""
 
 
 @define
@@ -100,11 +118,10 @@ class StreamOpened:
 
     now: float
     viewer: int
-    dialect: Literal["ai-sdk", "ag-ui", "chunks"]
+    dialect: Dialect
     request: str | None
     """The run to follow. With None there is nothing to say, and the stream just ends."""
-    holds: Literal["request", "message", "unknown"] = "unknown"
-    """What the client has of the reply: nothing, as it has just asked; what came before this run; or who knows."""
+    holds: Holds = "unknown"
     cursor: str | None = None
     """The id of the last event that it got."""
     alias: str | None = None
@@ -200,23 +217,20 @@ class ToolEnded:
     final: bool = True
 
 
-ColdEvent: TypeAlias = (
-    Learned
-    | Acquired
-    | Posted
-    | Tick
-    | Drain
-    | Asked
-    | SocketOpened
-    | FrameReceived
-    | StreamOpened
-    | ViewerLeft
-    | Prepared
-    | Finished
-    | Failed
-    | RecoveryChosen
-    | EffectWanted
-    | ToolYielded
-    | ToolEnded
-)
-Event: TypeAlias = Produced | Committed | Fenced | ColdEvent
+# The outbox
+
+
+@define
+class Delivered:
+    """The answer to `Deliver`. Without `ok`, it is tried again later."""
+
+    now: float
+    debt: str
+    ok: bool = True
+
+
+StoreEvent: TypeAlias = Learned | Acquired | Posted | Recalled
+ViewerEvent: TypeAlias = SocketOpened | FrameReceived | StreamOpened | ViewerLeft
+AttemptEvent: TypeAlias = Prepared | Produced | Finished | Failed | EffectWanted
+WorkEvent: TypeAlias = RecoveryChosen | ToolYielded | ToolEnded | Delivered
+Event: TypeAlias = StoreEvent | Committed | Fenced | Tick | Drain | Asked | ViewerEvent | AttemptEvent | WorkEvent

@@ -1,14 +1,22 @@
 """What clients and server code ask of a conversation.
 
 Only the owner acts on an input, so each can travel through the store's inbox. Its `id` makes a repeat harmless.
+
+The owner may be of an older version than the sender. It refuses an input with a tag or a field that it does not know,
+since acting on the rest could do something that was not asked.
 """
 
 from typing import Any, Literal, TypeAlias
 
+import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
 from perdure.core.state.records import CallKey, Stored
 from perdure.core.text import Json
+
+
+class _Input(Stored, forbid_unknown_fields=True):
+    id: str
 
 
 class Answer(Struct, omit_defaults=True):
@@ -22,18 +30,25 @@ class Answer(Struct, omit_defaults=True):
 
 
 class Report(Struct, omit_defaults=True):
-    """What became of running a tool. `missing`: its `reconcile` function found no result."""
+    """What became of running a tool.
 
-    kind: Literal["ok", "error", "unknown", "timeout", "cancelled", "missing"]
+    `missing`: its `reconcile` function found no result. `refused`: it was not called, for the reason in `error`.
+    """
+
+    kind: Literal["ok", "error", "unknown", "timeout", "cancelled", "missing", "refused"]
     output: Any = None
     error: str = ""
     detail: str = ""
 
+    @property
+    def is_definite(self) -> bool:
+        """Whether the tool ran to its end."""
+        return self.kind in ("ok", "error")
 
-class Submit(Stored, tag="submit"):
+
+class Submit(_Input, tag="submit"):
     """Start a turn, whose id and whose reply's id are `id`."""
 
-    id: str
     request: str
     message: Json | None = None
     """The user's message. A known id with new content is an edit."""
@@ -47,12 +62,13 @@ class Submit(Stored, tag="submit"):
     client_tools: list[Json] = []
     persist: bool | None = None
     concurrency: int | UnsetType | None = UNSET
+    vocabulary: str = ""
+    """The vocabulary that the asker reads. The node that takes the input fills it in."""
 
 
-class Respond(Stored, tag="respond"):
+class Respond(_Input, tag="respond"):
     """Answer pending calls. With `request`, the run that follows goes by that id."""
 
-    id: str
     answers: list[Answer]
     resume: bool = True
     request: str | None = None
@@ -61,37 +77,47 @@ class Respond(Stored, tag="respond"):
     """Refuse the input if it answers nothing. Clients repeat their answers, so theirs are passed over."""
 
 
-class Stop(Stored, tag="stop"):
+class Stop(_Input, tag="stop"):
     """Stop one request, or else the turn in progress."""
 
-    id: str
     request: str | None = None
 
 
-class Clear(Stored, tag="clear"):
-    id: str
+class Clear(_Input, tag="clear"):
+    """Stop every turn, and erase the conversation."""
 
 
-class SetMessages(Stored, tag="setmessages"):
+class SetMessages(_Input, tag="setmessages"):
     """A client's list. A string is a stored message's id; only a user's message can be given whole."""
 
-    id: str
     messages: list[str | Json]
 
 
-class Import(Stored, tag="import"):
+class Import(_Input, tag="import"):
     """Server code's messages, of any role, added to the transcript."""
 
-    id: str
     messages: list[Json]
 
 
-class LateResult(Stored, tag="lateresult"):
+class LateResult(_Input, tag="lateresult"):
     """From a process that started a call and then lost the conversation."""
 
-    id: str
     key: CallKey
     report: Report
 
 
 Input: TypeAlias = Submit | Respond | Stop | Clear | SetMessages | Import | LateResult
+
+
+class Unreadable(Struct):
+    """A posted input that a newer version wrote."""
+
+    id: str
+
+
+def parse_input(body: bytes) -> Input | Unreadable:
+    try:
+        input: Input = msgspec.json.decode(body, type=Input)
+    except msgspec.ValidationError:
+        return msgspec.json.decode(body, type=Unreadable)
+    return input

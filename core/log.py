@@ -6,7 +6,7 @@ expire chunks, and load a long conversation from its checkpoint.
 
 from typing import Literal, NamedTuple, TypeAlias
 
-from attrs import Factory, define
+from attrs import Factory, define, frozen
 
 Status: TypeAlias = Literal["empty", "idle", "running", "waiting"]
 """`running` needs an owner even with no client. `waiting` waits for a person. `empty` was never used, or cleared."""
@@ -34,6 +34,16 @@ class Span(NamedTuple):
 
     first: str
     last: str
+
+
+@frozen
+class Recall:
+    """Read part of what the load left out, then report `Recalled`."""
+
+    base: int
+    """The `seq` of the checkpoint that the load began with."""
+    spans: tuple[Span, ...] | None
+    """Read these marks and the rows that they name. With None, read every kept row."""
 
 
 @define

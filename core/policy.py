@@ -26,7 +26,8 @@ def check_seconds(name: str, value: object) -> None:
 
 
 def check_choice(name: str, value: object, literal: object) -> None:
-    if value not in (choices := get_args(literal)):
+    choices = get_args(literal)
+    if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
@@ -74,9 +75,15 @@ class Policy:
     overlap: Overlap = field(default="queue", validator=_choice)
     persist: bool = field(default=True, validator=_flag)
     asks_on_recovery: bool = False
+    """Whether `AskRecovery` comes before each recovery."""
+    delivers_turn_ends: bool = False
+    """Whether each turn's end is owed to someone, and so given as `Deliver`."""
     on_tool_error: OnToolError = field(default="stop", validator=_choice)
     budget: Budget = Factory(Budget)
     stall_timeout: float = field(default=120.0, validator=_seconds)
     max_steps: int = field(default=20, validator=_count)
     max_queued: int = field(default=16, validator=_count)
     max_reply_chars: int = field(default=2**25, validator=_count)
+    checkpoint_turns: int = field(default=32, validator=_count)
+    checkpoint_bytes: int = field(default=2**18, validator=_count)
+    """A checkpoint is written after this many turns, or this many bytes of kept rows."""

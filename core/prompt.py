@@ -9,9 +9,10 @@ from collections.abc import Iterable
 
 import msgspec
 
-from perdure.core.codecs.draft import is_settled, tool_name
+from perdure.core.codecs.draft import is_call, is_settled, tool_name
 from perdure.core.text import Json, loads
 
+CUT_TAGS = ("<cut>", "</cut>")
 _NEVER_RAN = {
     "input-streaming": "This call was cut off before its arguments were complete. It did not run.",
     "approval-requested": "This call needed an approval that was never given. It did not run.",
@@ -28,7 +29,8 @@ def repair(messages: Iterable[Json]) -> list[Json]:
     ids = _CallIds()
     repaired = []
     for message in messages:
-        role, stored = message.get("role"), message.get("parts")
+        role = message.get("role")
+        stored = message.get("parts")
         if role not in ("system", "user", "assistant") or not isinstance(stored, list):
             continue
         parts = []
@@ -76,8 +78,13 @@ def text_of(message: Json) -> str:
     return "".join([part["text"] for part in message["parts"] if part["type"] == "text"])
 
 
-def is_call(part: Json) -> bool:
-    return bool(part["type"].startswith("tool-") or part["type"] == "dynamic-tool")
+def anchor_note(anchor: str) -> str:
+    """The temporary user message that asks for a continuation. It is never stored or shown."""
+    return (
+        "Your last message was cut off. Write the rest of it. Begin by repeating, character for character, the text "
+        "between the tags below, which is where it stopped, and carry straight on from there. Do not write the tags, "
+        f"start over, apologise or comment.\n{anchor.join(CUT_TAGS)}"
+    )
 
 
 def is_our_call(part: Json) -> bool:

@@ -36,6 +36,9 @@ class Scheduler(Generic[K]):
     def __contains__(self, key: K) -> bool:
         return key in self._queue or key in self.running
 
+    def set_limit(self, limit: int | None) -> None:
+        self.limit = limit
+
     def add(self, key: K, *, gated: bool = False) -> None:
         self._queue[key] = gated
 
@@ -60,6 +63,11 @@ class Scheduler(Generic[K]):
         return started
 
     @property
+    def idle(self) -> bool:
+        """Whether nothing runs, and nothing will until a call is added or approved."""
+        return not self.running and not self._next(0)
+
+    @property
     def starved(self) -> bool:
         """Whether nothing runs, and a call could start but for lingering work."""
         return bool(self.lingering) and not self.running and bool(self._next(0))
@@ -76,12 +84,14 @@ class Scheduler(Generic[K]):
         self.lingering.discard(key)
 
     def skip_queued(self) -> list[K]:
-        skipped, self._queue = list(self._queue), {}
+        skipped = list(self._queue)
+        self._queue = {}
         return skipped
 
     def stop(self) -> tuple[list[K], list[K]]:
         """Returns the calls to cancel, which linger until they are freed, and those that will never start."""
-        cancelled, self.running = list(self.running), {}
+        cancelled = list(self.running)
+        self.running = {}
         self.lingering.update(cancelled)
         return cancelled, self.skip_queued()
 

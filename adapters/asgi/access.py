@@ -36,7 +36,7 @@ def _hostname(url: str) -> str | None:
 
 
 @frozen
-class Gate:
+class Guard:
     origins: Collection[str]
     hosts: Collection[str] | None
     """Names that the server answers to besides loopback ones. None for any name."""
@@ -45,7 +45,8 @@ class Gate:
 
     def check(self, connection: HTTPConnection) -> None:
         """Keep other sites' pages out, also those that point their own name at this machine."""
-        host, origin = connection.headers.get("host", ""), connection.headers.get("origin")
+        host = connection.headers.get("host", "")
+        origin = connection.headers.get("origin")
         name = _hostname(f"//{host}")
         if self.hosts is not None and not is_loopback(name) and name not in self.hosts:
             raise HTTPException(403, f"The Host {host[:100]!r} is not allowed. Allow it with --allow-host or hosts=.")

@@ -11,12 +11,13 @@ from starlette.routing import Router
 from starlette.types import Receive, Scope, Send
 
 from perdure.adapters.agent import Agent
-from perdure.adapters.asgi.access import Gate
+from perdure.adapters.asgi.access import Guard
 from perdure.adapters.asgi.routes import Routes, json_response
 from perdure.adapters.asgi.signals import on_shutdown_signal
 from perdure.adapters.asgi.viewers import StreamInterrupted
 from perdure.adapters.hooks import Access, Hook
-from perdure.adapters.runtime.runtime import DEFAULT_STORE, Runtime
+from perdure.adapters.runtime.process import ShuttingDown
+from perdure.adapters.runtime.runtime import DEFAULT_STORE, OpenStore, Runtime
 from perdure.core.policy import check_count, check_seconds
 from perdure.core.text import dumps
 from perdure.core.wire.checks import BadRequest
@@ -34,7 +35,7 @@ class App:
     def __init__(
         self,
         agents: Agent | Sequence[Agent],
-        store: str = DEFAULT_STORE,
+        store: str | OpenStore = DEFAULT_STORE,
         *,
         authorize: Hook[Access, Any] | None = None,
         open: bool = False,
@@ -51,10 +52,10 @@ class App:
         self.runtime = Runtime(agents, store, **runtime)
         self.keep_alive = keep_alive
         known = None if hosts is None else {host.lower() for host in hosts}
-        self._gate = Gate({origin.lower().rstrip("/") for origin in origins}, known, open)
-        routes = Routes(self.runtime, self._gate, authorize, max_connections, keep_alive)
+        self._guard = Guard({origin.lower().rstrip("/") for origin in origins}, known, open)
+        routes = Routes(self.runtime, self._guard, authorize, max_connections, keep_alive)
         self.router = Router(routes.table(), redirect_slashes=False, default=_not_found, lifespan=self.lifespan)
-        # The gate has refused every other origin by the time this runs.
+        # The guard has refused every other origin by the time this runs.
         self._cors = CORSMiddleware(
             self._answer, allow_origin_regex=".*", allow_credentials=True, allow_methods=["*"], allow_headers=["*"]
         )
@@ -65,13 +66,14 @@ class App:
         async with self.runtime:
             with on_shutdown_signal(self.runtime.hand_over):
                 yield
+                await self.runtime.hand_over()  # here, so that a second signal is still heard
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             await self.router(scope, receive, send)
             return
         try:
-            self._gate.check(HTTPConnection(scope))
+            self._guard.check(HTTPConnection(scope))
         except HTTPException as refusal:
             await _refuse(refusal, scope, receive, send)
         else:
@@ -91,6 +93,9 @@ class App:
         except StoreUnavailable:
             unavailable = HTTPException(503, "The store is unavailable. Try again.", {"retry-after": "1"})
             await _refuse(unavailable, scope, receive, send)
+        except ShuttingDown:
+            leaving = HTTPException(503, "This server is shutting down. Try again.", {"retry-after": "1"})
+            await _refuse(leaving, scope, receive, send)
         except ClientDisconnect:
             pass
         except StreamInterrupted:

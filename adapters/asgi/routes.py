@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
+from msgspec.structs import replace
 from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
@@ -12,20 +13,20 @@ from starlette.routing import BaseRoute, Route, WebSocketRoute
 from starlette.types import Receive, Scope, Send
 from starlette.websockets import WebSocket
 
-from perdure.adapters.agent import Agent
-from perdure.adapters.asgi.access import Gate
+from perdure.adapters.asgi.access import Guard
 from perdure.adapters.asgi.viewers import serve_socket, serve_stream
 from perdure.adapters.chat import new_id
+from perdure.adapters.definition import Definition
 from perdure.adapters.hooks import Access, Hook
-from perdure.adapters.runtime.room import Room
+from perdure.adapters.runtime.process import ShuttingDown
 from perdure.adapters.runtime.runtime import Runtime
-from perdure.core import Conversation
-from perdure.core.events import StreamOpened
+from perdure.core import Conversation, needs
+from perdure.core.events import Holds, StreamOpened
 from perdure.core.inputs import Respond, Stop, Submit
 from perdure.core.policy import MAX_MESSAGE_BYTES
 from perdure.core.text import dumps
 from perdure.core.viewers.hydration import hydration
-from perdure.core.viewers.replay import Holds
+from perdure.core.viewers.replay import held_by_asker
 from perdure.core.wire.ag_ui import ag_ui_request, read_ticket
 from perdure.core.wire.ai_sdk import ai_sdk_request
 from perdure.core.wire.checks import check_id, parse
@@ -52,10 +53,10 @@ def json_response(body: bytes, status: int = 200) -> Response:
 
 class Routes:
     def __init__(
-        self, runtime: Runtime, gate: Gate, authorize: Hook[Access, Any] | None, max_viewers: int, keep_alive: float
+        self, runtime: Runtime, guard: Guard, authorize: Hook[Access, Any] | None, max_viewers: int, keep_alive: float
     ) -> None:
         self._runtime = runtime
-        self._gate = gate
+        self._guard = guard
         self._authorize = authorize
         self._max_viewers = max_viewers
         self._keep_alive = keep_alive
@@ -88,7 +89,8 @@ class Routes:
     async def _messages(self, request: Request) -> Response:
         key, _ = await self._admit(request, "read")
         async with self._runtime.node.room(key) as room:
-            return json_response(b"[%b]" % b",".join(await room.read(Conversation.messages)))
+            bodies = await room.read(Conversation.messages, needs.branch)
+        return json_response(b"[%b]" % b",".join(bodies))
 
     # The AI SDK
 
@@ -110,18 +112,22 @@ class Routes:
     # AG-UI
 
     async def _ag_ui(self, request: Request) -> Responder:
-        cursor, query = request.headers.get("last-event-id"), request.query_params
         speaks = self._agent(request).policy.codec.name
-        if request.method == "POST":
-            tanstack = "x-run-id" in request.headers
-            thread, input = ag_ui_request(await read_body(request), new_id(), None, tanstack=tanstack)
-            if speaks != "ag-ui" and tanstack:  # TanStack shows no error response's body
-                await self._admit(request, "send", thread)
-                return Response(run_error(wrong_vocabulary(speaks, "ag-ui")), media_type="text/event-stream")
-            if cursor is None:
-                return await self._send(request, thread, input, "ag-ui")
-            key, _ = await self._admit(request, "read", thread, "ag-ui")
-            return self._stream(key, "ag-ui", input.request, cursor=cursor, alias=input.request)
+        cursor = request.headers.get("last-event-id")
+        if request.method != "POST":
+            return await self._ag_ui_read(request, cursor)
+        tanstack = "x-run-id" in request.headers
+        thread, input = ag_ui_request(await read_body(request), new_id(), None, tanstack=tanstack)
+        if speaks != "ag-ui" and tanstack:  # TanStack shows no error response's body
+            await self._admit(request, "send", thread)
+            return Response(run_error(wrong_vocabulary(speaks, "ag-ui")), media_type="text/event-stream")
+        if cursor is None:
+            return await self._send(request, thread, input, "ag-ui")
+        key, _ = await self._admit(request, "read", thread, "ag-ui")
+        return self._stream(key, "ag-ui", input.request, cursor=cursor, alias=input.request)
+
+    async def _ag_ui_read(self, request: Request, cursor: str | None) -> Responder:
+        query = request.query_params
         named, run = read_ticket(query.get("runId", ""), query.get("threadId"))
         if named is None:
             raise HTTPException(400, "Name the conversation: add `threadId` to the query.")
@@ -129,7 +135,7 @@ class Routes:
         if run:
             return self._stream(key, "ag-ui", run, cursor=cursor or query.get("offset"), alias=query["runId"])
         async with self._runtime.node.room(key) as room:
-            return json_response(await room.read(lambda core: dumps(hydration(core.state, core.name))))
+            return json_response(await room.read(lambda core: dumps(hydration(core.state, core.name)), needs.branch))
 
     async def _ag_ui_cancel(self, request: Request) -> Response:
         cancel = parse(await read_body(request), _Cancel, "request body")
@@ -139,21 +145,24 @@ class Routes:
     # Operations
 
     async def _health(self, _: Request) -> Response:
-        node = self._runtime.node
-        status = "closing" if node.closing else "ok" if node.store_up else "store unreachable"
+        process = self._runtime.node.process
+        status = "ok" if process.store.reachable else "store unreachable"
+        if process.closing:
+            status = "closing"
         return json_response(dumps({"status": status}), 200 if status == "ok" else 503)
 
     async def _metrics(self, request: Request) -> Response:
         for agent in self._runtime.agents.values():
             access = Access(agent=agent.name, conversation="", action="metrics", request=request)
-            await self._gate.identify(agent.authorize or self._authorize, access)
+            await self._guard.identify(agent.authorize or self._authorize, access)
         return Response(self._runtime.metrics.exposition(), media_type="text/plain; version=0.0.4")
 
     # Shared steps
 
-    def _agent(self, connection: HTTPConnection) -> Agent:
+    def _agent(self, connection: HTTPConnection) -> Definition:
         name = connection.path_params["agent"]
-        if (agent := self._runtime.agents.get(name)) is None:
+        agent = self._runtime.agents.get(name)
+        if agent is None:
             raise HTTPException(
                 404, f"There is no agent named {name[:64]!r}. Clients kebab-case the name they are given."
             )
@@ -167,11 +176,11 @@ class Routes:
             connection.path_params["conversation"] if conversation is None else conversation, "conversation name"
         )
         access = Access(agent=agent.name, conversation=name, action=action, request=connection)
-        caller = await self._gate.identify(agent.authorize or self._authorize, access)
+        caller = await self._guard.identify(agent.authorize or self._authorize, access)
         if vocabulary not in (None, agent.policy.codec.name):
             raise HTTPException(400, wrong_vocabulary(agent.policy.codec.name, str(vocabulary)))
-        if self._runtime.node.closing:
-            raise HTTPException(503, "This server is shutting down. Try again.", {"retry-after": "1"})
+        if self._runtime.node.process.closing:
+            raise ShuttingDown
         if action in ("connect", "send") and self._viewers >= self._max_viewers:
             raise _crowded(self._max_viewers)
         return (agent.name, name), caller
@@ -180,14 +189,11 @@ class Routes:
         self, request: Request, conversation: str, input: Submit | Respond, dialect: Literal["ai-sdk", "ag-ui"]
     ) -> Responder:
         key, caller = await self._admit(request, "send", conversation, dialect)
-        input.caller = caller
         async with self._runtime.node.room(key) as room:
-            repeated = input.request in room.core.state.runs
-            receipt = await room.ask(input)
+            receipt = await room.ask(replace(input, caller=caller))
+            holds = held_by_asker(room.core.state, input, receipt)
         if receipt.refusal:
             raise HTTPException(_STATUS[receipt.refusal], receipt.reason)
-        fresh = receipt.request == input.request and not repeated
-        holds: Holds = "message" if isinstance(input, Respond) else "request" if fresh else "unknown"
         return self._stream(key, dialect, receipt.request, holds=holds, alias=input.request)
 
     async def _stop(self, request: Request, conversation: str | None, run: str | None) -> Response:
@@ -216,7 +222,6 @@ class Routes:
             raise _crowded(self._max_viewers)
         self._viewers += 1
         try:
-            room: Room
             async with self._runtime.node.room(key) as room:
                 await serve(room, scope=scope, receive=receive, send=send)
         finally:

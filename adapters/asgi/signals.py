@@ -16,21 +16,21 @@ from perdure.storage.loops import asyncio_loop
 
 
 @contextmanager
-def on_shutdown_signal(act: Callable[[], Coroutine[Any, Any, None]]) -> Iterator[None]:
-    """Run `act` on the event loop when a signal that the host handles arrives. The host's handler still runs."""
+def on_shutdown_signal(hand_over: Callable[..., Coroutine[Any, Any, None]]) -> Iterator[None]:
+    """Hand over when a signal that the host handles arrives, and at once at a second. The host's handler still runs."""
     loop = asyncio_loop() if threading.current_thread() is threading.main_thread() else None
-    hosts: dict[int, Any] = {
-        number: handler
-        for number in (signal.SIGTERM, signal.SIGINT)
-        if loop and callable(handler := signal.getsignal(number)) and handler is not signal.default_int_handler
-    }
-
-    acting: list[Future[None]] = []
+    hosts = _host_handlers() if loop else {}
+    handovers: list[Future[None]] = []
 
     def both(number: int, frame: object) -> None:
         assert loop
-        acting.append(asyncio.run_coroutine_threadsafe(act(), loop))
-        hosts[number](number, frame)
+        is_first = not handovers
+        handover = asyncio.run_coroutine_threadsafe(hand_over(at_once=not is_first), loop)
+        handovers.append(handover)
+        if is_first:
+            hosts[number](number, frame)
+        else:  # a host may exit on the spot at a second signal
+            handover.add_done_callback(lambda _: hosts[number](number, frame))
 
     for number in hosts:
         signal.signal(number, both)
@@ -39,5 +39,12 @@ def on_shutdown_signal(act: Callable[[], Coroutine[Any, Any, None]]) -> Iterator
     finally:
         for number, handler in hosts.items():
             signal.signal(number, handler)
-        for future in acting:
-            future.cancel()  # the end of the lifespan takes the handover from here
+
+
+def _host_handlers() -> dict[int, Any]:
+    handlers: dict[int, Any] = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
+    return {
+        number: handler
+        for number, handler in handlers.items()
+        if callable(handler) and handler is not signal.default_int_handler
+    }

@@ -9,6 +9,7 @@ from starlette.websockets import WebSocketDisconnect
 
 from perdure.adapters.chat import new_id
 from perdure.adapters.runtime.outlet import Outlet
+from perdure.adapters.runtime.process import ShuttingDown
 from perdure.adapters.runtime.room import Room
 from perdure.core.events import FrameReceived, SocketOpened, StreamOpened
 from perdure.core.policy import MAX_MESSAGE_BYTES
@@ -34,7 +35,8 @@ class StreamInterrupted(Exception):
 async def serve_socket(
     room: Room, caller: object, vocabulary: str | None, scope: Scope, receive: Receive, send: Send
 ) -> None:
-    node, extensions = room.node, scope.get("extensions") or {}
+    now = room.process.now
+    extensions = scope.get("extensions") or {}
     outlet = Outlet(extensions.get(DIRECT_WRITE))
 
     async def write() -> None:
@@ -49,7 +51,7 @@ async def serve_socket(
     generation = room.generation
     await send({"type": "websocket.accept"})
     with room.viewer(outlet) as viewer, outlet.scope:
-        room.show(SocketOpened(node.now(), viewer, caller, vocabulary), generation)
+        room.show(SocketOpened(now(), viewer, caller, vocabulary), generation)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(write)
             while (message := await receive())["type"] == "websocket.receive":
@@ -58,9 +60,10 @@ async def serve_socket(
                     reason = f"A frame is limited to {MAX_MESSAGE_BYTES} bytes."
                     await send({"type": "websocket.close", "code": 1009, "reason": reason})
                     break
-                room.handle(FrameReceived(node.now(), viewer, data, new_id()))
+                room.handle(FrameReceived(now(), viewer, data, new_id()))
                 del data, message
-                await room.settled()  # so that a client cannot pile up work while the store is slow
+                with suppress(ShuttingDown):  # the outlet has been closed, which ends this
+                    await room.settled()  # so that a client cannot pile up work while the store is slow
             tasks.cancel_scope.cancel()
     if outlet.closed == "dropped" and ABORT in extensions:
         extensions[ABORT]()
@@ -88,13 +91,13 @@ async def serve_stream(
             outlet.send([KEEP_ALIVE])
 
     with room.viewer(outlet) as viewer, outlet.scope, suppress(OSError):
-        event = opened(room.node.now(), viewer)
+        event = opened(room.process.now(), viewer)
         marker = [(b"x-vercel-ai-ui-message-stream", b"v1")] if event.dialect == "ai-sdk" else []
         generation = room.generation
         await send({"type": "http.response.start", "status": 200, "headers": _SSE_HEADERS + marker})
         # Some hosts and proxies hold the headers back until there is a body.
         await send({"type": "http.response.body", "body": KEEP_ALIVE, "more_body": True})
-        room.show(opened(room.node.now(), viewer), generation)
+        room.show(opened(room.process.now(), viewer), generation)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(watch)
             tasks.start_soon(beat)

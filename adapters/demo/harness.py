@@ -1,5 +1,6 @@
 """The routes of Cloudflare's `tanstack-recovery` harness, so that its scenarios can be run against Perdure."""
 
+from attrs import define
 from msgspec import Struct
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -12,8 +13,10 @@ from perdure.adapters.hooks import CallSettings, Turn
 from perdure.adapters.models import Call, Model, ModelRequest, ScriptedModel
 from perdure.adapters.runtime.runtime import Runtime
 from perdure.adapters.tools import tool
-from perdure.core import Conversation
+from perdure.core import Conversation, needs
+from perdure.core.log import Row
 from perdure.core.prompt import text_of
+from perdure.core.state import records as r
 from perdure.core.text import Json, dumps, loads
 from perdure.core.wire.checks import check_id, parse
 
@@ -70,20 +73,53 @@ class Harness:
         return json_response(dumps({"started": True}))
 
     async def status(self, request: Request) -> Response:
-        async with self._runtime.node.room((NAME, _session(request))) as room:
-            return json_response(dumps(await room.read(_status)))
+        key = (NAME, _session(request))
+        async with self._runtime.node.room(key) as room:
+            rows = await room.process.store.read_kept(key)
+            status = await room.read(lambda core: _status(core, _tally(rows)), needs.everything)
+        return json_response(dumps(status))
 
 
 def _session(request: Request) -> str:
     return check_id(request.query_params.get("session", "default"), "session")
 
 
-def _status(core: Conversation) -> Json:
-    state, turn = core.state, core.state.latest
+@define
+class _Tally:
+    """What the harness asks about, and the state has no use for."""
+
+    progress: int = 0
+    recovery: r.Attempted | None = None
+    """The latest turn's last attempt to recover."""
+    had_settled_tool: bool = False
+
+
+def _tally(rows: list[Row]) -> _Tally:
+    tally = _Tally()
+    has_settled_tool = False
+    for row in rows:
+        record, _ = r.parse_row(row.body)
+        match record:
+            case r.Began():
+                tally = _Tally(tally.progress)
+                has_settled_tool = False
+            case r.Progressed() | r.Planned():
+                tally.progress += 1
+            case r.CallSettled():
+                tally.progress += record.result.kind == "ok"
+                has_settled_tool = True
+            case r.Attempted() if record.action != "step":
+                tally = _Tally(tally.progress, record, has_settled_tool)
+    return tally
+
+
+def _status(core: Conversation, tally: _Tally) -> Json:
+    state = core.state
+    turn = state.latest
     transcript = [{"role": message["role"], "text": text_of(message)} for message in map(loads, core.messages())]
     reply = state.reply_of(turn) if turn else None
     chars = len(text_of(reply)) if reply else 0
-    recovery = turn.last_recovery if turn else None
+    recovery = tally.recovery if turn else None
     unfinished = [other for other in state.turns.values() if other.run.ending is None]
     return {
         "transcript": transcript,
@@ -91,11 +127,11 @@ def _status(core: Conversation) -> Json:
         "fiberRows": len(unfinished),
         "incidentCount": sum(other.spent.interruptions > 0 for other in state.turns.values()),
         "recovering": bool(turn and turn.recovering),
-        "progress": sum(other.progress for other in state.turns.values()),
+        "progress": tally.progress,
         "recoveredVia": recovery.action if recovery else None,
         "recoveryGeneratedChars": chars - recovery.kept_chars if turn and recovery and not turn.recovering else 0,
         "partialPrefixChars": recovery.kept_chars if recovery else 0,
         "persistPolicy": turn.submitted.persist if turn else True,
-        "partialHadSettledTool": bool(recovery and recovery.had_settled_tool),
+        "partialHadSettledTool": bool(recovery) and tally.had_settled_tool,
         "bufferedChars": chars if state.streaming else 0,
     }

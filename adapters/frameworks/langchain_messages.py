@@ -8,10 +8,10 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, System
 from perdure.adapters.chat import new_id
 from perdure.adapters.frameworks.history import denial
 from perdure.adapters.models.calls import PendingCalls
-from perdure.adapters.runtime.tool_runs import as_json
-from perdure.core.codecs.draft import parsed, tool_name
+from perdure.adapters.runtime.invocation import as_json
+from perdure.core.codecs.draft import is_call, parsed, tool_name
 from perdure.core.model import ToolCall
-from perdure.core.prompt import is_call, text_of
+from perdure.core.prompt import text_of
 from perdure.core.text import Json, dumps
 
 CHECKPOINT_LOST = "This call was approved but not run, because the graph's checkpoint was lost. Call it again."

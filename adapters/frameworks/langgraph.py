@@ -17,7 +17,7 @@ from langgraph.prebuilt import ToolNode, ToolRuntime
 from langgraph.pregel import Pregel
 from langgraph.types import Command, Interrupt, Overwrite
 
-from perdure.adapters.agent import Producer
+from perdure.adapters.definition import Producer
 from perdure.adapters.frameworks import langgraph_interrupts as interrupts
 from perdure.adapters.frameworks.history import history
 from perdure.adapters.frameworks.langchain_messages import (
@@ -30,14 +30,15 @@ from perdure.adapters.frameworks.langchain_messages import (
     whole_calls,
 )
 from perdure.adapters.frameworks.relay import NO_FINISH_REASON, OpenCall, Relay
-from perdure.adapters.frameworks.tool_calls import Deferred, Terms, has_run, running_tool, signature
+from perdure.adapters.frameworks.tool_calls import Deferred, Terms, has_run, running_tool
 from perdure.adapters.hooks import Hook, Turn, call_hook
 from perdure.adapters.models.calls import PendingCall, PendingCalls
 from perdure.adapters.models.model import ModelError
-from perdure.adapters.runtime.tool_runs import as_json
+from perdure.adapters.runtime.invocation import as_json
 from perdure.adapters.tools import DEFAULT_TIMEOUT, ToolError
 from perdure.core.codecs.draft import parsed, tool_name
 from perdure.core.model import Reasoning
+from perdure.core.state.ledger import signature
 from perdure.core.text import Json, dumps
 
 FAILED = "The tool failed."

@@ -11,11 +11,11 @@ from langgraph.types import Interrupt
 
 from perdure.adapters.frameworks.history import denial
 from perdure.adapters.frameworks.relay import OpenCall, Relay
-from perdure.adapters.frameworks.tool_calls import signature
 from perdure.adapters.models.model import ModelError
-from perdure.adapters.runtime.tool_runs import as_json
+from perdure.adapters.runtime.invocation import as_json
 from perdure.core.codecs.draft import parsed
 from perdure.core.model import ToolCall
+from perdure.core.state.ledger import signature
 from perdure.core.text import Json, dumps
 
 

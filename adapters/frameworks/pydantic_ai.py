@@ -13,14 +13,14 @@ from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, ReinjectSystemPrompt
 from pydantic_ai.output import OutputContext
 
-from perdure.adapters.agent import Producer
+from perdure.adapters.definition import Producer
 from perdure.adapters.frameworks.history import history
 from perdure.adapters.frameworks.pydantic_ai_messages import model_messages, provider_data
 from perdure.adapters.frameworks.relay import NO_FINISH_REASON, NOT_RUN, Relay
 from perdure.adapters.frameworks.tool_calls import Deferred, Terms, running_tool
 from perdure.adapters.hooks import Hook, Turn, call_hook
 from perdure.adapters.models.model import ModelError
-from perdure.adapters.runtime.tool_runs import as_json
+from perdure.adapters.runtime.invocation import as_json
 from perdure.adapters.telemetry import log_exception
 from perdure.adapters.tools import DEFAULT_TIMEOUT, ToolError
 from perdure.core.model import ProviderToolCall, Reasoning, ReasoningEnd, ToolCall, ToolInput

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic_ai import messages as m
 
 from perdure.adapters.frameworks.history import denial
-from perdure.adapters.runtime.tool_runs import as_json
+from perdure.adapters.runtime.invocation import as_json
 from perdure.core.codecs.draft import is_settled, tool_name
 from perdure.core.prompt import text_of
 from perdure.core.text import Json

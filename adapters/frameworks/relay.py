@@ -20,7 +20,7 @@ from perdure.core.codecs.draft import tool_name
 from perdure.core.model import ModelEvent, ToolCall
 from perdure.core.state.records import Call
 from perdure.core.text import Json, dumps
-from perdure.core.turn.from_model import Scribe
+from perdure.core.turn.from_model import FromModel
 
 BACKLOG = 256
 """The framework is held up once this many events or chunks wait to be taken."""
@@ -55,7 +55,7 @@ class Relay:
             if part["state"] == "approval-responded" and part["approval"].get("approved")
         ]
         """At first, the calls that a person has just approved."""
-        self._scribe: Scribe | None = None
+        self._response: FromModel | None = None
         self._steps = 0
         self._events: list[ModelEvent] = []
         self._chunks: list[Json] = []
@@ -91,7 +91,7 @@ class Relay:
 
     def add(self, event: ModelEvent) -> bool:
         """Returns whether the caller must await `taken` before it adds more."""
-        if self._scribe is None:
+        if self._response is None:
             self._begin_response()
         self._events.append(event)
         self._ready.set()
@@ -104,12 +104,12 @@ class Relay:
         await taker
 
     def end_response(self, calls: Sequence[ToolCall] = ()) -> list[OpenCall]:
-        if self._scribe is None and not calls:
+        if self._response is None and not calls:
             return []
-        scribe = self._scribe or self._begin_response()
+        response = self._response or self._begin_response()
         self._write_events()
-        chunks, shown = scribe.finish([(call, Call(call.id, call.name, call.arguments)) for call in calls])
-        self._scribe = None
+        chunks, shown = response.finish([(call, Call(call.id, call.name, call.arguments)) for call in calls])
+        self._response = None
         self._write(chunks)
         opened = [OpenCall(s.id, call.id, s.name, s.arguments) for call, s in zip(calls, shown, strict=True)]
         self._ids.update(call.id for call in opened)
@@ -189,14 +189,14 @@ class Relay:
         if self._steps:
             self._write(self._codec.step_end())
 
-    def _begin_response(self) -> Scribe:
+    def _begin_response(self) -> FromModel:
         if self._steps:
             self._write(self._codec.step_end())
         self._steps += 1
-        self._scribe = Scribe(
+        self._response = FromModel(
             self._codec, f"{self.turn.id}-{self.turn.attempt}-{self._steps}", self._ids, resumes=False
         )
-        return self._scribe
+        return self._response
 
     def _settle(self, call: OpenCall, chunks: list[Json]) -> None:
         if call in self.open:
@@ -209,8 +209,8 @@ class Relay:
         self._ready.set()
 
     def _write_events(self) -> None:
-        if self._events and self._scribe:
-            self._chunks += self._scribe.take(self._events)
+        if self._events and self._response:
+            self._chunks += self._response.take(self._events)
             self._events = []
 
 

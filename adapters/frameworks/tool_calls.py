@@ -5,15 +5,15 @@ from collections.abc import Awaitable, Callable, Collection
 from contextvars import ContextVar
 from typing import Any
 
-import msgspec
 from attrs import frozen
 
 from perdure.adapters.hooks import Turn
 from perdure.adapters.tools import Tool, ToolContext, ToolError, json_object
 from perdure.core.codecs.draft import tool_name
 from perdure.core.policy import check_seconds
+from perdure.core.state.ledger import signature
 from perdure.core.text import Json
-from perdure.core.turn.from_producer import INTERRUPTED
+from perdure.core.turn.results import INTERRUPTED
 
 WAITING = "This call was put off to wait for a person."
 CALLS_BEFORE_WAIT = "callsBeforeWait"
@@ -45,10 +45,6 @@ class Terms:
         if timeout is not None:
             check_seconds("tool_timeout", timeout)
         return cls(frozenset(idempotent), timeout)
-
-
-def signature(name: str, arguments: Any) -> tuple[str, bytes]:
-    return name, msgspec.json.encode(arguments, order="sorted")
 
 
 def has_run(part: Json) -> bool:
@@ -89,8 +85,8 @@ class ToolCalls:
         """The output of `execute`, now or before a crash. Raises `ToolError`, or `Deferred` if `execute` does."""
         given = json_object(arguments)  # a framework may have mended arguments that the provider cut off
         key = signature(name, given)
-        if repeat := self._made[key]:
-            given["_repeat"] = repeat
+        if self._made[key]:
+            given["_repeat"] = self._made[key]
         self._made[key] += 1
         deferred = False
 

@@ -1,7 +1,7 @@
 """Models for an `Agent`. Importing this package imports no provider's SDK."""
 
 from perdure.adapters.models.anthropic_messages import Anthropic
-from perdure.adapters.models.model import ContinuationRefused, Model, ModelError, ModelRequest, ToolSchema
+from perdure.adapters.models.model import ContinuationRefused, Model, ModelError
 from perdure.adapters.models.openai_chat import OpenAIChat
 from perdure.adapters.models.openai_responses import OpenAIResponses
 from perdure.adapters.models.scripted import Call, Cut, Pause, ScriptedModel
@@ -16,6 +16,7 @@ from perdure.core.model import (
     ToolCall,
     ToolInput,
 )
+from perdure.core.request import ModelRequest, ToolSchema
 
 __all__ = [
     "Anthropic",

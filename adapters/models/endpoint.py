@@ -17,9 +17,10 @@ import anyio
 
 from perdure.adapters.models.clients import Clients, Sdk
 from perdure.adapters.models.failures import ProviderError, from_status
-from perdure.adapters.models.model import ContinuationRefused, ModelError, ModelRequest
+from perdure.adapters.models.model import ContinuationRefused, ModelError
 from perdure.adapters.models.sse import Splitter
 from perdure.core.model import ModelEvent
+from perdure.core.request import ModelRequest
 from perdure.core.text import Json, dumps, loads
 
 if TYPE_CHECKING:

@@ -17,11 +17,12 @@ from perdure.adapters.models.body import (
 from perdure.adapters.models.calls import PendingCall, PendingCalls, count
 from perdure.adapters.models.endpoint import OPENAI, Endpoint, OnEndpoint, continuation_refusal
 from perdure.adapters.models.failures import from_event
-from perdure.adapters.models.model import ModelError, ModelRequest, ToolSchema, checked_strategy
+from perdure.adapters.models.model import ModelError, checked_strategy
 from perdure.adapters.models.sse import Decoder
 from perdure.core.codecs.draft import tool_name
 from perdure.core.model import FinishReason, ModelEvent, Reasoning, ReasoningEnd, Strategy
 from perdure.core.prompt import is_our_call, steps, text_of
+from perdure.core.request import ModelRequest, ToolSchema
 from perdure.core.text import Json, loads
 
 if TYPE_CHECKING:

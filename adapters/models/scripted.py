@@ -9,10 +9,11 @@ from typing import Any, TypeAlias
 import anyio
 from attrs import Factory, frozen
 
-from perdure.adapters.models.model import ModelError, ModelRequest, checked_strategy
+from perdure.adapters.models.model import ModelError, checked_strategy
 from perdure.adapters.models.pacing import Pacer
 from perdure.core.model import Checkpoint, Finish, ModelEvent, Reasoning, ReasoningEnd, Strategy, ToolCall, ToolInput
 from perdure.core.prompt import is_our_call, steps
+from perdure.core.request import ModelRequest
 from perdure.core.text import dumps
 
 

@@ -1,108 +1,75 @@
-"""One process's conversations: loading, claiming, following other nodes, timers, and handing over."""
+"""One process's conversations: which are in memory, following the other nodes, and handing over.
 
-import heapq
+The node runs a few loops for all its rooms together: the group commit, claims, the store's news, timers and tidying.
+"""
+
 import logging
-import time
-from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from contextlib import asynccontextmanager, suppress
-from itertools import islice
-from typing import Any, NoReturn
+from functools import partial
+from typing import NoReturn
 
 import anyio
-from anyio.abc import TaskGroup
 
-from perdure.adapters.agent import Agent
-from perdure.adapters.runtime.committer import Committer, persistently
-from perdure.adapters.runtime.room import UNLOADABLE, Room
-from perdure.adapters.telemetry import Metrics, log, log_exception
+from perdure.adapters.definition import Definition
+from perdure.adapters.runtime.alarms import Alarms
+from perdure.adapters.runtime.committer import Committer
+from perdure.adapters.runtime.loading import Loading
+from perdure.adapters.runtime.process import Process, ShuttingDown, persistently
+from perdure.adapters.runtime.room import Room
+from perdure.adapters.telemetry import log, log_exception
 from perdure.core import events as e
-from perdure.core.log import Row
-from perdure.storage import Claim, Key, Store, StoreUnavailable
+from perdure.storage import Key, StoreUnavailable
 
 RECHECK_SECONDS = 1.0
 """Notices are only hints, so conversations with viewers are read again this often."""
 STORE_WATCH_SECONDS = 0.25
-CLAIMS_AT_ONCE = 200
 HANDOVER_SECONDS = 5.0
-"""How long a shutdown waits for its last commit, once tools have had their grace."""
-TOOL_THREADS = 1024
+"""How long a shutdown waits for its last commit, once the grace is over."""
+HANDOVER_POLL_SECONDS = 0.005
 COLD_DELAY = 0.25
 """A node that is still importing leaves orphans to the others for this long, since they can go on at once."""
 
 
 class Node:
-    def __init__(self, agents: Mapping[str, Agent], store: Store, tasks: TaskGroup, metrics: Metrics) -> None:
-        self.agents = agents
-        self.store = store
-        self.metrics = metrics
+    def __init__(self, agents: Mapping[str, Definition], process: Process) -> None:
+        self.process = process
         self.rooms: dict[Key, Room] = {}
-        self.closing = False
-        self._handed_over = False
-        self._warming: anyio.Event | None = None
-        self._tasks = tasks
-        # Wall time for the log, on a clock that cannot step backwards for the timers.
-        self._epoch = time.time() - anyio.current_time()
-        self.committer = Committer(store, metrics, self.now)
-        self.threads = anyio.CapacityLimiter(TOOL_THREADS)
-        self._alarms: list[tuple[float, Key]] = []
-        self._earlier_alarm = anyio.Event()
-        self._claims: dict[Room, anyio.Event] = {}
-        self._claims_wanted = anyio.Event()
-
-    def now(self) -> float:
-        return self._epoch + anyio.current_time()
-
-    @property
-    def store_up(self) -> bool:
-        """False while the store has been out of reach for longer than the lease."""
-        return self.store.reachable
+        self._agents = agents
+        self._store = process.store
+        self._committer = Committer(process)
+        self._alarms = Alarms(process.now)
+        self._loading = Loading(process)
+        self._hurried = False
 
     def start(self, *, idle: float, retention: float) -> None:
-        self.metrics.store_up.set(1)
-        for loop in (self.committer.run, self._claim_forever, self._follow_news, self._ring_alarms):
-            self._tasks.start_soon(self._vital, loop)
-        self._tasks.start_soon(self._vital, self._tidy, idle, retention)
-        if self.store.shared:
-            self._tasks.start_soon(self._vital, self._recheck)
-            self._tasks.start_soon(self._vital, self._watch_store)
+        self.process.metrics.store_up.set(1)
+        loops: list[Callable[[], Awaitable[NoReturn]]] = [
+            self._committer.run,
+            self._loading.claim_forever,
+            self._follow_news,
+            partial(self._alarms.run, self._ring),
+            partial(self._tidy, idle, retention),
+        ]
+        if self._store.shared:
+            loops += [self._recheck, self._watch_store]
+        for loop in loops:
+            self.process.spawn_vital(self._vital, loop)
+        self.process.spawn("looking for unserved turns", self._warn_of_unserved)
 
-    async def _vital(self, loop: Callable[..., Coroutine[Any, Any, NoReturn]], *args: Any) -> None:
+    async def _vital(self, loop: Callable[[], Awaitable[NoReturn]]) -> None:
         """The node cannot go on without this loop. A host may outlive the node, so say why and free the viewers."""
         try:
-            await loop(*args)
+            await loop()
         except Exception as error:
             log_exception("node failed", error)
-            self.closing = True
-            for room in self.rooms.values():
-                room.dismiss()
+            self.close()
             raise
 
-    def warm_up(self, jobs: Collection[Callable[[], object]]) -> None:
-        async def run() -> None:
-            try:
-                for job in jobs:
-                    await anyio.to_thread.run_sync(job, abandon_on_cancel=True)
-            finally:
-                self._warming = None
-                warmed.set()
-
-        warmed = self._warming = anyio.Event()
-        self.spawn("warming up", run)
-
-    async def warmed(self) -> None:
-        if self._warming:
-            await self._warming.wait()
-
-    def spawn(self, what: str, job: Callable[..., Coroutine[Any, Any, object]], *args: Any) -> None:
-        """Run a job whose failure must harm nothing else."""
-
-        async def contained() -> None:
-            try:
-                await job(*args)
-            except Exception as error:
-                log_exception(f"{what} failed", error)
-
-        self._tasks.start_soon(contained, name=what)
+    async def _warn_of_unserved(self) -> None:
+        unserved = await persistently(lambda: self._store.unserved(self._agents))
+        for agent, count in unserved.items():
+            log(logging.WARNING, "turns that no agent serves", agent=agent, conversations=count)
 
     # Rooms
 
@@ -113,208 +80,134 @@ class Node:
     @asynccontextmanager
     async def room(self, key: Key) -> AsyncIterator[Room]:
         """A conversation, caught up with the store and kept in memory for the block."""
+        if self.process.closed:
+            raise ShuttingDown
         room = self._room(key)
-        room.pins += 1
+        room.pin()
         try:
-            faults = room.faults
-            if not (self.store.shared or room.core.owned) and self.now() >= room.shunned_until:
-                await self.claim(room).wait()  # alone, owning costs no more than reading, and saves a send the trip
-                if room.faults != faults:
-                    raise StoreUnavailable(UNLOADABLE)
-            # Among other nodes even an owner must look: it may have been frozen, and have lost the conversation.
-            while self.store.shared or not room.core.owned:
-                generation = room.generation
-                await self._read([room])
-                if room.faults != faults:
-                    raise StoreUnavailable(UNLOADABLE)
-                if generation == room.generation:
-                    break
+            await self._loading.catch_up(room)
             yield room
         finally:
             room.unpin()
 
     def _room(self, key: Key) -> Room:
         if key not in self.rooms:
-            self.rooms[key] = Room(self, self.agents[key[0]], key)
-            self.metrics.rooms.inc()
+            agent, _ = key
+            self.rooms[key] = Room(key, self._agents[agent], self.process, self._committer, self._alarms, self._loading)
+            self.process.metrics.rooms.inc()
         return self.rooms[key]
 
-    async def _read(self, rooms: Collection[Room]) -> None:
-        outages = self.store.outages
-        # After an outage the last known row is read again, since a replica that lags may have taken over.
-        began = {room: (room.generation, room.last if room.checked != outages else None) for room in rooms}
-        found = await self.store.read(
-            {room.key: doubted.seq - 1 if doubted else room.core.committed for room, (_, doubted) in began.items()}
-        )
-        for room, (generation, doubted) in began.items():
-            rows = found.get(room.key, [])
-            if room.generation != generation:
-                continue
-            room.checked = outages
-            if doubted and not _still_holds(rows, doubted, following=room.core.busy):
-                if room.epoch:
-                    self.release({room.key: room.epoch})
-                room.fenced("the store has lost rows of a conversation")
-                continue
-            if not rows or rows[-1].seq <= room.core.head:
-                continue
-            if room.core.owned or room.core.committed < room.core.head:
-                room.fenced()
-            else:
-                room.last = rows[-1]
-                room.handle(e.Learned(self.now(), rows))
+    def _ring(self, key: Key, now: float) -> None:
+        if key in self.rooms:
+            self.rooms[key].tick(now)
 
-    # Ownership
-
-    def claim(self, room: Room) -> anyio.Event:
-        """Try to become the owner. The event is set once that has been tried."""
-        if room not in self._claims:
-            room.pins += 1
-            self._claims[room] = anyio.Event()
-            self._claims_wanted.set()
-        return self._claims[room]
-
-    async def _claim_forever(self) -> NoReturn:
+    async def _tidy(self, idle: float, retention: float) -> NoReturn:
         while True:
-            if not self._claims:
-                self._claims_wanted = anyio.Event()
-                await self._claims_wanted.wait()
-            rooms = list(islice(self._claims, CLAIMS_AT_ONCE))
-            await self._claim([room for room in rooms if not room.core.owned and not self.closing])
-            for room in rooms:
-                self._claims.pop(room).set()
-                room.unpin()
+            await anyio.sleep(min(idle, retention, 10.0) / 2)
+            self._drop_rooms(unused_since=self.process.now() - idle)
+            with suppress(StoreUnavailable):
+                await self._store.expire(retention)
 
-    async def _claim(self, rooms: list[Room]) -> None:
-        async def attempt() -> tuple[list[int], dict[Key, Claim]]:
-            if doubted := [room for room in rooms if room.checked != self.store.outages]:
-                await self._read(doubted)
-            generations = [room.generation for room in rooms]
-            return generations, await self.store.claim({room.key: room.core.committed for room in rooms})
+    def _drop_rooms(self, unused_since: float) -> None:
+        unused = [room for room in self.rooms.values() if room.used < unused_since and not _is_in_use(room)]
+        for room in unused:
+            del self.rooms[room.key]
+        self.process.metrics.rooms.dec(len(unused))
+        owned = {room.key: room.epoch for room in unused if room.core.owned}
+        if owned:
+            self._loading.release(owned)
 
-        if not rooms:
-            return
-        try:
-            generations, claims = await persistently(attempt)
-        except Exception as error:  # such as one corrupt page, which must not stop the others from loading
-            for room in rooms:
-                if len(rooms) > 1:
-                    await self._claim([room])
-                else:
-                    room.abandon(error)
-            return
-        for room, generation in zip(rooms, generations, strict=True):
-            if (claim := claims.get(room.key)) is None:
-                continue
-            if self.closing or room.generation != generation:
-                self.release({room.key: claim.epoch})
-            else:
-                room.epoch = claim.epoch
-                room.last = claim.rows[-1] if claim.rows else room.last
-                room.handle(e.Acquired(self.now(), claim.rows, claim.inbox))
-
-    def release(self, epochs: Mapping[Key, int]) -> None:
-        self.spawn("release", persistently, lambda: self.store.release(epochs))
+    # The other nodes
 
     async def _follow_news(self) -> NoReturn:
         while True:
-            news = await persistently(lambda: self.store.news(self.agents))
+            news = await persistently(lambda: self._store.news(self._agents))
             if news.orphans:
-                self.spawn("adopting", self._adopt, news.orphans)
+                self.process.spawn("adopting", self._adopt, news.orphans)
             with suppress(StoreUnavailable):  # both are reported or checked again
-                changed = filter(None, map(self.rooms.get, news.changed))
-                if followed := [room for room in changed if room.pins or room.core.owned or room.core.busy]:
-                    await self._read(followed)
-                if news.mail:
-                    for key, inbox in (await self.store.inbox(news.mail)).items():
-                        if key in self.rooms:
-                            self.rooms[key].handle(e.Posted(self.now(), inbox))
+                await self._follow(news.changed)
+                await self._fetch_mail(news.mail)
+
+    async def _follow(self, changed: Collection[Key]) -> None:
+        rooms = [self.rooms[key] for key in changed if key in self.rooms]
+        followed = [room for room in rooms if room.core.owned or _is_in_use(room)]
+        if followed:
+            await self._loading.read(followed)
+
+    async def _fetch_mail(self, keys: Collection[Key]) -> None:
+        inboxes = await self._store.inbox(keys) if keys else {}
+        for key, inbox in inboxes.items():
+            if key in self.rooms:
+                self.rooms[key].handle(e.Posted(self.process.now(), inbox))
 
     async def _adopt(self, orphans: Collection[Key]) -> None:
-        if self.store.shared:
+        if self._store.shared:
             with anyio.move_on_after(COLD_DELAY):
-                await self.warmed()
-        for room in map(self._room, () if self.closing else orphans):
+                await self.process.warmed()
+        if self.process.closing:
+            return
+        for room in map(self._room, orphans):
             if room.core.owned:
                 # The report is older than our claim, or another node has owned the conversation since and is gone.
-                self.committer.probe(room)
-            elif self.now() >= room.shunned_until:
-                self.claim(room)
+                self._committer.probe(room)
+            elif self.process.now() >= room.shunned_until:
+                self._loading.claim(room)
 
     async def _recheck(self) -> NoReturn:
         while True:
             await anyio.sleep(RECHECK_SECONDS)
-            if watched := [room for room in self.rooms.values() if room.core.busy]:
+            watched = [room for room in self.rooms.values() if room.core.busy]
+            if watched:
                 with suppress(StoreUnavailable):
-                    await self._read(watched)
+                    await self._loading.read(watched)
 
     async def _watch_store(self) -> NoReturn:
         """Once the lease has run out, replies may be going on elsewhere, so viewers are sent to look there."""
         while True:
             await anyio.sleep(STORE_WATCH_SECONDS)
-            self.metrics.store_up.set(self.store_up)
-            if not self.store_up:
+            self.process.metrics.store_up.set(self._store.reachable)
+            if not self._store.reachable:
                 for room in self.rooms.values():
                     room.dismiss()
 
-    # Time
-
-    def wake(self, room: Room, at: float) -> None:
-        room.alarm = at
-        if not self._alarms or at < self._alarms[0][0]:
-            self._earlier_alarm.set()
-        heapq.heappush(self._alarms, (at, room.key))
-
-    async def _ring_alarms(self) -> NoReturn:
-        alarms = self._alarms
-        while True:
-            self._earlier_alarm = anyio.Event()
-            with anyio.move_on_after(alarms[0][0] - self.now() if alarms else None):
-                await self._earlier_alarm.wait()
-            now = self.now()
-            while alarms and alarms[0][0] <= now:
-                at, key = heapq.heappop(alarms)
-                if (room := self.rooms.get(key)) and room.alarm == at:
-                    room.tick(now)
-
-    async def _tidy(self, idle: float, retention: float) -> NoReturn:
-        while True:
-            await anyio.sleep(min(idle, retention, 10.0) / 2)
-            cutoff = self.now() - idle
-            unused = [
-                room for room in self.rooms.values() if not room.pins and room.used < cutoff and not room.core.busy
-            ]
-            for room in unused:
-                del self.rooms[room.key]
-            self.metrics.rooms.dec(len(unused))
-            if owned := {room.key: room.epoch for room in unused if room.core.owned}:
-                self.release(owned)
-            with suppress(StoreUnavailable):
-                await self.store.expire(retention)
-
     # Shutting down
 
-    async def hand_over(self, grace: float) -> None:
-        """Give every conversation up: at once, or when its running tools have ended or had `grace` seconds."""
-        if not self._handed_over:
-            self.closing = True
-            await self._drain(grace)
-            self._handed_over = True
+    async def hand_over(self, grace: float, *, at_once: bool = False) -> None:
+        """Give every conversation up, each as soon as that costs nothing, and all after `grace` seconds.
 
-    async def _drain(self, grace: float) -> None:
-        for force, patience in ((False, grace), (True, HANDOVER_SECONDS)):
+        A second call waits for the same handover. With `at_once`, it ends the grace.
+        """
+        process = self.process
+        self._hurried |= at_once
+        if process.closed:
+            return
+        if not process.closing:
+            process.begin_closing()
+            # With no other node to serve meanwhile, a response is not worth the wait.
+            until = process.now() + grace if self._store.shared else None
             for room in list(self.rooms.values()):
-                room.drain(force=force)
-            with anyio.move_on_after(patience):
-                while any(room.leaving or (room.strays and not force) for room in self.rooms.values()):
-                    await anyio.sleep(0.005)
-                return
-        log(logging.WARNING, "shut down before every conversation was handed over")
+                room.drain(force=False, until=until)
+        await self._wait_while(lambda room: not self._hurried and (room.leaving or room.has_strays), grace)
+        self._hurried = True
+        for room in list(self.rooms.values()):
+            room.drain(force=True, until=None)
+        if not await self._wait_while(lambda room: room.leaving and not process.closed, HANDOVER_SECONDS):
+            log(logging.WARNING, "shut down before every conversation was handed over")
+        self.close()
+
+    async def _wait_while(self, holds: Callable[[Room], bool], patience: float) -> bool:
+        """Wait until this holds for no room. Returns False if that took too long."""
+        with anyio.move_on_after(patience) as waiting:
+            while any(map(holds, self.rooms.values())):
+                await anyio.sleep(HANDOVER_POLL_SECONDS)
+        return not waiting.cancelled_caught
+
+    def close(self) -> None:
+        """From now on every call raises `ShuttingDown`, also those that are waiting."""
+        self.process.close()
+        for room in self.rooms.values():
+            room.dismiss()
 
 
-def _still_holds(rows: list[Row], known: Row, *, following: bool) -> bool:
-    """Whether rows that were read from `known` on continue the log that ended with it."""
-    if not rows:
-        return False
-    # The row may have been packed away. Only a room that reads all the time cannot have missed a rewind behind that.
-    return rows[0] == known or (following and rows[0].seq > known.seq)
+def _is_in_use(room: Room) -> bool:
+    return bool(room.pins) or room.core.busy

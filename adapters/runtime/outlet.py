@@ -21,16 +21,21 @@ class Outlet:
         """Cancelled when the viewer is dropped, to free a task that is stuck in sending."""
         self._write = write or self._enqueue
         self._frames: list[bytes] = []
-        self._queued = self._taken = self._largest = 0
+        self._queued = 0
+        self._taken = 0
+        """The size of what the last `take` gave, which counts as unsent until the next."""
+        self._largest = 0
         self._news: anyio.Event | None = None
 
     def send(self, frames: Sequence[bytes]) -> None:
-        if self.closed is None and (backlog := self._write(frames)):
-            self._largest = max(self._largest, sum(map(len, frames)))
-            if backlog > MAX_BACKLOG_BYTES + 3 * self._largest:
-                self.close("dropped")
-                self._frames = []
-                self.scope.cancel()
+        backlog = 0 if self.closed else self._write(frames)
+        if not backlog:
+            return
+        self._largest = max(self._largest, sum(map(len, frames)))
+        if backlog > MAX_BACKLOG_BYTES + 3 * self._largest:
+            self.close("dropped")
+            self._frames = []
+            self.scope.cancel()
 
     def close(self, how: Literal["done", "restart", "dropped"]) -> None:
         self.closed = self.closed or how
@@ -43,7 +48,10 @@ class Outlet:
         while not self._frames and not self.closed:
             self._news = anyio.Event()
             await self._news.wait()
-        frames, self._frames, self._taken, self._queued = self._frames, [], self._queued, 0
+        frames = self._frames
+        self._frames = []
+        self._taken = self._queued
+        self._queued = 0
         return frames
 
     def _enqueue(self, frames: Sequence[bytes]) -> int:

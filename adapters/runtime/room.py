@@ -1,86 +1,96 @@
-"""One conversation in memory: its core, and the sockets, tasks and waiters that carry out its commands."""
+"""One conversation in memory: its core, and the sockets, tasks and waiters that carry out its commands.
+
+A room is the owner of its conversation while it has an `epoch`, and otherwise follows the log for its viewers. When
+it is fenced, or its core fails, it forgets the log and starts a new `generation`. Whoever awaits something of a room
+compares generations afterwards, since what they saw before may never have been stored.
+"""
 
 import itertools
 import logging
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar, assert_never
+from typing import Protocol, TypeVar, assert_never
 
 import anyio
 
-from perdure.adapters.agent import Agent
-from perdure.adapters.hooks import Interruption, Recovery, call_hook, turn_result
+from perdure.adapters.definition import Definition
+from perdure.adapters.runtime import reports
+from perdure.adapters.runtime.alarms import Alarms
 from perdure.adapters.runtime.attempts import Attempts
-from perdure.adapters.runtime.committer import persistently
+from perdure.adapters.runtime.committer import Committer
 from perdure.adapters.runtime.outlet import Outlet
+from perdure.adapters.runtime.process import Process, ShuttingDown, persistently
 from perdure.adapters.telemetry import log, log_exception
 from perdure.core import Conversation
 from perdure.core import commands as c
 from perdure.core import events as e
 from perdure.core.inputs import Input
-from perdure.core.log import Append, Row
-from perdure.core.state.records import CallKey, Receipt
-from perdure.core.text import dumps, loads
-from perdure.storage import Key, StoreUnavailable
-
-if TYPE_CHECKING:
-    from perdure.adapters.runtime.node import Node
+from perdure.core.log import Append, Recall, Row
+from perdure.core.needs import Need
+from perdure.core.state.records import Receipt
+from perdure.core.text import dumps
+from perdure.storage import Claim, Key, StoreUnavailable
 
 T = TypeVar("T")
 
 UNLOADABLE = "the conversation could not be loaded"
 MAX_FAULT_PAUSE = 5.0
 
-_viewer_numbers = itertools.count(1)
+
+class Loader(Protocol):
+    """What a room asks of the node, which does these things for many rooms at once."""
+
+    def claim(self, room: "Room") -> anyio.Event:
+        """Try to become the owner. The event is set once that has been tried."""
+
+    async def catch_up(self, room: "Room") -> None:
+        """Bring the room up to date with the store."""
 
 
 class Room:
-    def __init__(self, node: "Node", agent: Agent, key: Key) -> None:
-        self.node = node
-        self.agent = agent
+    def __init__(
+        self, key: Key, agent: Definition, process: Process, committer: Committer, alarms: Alarms, loader: Loader
+    ) -> None:
         self.key = key
+        self.agent = agent
+        self.process = process
+        self._committer = committer
+        self._alarms = alarms
+        self._loader = loader
         self.core = Conversation(*key, agent.policy)
         self.epoch = 0
         self.generation = 0
-        """Rises whenever the core forgets the log, so that reads which began before that are not applied."""
         self.last: Row | None = None
         """The latest row that the core knows to be stored."""
-        self.checked = node.store.outages
+        self.checked = process.store.outages
         """The store's count of outages when it was last seen to hold that row."""
         self.faults = 0
         self.shunned_until = 0.0
-        """After a fault the conversation is left alone for a while, or the nodes would pass it round at full speed."""
+        """Until then it is claimed only for an input. After a fault, the nodes would pass it round at full speed."""
         self.pins = 0
-        self.used = node.now()
-        self.alarm = 0.0
+        self.used = process.now()
         self.outlets: dict[int, Outlet] = {}
-        self._attempts = Attempts(self)
+        self._viewer_numbers = itertools.count(1)
+        self._attempts = Attempts(self, committer)
         self._routing: deque[Input] = deque()
         self._receipts: dict[str, Receipt | None] = {}
         self._chores = 0
-        self._tools: set[CallKey] = set()
-        self.strays: set[CallKey] = set()
-        """Tools that still run here, for a conversation that was lost. Their results go to its new owner."""
         self._changed: anyio.Event | None = None
 
-    def unpin(self) -> None:
-        self.pins -= 1
-        self.used = self.node.now()
+    # Events and commands
 
     def handle(self, event: e.Event) -> None:
-        if type(event) is e.ToolEnded and event.final:
-            self._tools.discard(event.key)
-            self.strays.discard(event.key)
         try:
             for command in self.core.handle(event):
                 if type(command) is c.Send:
                     for viewer in command.viewers:
-                        if outlet := self.outlets.get(viewer):
+                        outlet = self.outlets.get(viewer)
+                        if outlet:
                             outlet.send(command.frames)
                 elif type(command) is Append:
-                    self.node.committer.add(self, command)
+                    self._committer.add(self, command)
                 else:
                     self._perform(command)
         except Exception as error:  # a faulty codec or row must not take the other conversations down
@@ -89,76 +99,89 @@ class Room:
             self._notify()
 
     def _perform(self, command: c.Command) -> None:
-        node, (agent, conversation) = self.node, self.key
         match command:
             case c.WakeAt():
-                node.wake(self, command.time)
+                self._alarms.set(self.key, command.time)
             case c.Acknowledge():
                 if command.receipt.input in self._receipts:
                     self._receipts[command.receipt.input] = command.receipt
             case c.StartAttempt():
                 if command.action != "step":
-                    node.metrics.recoveries.labels(agent, command.strategy or command.action).inc()
+                    self.process.metrics.recoveries.labels(self.agent.name, command.strategy or command.action).inc()
                 self._attempts.start(command)
+            case c.TurnEnded():
+                self.used = self.process.now()
+                self._attempts.settings.forget(command.turn.id)
+                reports.note(self, command)
             case c.Route():
                 self._routing.append(command.input)
                 if len(self._routing) == 1:
                     self.chore("routing", self._route)
-            case c.TurnEnded():
-                self._turn_ended(command)
             case c.Close():
-                if outlet := self.outlets.get(command.viewer):
-                    outlet.close(command.how)
+                if command.viewer in self.outlets:
+                    self.outlets[command.viewer].close(command.how)
             case c.CancelAttempt():
                 self._attempts.cancel(command)
             case c.RunTool():
-                self._tools.add(command.key)
                 self._attempts.tools.start(command)
             case c.CancelTool():
                 self._attempts.tools.cancel(command.key)
             case c.SettleEffect():
                 self._attempts.tools.settle(command)
+            case c.Deliver():
+                self.spawn("on_turn_end", reports.deliver, self, command)
             case c.AskRecovery():
-                node.spawn("on_recovery", self._ask_recovery, command)
-            case c.TurnRecovering():
-                node.metrics.interruptions.labels(agent, command.cause).inc()
-                log(logging.WARNING, "turn interrupted", **self.named(command.turn), cause=command.cause)
-            case c.OutcomeUnknown():
-                node.metrics.unknown_outcomes.labels(agent, command.name).inc()
-                log(logging.WARNING, "tool outcome unknown", **self.named(command.key.turn), tool=command.name)
+                self.process.spawn("on_recovery", reports.ask_recovery, self, command)
+            case Recall():
+                self.spawn("recalling", self._recall_for_core, command)
             case c.Release():
-                epochs = {(agent, conversation): self.epoch}
-                self.chore("release", persistently, lambda: node.store.release(epochs))
+                self.shunned_until = self.process.now() + command.leave_for
+                self._release()
+            case c.TurnRecovering() | c.OutcomeUnknown() | c.DeliveryGivenUp():
+                reports.note(self, command)
             case c.Send() | Append():
                 raise AssertionError("handled on the hot path")
             case _:
                 assert_never(command)
 
-    def named(self, turn: str) -> dict[str, str]:
-        return {"agent": self.key[0], "conversation": self.key[1], "turn": turn}
+    # Staying in memory
+
+    def pin(self) -> None:
+        self.pins += 1
+
+    def unpin(self) -> None:
+        self.pins -= 1
+        self.used = self.process.now()
+
+    def spawn(self, what: str, job: Callable[..., Awaitable[object]], *args: object) -> None:
+        async def pinned() -> None:
+            try:
+                await job(*args)
+            finally:
+                self.unpin()
+
+        self.pin()
+        self.process.spawn(what, pinned)
 
     def chore(self, what: str, job: Callable[..., Awaitable[object]], *args: object) -> None:
-        """Run a job that keeps the room in memory, and that a shutdown waits for."""
-
-        async def run() -> None:
+        async def counted() -> None:
             try:
                 await job(*args)
             finally:
                 self._chores -= 1
-                self.unpin()
 
         self._chores += 1
-        self.pins += 1
-        self.node.spawn(what, run)
+        self.spawn(what, counted)
 
     # Viewers and callers
 
     @contextmanager
     def viewer(self, outlet: Outlet) -> Iterator[int]:
-        number, metrics = next(_viewer_numbers), self.node.metrics
+        metrics = self.process.metrics
+        number = next(self._viewer_numbers)
         self.outlets[number] = outlet
         metrics.viewers.inc()
-        if self.node.closing:
+        if self.process.closing:
             outlet.close("restart")
         try:
             yield number
@@ -167,7 +190,7 @@ class Room:
             metrics.viewers.dec()
             if outlet.closed == "dropped":
                 metrics.dropped_viewers.inc()
-            self.handle(e.ViewerLeft(self.node.now(), number))
+            self.handle(e.ViewerLeft(self.process.now(), number))
 
     def show(self, opened: e.SocketOpened | e.StreamOpened, generation: int) -> None:
         """Add a viewer, unless the log that was loaded for it has been forgotten since."""
@@ -178,35 +201,51 @@ class Room:
 
     async def ask(self, input: Input) -> Receipt:
         """Have the owner act on an input, and return once that is stored."""
+        has_nobody_to_ask = self.process.closing and not (self.core.owned or self.process.store.shared)
+        if has_nobody_to_ask:
+            raise ShuttingDown
         generation = self.generation
         self._receipts[input.id] = None
         try:
-            self.handle(e.Asked(self.node.now(), input))
-            while (receipt := self._receipts[input.id]) is None:
+            self.handle(e.Asked(self.process.now(), input))
+            while True:
+                receipt = self._receipts[input.id]
+                if receipt:
+                    return receipt
                 if self.generation != generation and not self.core.awaits(input.id):
                     raise StoreUnavailable(UNLOADABLE)
                 await self._change()
-            return receipt
         finally:
             del self._receipts[input.id]
 
     async def settled(self) -> None:
-        """Wait until all that the core knows now is stored, or lost."""
-        head, generation = self.core.head, self.generation
+        generation = self.generation
+        while self.core.behind and self.generation == generation:
+            await self._change()
+        head = self.core.head
         while self._routing or (self.generation == generation and self.core.committed < head):
             await self._change()
 
-    async def read(self, look: Callable[[Conversation], T]) -> T:
-        """What `look` sees in the core, once that is stored and so may be shown."""
-        while True:
-            generation, seen = self.generation, look(self.core)
-            await self.settled()
-            if self.generation == generation:
-                return seen
-            async with self.node.room(self.key):
-                continue
+    async def read(self, look: Callable[[Conversation], T], need: Need | None = None) -> T:
+        """What `look` sees in the core, once that is stored and so may be shown. It gets what `need` recalls."""
+        faults = self.faults
+        while self.faults == faults:
+            generation = self.generation
+            recall = need(self.core.state) if need else None
+            if recall:
+                await self._recall(recall)
+            else:
+                seen = look(self.core)
+                await self.settled()
+                if self.generation == generation:
+                    return seen
+            if self.generation != generation:
+                await self._loader.catch_up(self)
+        raise StoreUnavailable(UNLOADABLE)
 
     async def _change(self) -> None:
+        if self.process.closed:
+            raise ShuttingDown
         self._changed = self._changed or anyio.Event()
         await self._changed.wait()
 
@@ -215,25 +254,77 @@ class Room:
             self._changed.set()
             self._changed = None
 
+    # The store
+
     async def _route(self) -> None:
-        node, tried = self.node, False
+        """Take each input to the owner: this process if it can claim the conversation, or else the inbox."""
+        tried_to_claim = False
         while self._routing:
             input = self._routing[0]
             if self.core.owned:
                 self._routing.popleft()
-                self.handle(e.Asked(node.now(), input))
-            elif not tried and not node.closing:
-                await node.claim(self).wait()
-                tried = True
+                self.handle(e.Asked(self.process.now(), input))
+            elif not tried_to_claim and not self.process.closing:
+                await self._loader.claim(self).wait()
+                tried_to_claim = True
             else:
                 try:
-                    await persistently(partial(node.store.post, self.key, input.id, dumps(input)))
+                    await persistently(partial(self.process.store.post, self.key, input.id, dumps(input)))
                 except Exception as error:
                     self.abandon(error)
                 self._routing.popleft()
         self._notify()
 
-    # The node
+    async def _recall(self, recall: Recall) -> None:
+        store = self.process.store
+        generation = self.generation
+        if recall.spans is None:
+            rows = await store.read_kept(self.key)
+            marks = []
+        else:
+            found = await store.find(self.key, recall.spans)
+            rows = found.rows
+            marks = found.marks
+        if store.shared and not (self.core.owned and rows):
+            await self._loader.catch_up(self)  # what is missing may have been cleared by another node
+        if self.generation == generation:
+            self.handle(e.Recalled(self.process.now(), recall, rows, marks))
+
+    async def _recall_for_core(self, recall: Recall) -> None:
+        try:
+            await persistently(partial(self._recall, recall))
+        except ShuttingDown:
+            pass
+        except Exception as error:
+            self.abandon(error)
+
+    def _release(self) -> None:
+        self.chore("release", persistently, partial(self.process.store.release, {self.key: self.epoch}))
+
+    def stored(self, last: Row, now: float) -> None:
+        self.last = last
+        self.handle(e.Committed(now, last.seq))
+
+    def acquire(self, claim: Claim) -> None:
+        self.epoch = claim.epoch
+        if claim.rows:
+            self.last = claim.rows[-1]
+        self.handle(e.Acquired(self.process.now(), claim.rows, claim.inbox))
+
+    def learn(self, rows: Sequence[Row]) -> None:
+        """Take rows that were read from the store. An owner that finds some it did not write has been fenced."""
+        if not rows or rows[-1].seq <= self.core.head:
+            return
+        if self.core.owned or self.core.committed < self.core.head:
+            self.fenced()
+        else:
+            self.last = rows[-1]
+            self.handle(e.Learned(self.process.now(), rows))
+
+    def note_checked(self, outages: int) -> None:
+        self.checked = outages
+
+    # Time, and leaving
 
     def tick(self, now: float) -> None:
         # The watchdog must not take waiting chunks for silence. It rests while a commit is pending, and taking chunks
@@ -242,77 +333,51 @@ class Room:
             self._attempts.flush()
         self.handle(e.Tick(now))
 
-    def drain(self, *, force: bool) -> None:
+    def drain(self, *, force: bool, until: float | None) -> None:
         self._attempts.flush()
-        self.handle(e.Drain(self.node.now(), force))
+        self.handle(e.Drain(self.process.now(), force, until))
 
     @property
     def leaving(self) -> bool:
+        """Whether a shutdown must still wait for it."""
         return self.core.owned or self.core.committed < self.core.head or self._chores > 0
+
+    @property
+    def has_strays(self) -> bool:
+        """Whether tools still run here for a conversation that was lost. Their results go to its new owner."""
+        return self.generation > 0 and self._attempts.tools.running
 
     def fenced(self, why: str = "conversation lost to another node") -> None:
         log(logging.WARNING, why, agent=self.key[0], conversation=self.key[1])
-        self.strays |= self._tools
         self._forget()
-        self.handle(e.Fenced(self.node.now()))
+        self.handle(e.Fenced(self.process.now()))
+
+    def rewound(self) -> None:
+        if self.epoch:
+            self._release()
+        self.fenced("the store has lost rows of a conversation")
 
     def abandon(self, error: Exception) -> None:
         """Act as if this process had died for this one conversation."""
         log_exception("conversation failed", error, agent=self.key[0], conversation=self.key[1])
         self.faults += 1
-        self.used = self.node.now()
+        self.used = self.process.now()
         self.shunned_until = self.used + min(MAX_FAULT_PAUSE, self.faults / 4)
         if self.epoch:
-            self.node.release({self.key: self.epoch})
+            self._release()
         self._forget()
         self.core = Conversation(*self.key, self.agent.policy)
         self._attempts.cancel_all()
         self.dismiss()
 
     def dismiss(self) -> None:
+        """Send every viewer to look elsewhere, and wake every waiter."""
         for outlet in self.outlets.values():
             outlet.close("restart")
         self._notify()
 
     def _forget(self) -> None:
-        self.epoch, self.last = 0, None
+        self.epoch = 0
+        self.last = None
         self.generation += 1
-        self.node.committer.discard(self)
-
-    # Hooks
-
-    async def _ask_recovery(self, command: c.AskRecovery) -> None:
-        assert self.agent.on_recovery
-        turn, choice = command.turn, None
-        try:
-            interruption = Interruption(
-                **self.named(turn.turn),
-                cause=command.cause,
-                count=command.interruptions,
-                partial=command.partial,
-                persist=turn.persist,
-                caller=turn.caller,
-                fields=turn.fields,
-            )
-            choice = await call_hook(self.agent.on_recovery, interruption)
-            if not isinstance(choice, Recovery | None):
-                choice = None
-                raise TypeError("on_recovery must return a Recovery or None")
-        except Exception as error:
-            log_exception("on_recovery failed", error, **self.named(turn.turn))
-        choice = choice or Recovery()
-        self.handle(e.RecoveryChosen(self.node.now(), command.question, choice.persist, choice.resume))
-
-    def _turn_ended(self, command: c.TurnEnded) -> None:
-        turn, ending = command.turn, command.turn.run.ending
-        assert ending
-        self.used = self.node.now()
-        self._attempts.forget(turn.id)
-        self.node.metrics.turns.labels(self.key[0], ending.outcome).inc()
-        if ending.outcome == "failed":
-            log(logging.ERROR, "turn failed", **self.named(turn.id), reason=ending.reason)
-        else:
-            log(logging.DEBUG, "turn ended", **self.named(turn.id), outcome=ending.outcome)
-        if hook := self.agent.on_turn_end:
-            message = loads(command.message) if command.message else None
-            self.chore("on_turn_end", call_hook, hook, turn_result(*self.key, turn, message))
+        self._committer.discard(self)

@@ -3,17 +3,20 @@
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from types import TracebackType
-from typing import Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import anyio
 
-from perdure.adapters.agent import Agent
 from perdure.adapters.chat import Chat
+from perdure.adapters.definition import Definition
+from perdure.adapters.runtime.detached import detached
 from perdure.adapters.runtime.node import Node
+from perdure.adapters.runtime.process import Process
 from perdure.adapters.telemetry import Metrics
 from perdure.core.policy import check_seconds
 from perdure.core.wire.checks import check_id
 from perdure.storage import Store, Summary, open_store
+from perdure.storage.loops import asyncio_loop
 
 DEFAULT_STORE = "sqlite:///perdure.db"
 
@@ -22,11 +25,11 @@ OpenStore: TypeAlias = Callable[[], AbstractAsyncContextManager[Store]]
 
 
 class Runtime:
-    """Entering resumes unfinished turns. Leaving hands them over, after up to `grace` seconds for running tools."""
+    """Entering resumes unfinished turns. Leaving hands them over, after up to `grace` seconds for work under way."""
 
     def __init__(
         self,
-        agents: Agent | Sequence[Agent],
+        agents: Definition | Sequence[Definition],
         store: str | OpenStore = DEFAULT_STORE,
         *,
         grace: float = 25.0,
@@ -34,8 +37,8 @@ class Runtime:
         retention: float = 600.0,
         idle: float = 30.0,
     ) -> None:
-        listed = [agents] if isinstance(agents, Agent) else list(agents)
-        if not listed or not all(isinstance(agent, Agent) for agent in listed):
+        listed = [agents] if isinstance(agents, Definition) else list(agents)
+        if not listed or not all(isinstance(agent, Definition) for agent in listed):
             raise TypeError(f"Expected an Agent or a list of them, not {agents!r}.")
         self.agents = {agent.name: agent for agent in listed}
         if len(self.agents) < len(listed):
@@ -46,7 +49,10 @@ class Runtime:
         for agent in listed:
             self.metrics.expect(agent.name, agent.tools)
         self._store = store
-        self._grace, self._lease, self._retention, self._idle = grace, lease, retention, idle
+        self._grace = grace
+        self._lease = lease
+        self._retention = retention
+        self._idle = idle
         self._node: Node | None = None
         self._running: AbstractAsyncContextManager[None] | None = None
 
@@ -60,22 +66,26 @@ class Runtime:
             raise RuntimeError("The runtime is not running. Use it in `async with`, or start the app's lifespan.")
         return self._node
 
-    def chat(self, agent: Agent | str, conversation: str) -> Chat:
+    def chat(self, agent: Definition | str, conversation: str) -> Chat:
         return Chat(self.node, (self._name(agent), check_id(conversation, "conversation name")))
 
-    async def conversations(self, agent: Agent | str, *, after: str | None = None, limit: int = 100) -> list[Summary]:
+    async def conversations(
+        self, agent: Definition | str, *, after: str | None = None, limit: int = 100
+    ) -> list[Summary]:
         """A page of an agent's conversations, by name."""
         name = self._name(agent)
-        return await self.node.store.conversations(name, after=None if after is None else (name, after), limit=limit)
+        after_key = None if after is None else (name, after)
+        return await self.node.process.store.conversations(name, after=after_key, limit=limit)
 
-    async def hand_over(self) -> None:
-        """Begin the shutdown early: close every viewer, and give up every conversation."""
-        await self.node.hand_over(self._grace)
+    async def hand_over(self, *, at_once: bool = False) -> None:
+        """Begin the shutdown early: give up every conversation, and close its viewers. `at_once` ends the grace."""
+        await self.node.hand_over(self._grace, at_once=at_once)
 
     async def __aenter__(self) -> Self:
         if self._running:
             raise RuntimeError("The runtime is already running.")
-        running = self._run()
+        # asyncio's fixtures and lifespans may leave in another task than they entered in.
+        running = detached(self._run()) if asyncio_loop() else self._run()
         await running.__aenter__()
         self._running = running
         return self
@@ -83,13 +93,14 @@ class Runtime:
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> bool | None:
-        running, self._running = self._running, None
+        running = self._running
+        self._running = None
         assert running
         if error is None or isinstance(error, Exception):  # so that it does not come out wrapped in a group
             return await running.__aexit__(None, None, None)
         return await running.__aexit__(kind, error, traceback)
 
-    def _name(self, agent: Agent | str) -> str:
+    def _name(self, agent: Definition | str) -> str:
         name = agent if isinstance(agent, str) else agent.name
         if name not in self.agents:
             raise LookupError(f"There is no agent named {name!r}. The agents are: {', '.join(self.agents)}.")
@@ -97,22 +108,33 @@ class Runtime:
 
     @asynccontextmanager
     async def _run(self) -> AsyncIterator[None]:
-        models = {id(agent.model): agent.model for agent in self.agents.values()}.values()
         opening = open_store(self._store, lease=self._lease) if isinstance(self._store, str) else self._store()
         async with opening as store, anyio.create_task_group() as tasks:
-            self._node = node = Node(self.agents, store, tasks, self.metrics)
+            node = Node(self.agents, Process(store, tasks, self.metrics))
+            self._node = node
             try:
                 node.start(idle=self._idle, retention=self._retention)
                 # Now, so that taking over another node's turns does not have to wait for an import.
-                warmers = [model.warm for model in models if hasattr(model, "warm")]  # type: ignore[union-attr]
-                if tools := [tool for agent in self.agents.values() for tool in agent.tools.values()]:
-                    warmers.append(lambda: [tool.schema for tool in tools])
+                warmers = self._warmers()
                 if warmers:
-                    node.warm_up(warmers)
+                    node.process.warm_up(warmers)
                 yield
                 await self.hand_over()
-                for close in (model.aclose for model in models if hasattr(model, "aclose")):  # type: ignore[union-attr]
+                for close in self._model_methods("aclose"):
                     await close()
             finally:
                 self._node = None
+                node.close()
                 tasks.cancel_scope.cancel()
+
+    def _warmers(self) -> list[Callable[[], object]]:
+        warmers: list[Callable[[], object]] = self._model_methods("warm")
+        tools = [tool for agent in self.agents.values() for tool in agent.tools.values()]
+        if tools:
+            warmers.append(lambda: [tool.schema for tool in tools])
+        return warmers
+
+    def _model_methods(self, name: str) -> list[Callable[[], Any]]:
+        """An optional method of each model that has it. Agents may share a model."""
+        models = {id(agent.model): agent.model for agent in self.agents.values()}
+        return [getattr(model, name) for model in models.values() if hasattr(model, name)]

@@ -1,20 +1,21 @@
 """`agent.stream` and `agent.generate`: one turn on a runtime of its own, with its log in memory."""
 
-import asyncio
-import contextvars
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Mapping, Sequence
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from typing import Any
 
 import anyio
 from msgspec import UNSET, UnsetType
 
-from perdure.adapters.agent import Agent
 from perdure.adapters.chat import Chat
+from perdure.adapters.definition import Definition
 from perdure.adapters.hooks import TurnResult
+from perdure.adapters.runtime.detached import detached
 from perdure.adapters.runtime.runtime import Runtime
 from perdure.core.scheduler import check_concurrency
 from perdure.core.text import Json
+
+CONVERSATION = "standalone"
 
 
 class TurnFailed(Exception):
@@ -26,7 +27,7 @@ class TurnFailed(Exception):
 class Standalone:
     def __init__(
         self,
-        agent: Agent,
+        agent: Definition,
         prompt: str | Sequence[Json],
         concurrency: int | UnsetType | None,
         caller: Any,
@@ -55,40 +56,19 @@ class Standalone:
 
     @asynccontextmanager
     async def _turn(self) -> AsyncIterator[tuple[Chat, str]]:
-        """The runtime lives in a detached task, since a generator must not yield from inside a task group."""
+        """However the block is left, the turn is stopped and the runtime closes in good order."""
         runtime = Runtime(self._agent, "sqlite://")
-        ready, finished, gone = anyio.Event(), anyio.Event(), anyio.Event()
-        unfinished = True
-
-        async def host() -> None:
-            try:
-                async with runtime:
-                    ready.set()
-                    await finished.wait()
-                    if unfinished:
-                        await runtime.chat(self._agent, "standalone").stop()
-            finally:
-                ready.set()
-                gone.set()
-
-        task = _detach(host)
+        running = AsyncExitStack()
+        await running.enter_async_context(detached(runtime))
+        chat = runtime.chat(self._agent, CONVERSATION)
+        finished = False
         try:
-            await ready.wait()
-            chat = runtime.chat(self._agent, "standalone")
             if self._history:
                 await chat.import_messages(self._history)
             yield chat, await chat.send(self._message, **self._options)
-            unfinished = False
+            finished = True
         finally:
-            finished.set()
             with anyio.CancelScope(shield=True):
-                await gone.wait()
-            del task
-
-
-def _detach(job: Callable[[], Coroutine[Any, Any, None]]) -> object:
-    if anyio.get_cancelled_exc_class() is asyncio.CancelledError:
-        return asyncio.create_task(job())
-    import trio
-
-    return trio.lowlevel.spawn_system_task(job, context=contextvars.copy_context())
+                async with running:
+                    if not finished:
+                        await chat.stop()

@@ -4,7 +4,7 @@ import gc
 import logging
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from functools import partial
 
@@ -30,7 +30,7 @@ async def serve(app: App, listen: Callable[[], socket.socket]) -> None:
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         async with app.runtime:
             with trio.move_on_after(WARM_SECONDS):
-                await app.runtime.node.warmed()
+                await app.runtime.node.process.warmed()
             listener = trio.SocketListener(trio.socket.from_stdlib_socket(listen()))
             _calm_the_collector()
             async with trio.open_nursery() as handlers:
@@ -40,11 +40,18 @@ async def serve(app: App, listen: Callable[[], socket.socket]) -> None:
                     await anext(signals)
                     accepting.cancel_scope.cancel()
                 log(logging.INFO, "handing over")
+                handlers.start_soon(_hurry_at_next_signal, app, signals)
                 await app.runtime.hand_over()
                 with trio.move_on_after(GOODBYE_SECONDS):
                     while any(link.backlog for link in connections) or app.runtime.node.watched:
                         await trio.sleep(0.005)
                 handlers.cancel_scope.cancel()
+
+
+async def _hurry_at_next_signal(app: App, signals: AsyncIterator[int]) -> None:
+    await anext(signals)
+    log(logging.INFO, "handing over at once")
+    await app.runtime.hand_over(at_once=True)
 
 
 def _calm_the_collector() -> None:

@@ -5,10 +5,28 @@ from perdure.core.codecs.ai_sdk.codec import AISDKCodec
 from perdure.core.codecs.codec import Codec
 from perdure.core.codecs.draft import Partial
 from perdure.core.codecs.pi.codec import PiCodec
+from perdure.core.codecs.vetting import vocabulary_of
+from perdure.core.text import loads
 
 __all__ = ["AGUICodec", "AISDKCodec", "Codec", "Partial", "PiCodec", "codec_for"]
 
 _CODECS = {codec.name: codec for codec in (AISDKCodec(), AGUICodec(), PiCodec())}
+
+
+def codec_named(name: str, own: Codec) -> Codec | None:
+    """The codec for a vocabulary that a log names: the agent's own, or a built-in one."""
+    return own if name == own.name else _CODECS.get(name)
+
+
+def codec_of(lines: bytes, own: Codec) -> Codec:
+    """The codec that wrote these chunks, for a log that does not say. A custom codec may use any type of chunk."""
+    if own.name not in _CODECS:
+        return own
+    for line in lines.splitlines():
+        name = vocabulary_of(loads(line)["type"])
+        if name:
+            return codec_named(name, own) or own
+    return own
 
 
 def codec_for(name_or_codec: str | Codec) -> Codec:

@@ -89,6 +89,11 @@ class Codec(ABC):
     reader = LineReader()
     """Works for any vocabulary. One that is told what the deltas look like is several times faster."""
 
+    @property
+    def has_snapshots(self) -> bool:
+        """Whether clients learn the history from chunks."""
+        return self.snapshot([]) is not None
+
     # Reading
 
     def encode(self, chunk: Chunk) -> bytes:

@@ -5,10 +5,11 @@ the deltas are merged or split.
 """
 
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from perdure.core.codecs.codec import Chunk, Codec, Lane, Role
 from perdure.core.codecs.draft import Draft
+from perdure.core.text import dumps
 
 MAX_DELTA_CHARS = 2**16
 """Merged deltas go out in pieces of this size, so that no replay frame passes a client's message limit."""
@@ -31,7 +32,8 @@ class _Deltas:
     def tail(self, count: int) -> str:
         """The last `count` characters, at a cost that does not depend on those before them."""
         texts = self.texts
-        first, have = len(texts) - 1, len(texts[-1])
+        first = len(texts) - 1
+        have = len(texts[first])
         if have == count:
             return texts[-1]
         while have < count:
@@ -41,15 +43,14 @@ class _Deltas:
 
 
 class Reply:
-    def __init__(self, codec: Codec) -> None:
-        self.codec = codec
-        self.revision = 0
-        """How many times chunks were withdrawn. An offset means nothing under another revision."""
-        self.withdrawn: list[Chunk] = []
-        """What the last withdrawal removed."""
-        self._empty()
+    """A reply only grows. A withdrawal makes a new one, so a viewer can still tell what it had been sent."""
 
-    def _empty(self) -> None:
+    def __init__(self, codec: Codec, cuts: tuple[int, ...] = (), withdrawn: Sequence[Chunk] = ()) -> None:
+        self.codec = codec
+        self.cuts = cuts
+        """The offset that each withdrawal so far cut back to."""
+        self.withdrawn = withdrawn
+        """What the last withdrawal removed."""
         self.offset = 0
         self.open_lanes: dict[Lane, None] = {}
         self.calls: dict[str, int] = {}
@@ -59,9 +60,16 @@ class Reply:
         """The offset just past the last tool result."""
         self._entries: list[Chunk | _Deltas] = []
         self._ends: list[int] = []
-        self._run: _Deltas | None = None
+        self._growing: _Deltas | None = None
+        """The last entry, if more deltas can merge into it."""
         self._draft: Draft | None = None
         self._drafted = 0
+        self._encoded: tuple[int, int, list[Piece], list[bytes]] = (0, 0, [], [])
+
+    @property
+    def revision(self) -> int:
+        """How many times chunks were withdrawn. An offset means nothing under another revision."""
+        return len(self.cuts)
 
     @property
     def awaits_result(self) -> bool:
@@ -73,15 +81,17 @@ class Reply:
         sense = self.codec.sense
         for chunk in chunks:
             role, lane, text = sense(chunk)
+            growing = self._growing
             if role is not _DELTA:
                 self._add(chunk, role, lane)
-            elif (run := self._run) is not None and run.lane == lane:
-                run.texts.append(text)
-                self._ends[-1] = self.offset = self.offset + len(text)
-            elif text and self._ensure_open(lane):
-                self._run = _Deltas(lane, text)
+            elif growing is not None and growing.lane == lane:
+                growing.texts.append(text)
                 self.offset += len(text)
-                self._entries.append(self._run)
+                self._ends[-1] = self.offset
+            elif text and self._ensure_open(lane):
+                self._growing = _Deltas(lane, text)
+                self.offset += len(text)
+                self._entries.append(self._growing)
                 self._ends.append(self.offset)
 
     def catch_up(self, offset: int, chunks: list[Chunk]) -> None:
@@ -95,24 +105,25 @@ class Reply:
             if offset > self.offset:
                 self.extend([self.codec.delta(lane, text[self.offset - offset :])])
 
-    def withdraw(self, offset: int) -> None:
-        kept, self.withdrawn = self.chunks(0, offset), self.chunks(offset)
-        self.revision += 1
-        self._empty()
-        self.extend(kept)
+    def cut_back(self, offset: int) -> "Reply":
+        """The next revision, which has this one's chunks up to `offset`."""
+        reply = Reply(self.codec, (*self.cuts, offset), self.chunks(offset))
+        reply.extend(self.chunks(0, offset))
+        return reply
 
     def pieces(self, start: int, stop: int | None = None) -> list[Piece]:
         stop = self.offset if stop is None else stop
         pieces: list[Piece] = []
         index = bisect_right(self._ends, start)
         while start < stop:
-            entry, end = self._entries[index], self._ends[index]
+            entry = self._entries[index]
+            end = self._ends[index]
             index += 1
             if isinstance(entry, _Deltas):
                 text = entry.tail(end - start)[: stop - start]
                 at = 0
-                while len(text) - at > MAX_DELTA_CHARS:  # cut between words where there are any
-                    cut = text.rfind(" ", at + MAX_DELTA_CHARS // 2, at + MAX_DELTA_CHARS) + 1 or at + MAX_DELTA_CHARS
+                while len(text) - at > MAX_DELTA_CHARS:
+                    cut = _end_of_piece(text, at)
                     pieces.append((start + cut, self.codec.delta(entry.lane, text[at:cut])))
                     at = cut
                 pieces.append((start + len(text), self.codec.delta(entry.lane, text[at:])))
@@ -120,6 +131,15 @@ class Reply:
                 pieces.append((end, entry))
             start = end
         return pieces
+
+    def encoded(self, start: int, stop: int) -> tuple[list[Piece], list[bytes]]:
+        """The pieces between two offsets, and each as JSON. The log and the live viewers all ask for the same ones."""
+        known_start, known_stop, pieces, lines = self._encoded
+        if start != known_start or stop != known_stop:
+            pieces = self.pieces(start, stop)
+            lines = [dumps(chunk) for _, chunk in pieces]
+            self._encoded = (start, stop, pieces, lines)
+        return pieces, lines
 
     def chunks(self, start: int = 0, stop: int | None = None) -> list[Chunk]:
         return [chunk for _, chunk in self.pieces(start, stop)]
@@ -146,8 +166,12 @@ class Reply:
 
     def closers(self, kinds: tuple[str, ...] | None = None) -> list[Chunk]:
         """Chunks that close the open lanes, innermost first. A tool's lane is left to whoever settles the call."""
-        lanes = [lane for lane in reversed(self.open_lanes) if lane[0] != "tool" and (not kinds or lane[0] in kinds)]
-        return [chunk for lane in lanes for chunk in self.codec.close(lane)]
+        chunks: list[Chunk] = []
+        for lane in reversed(self.open_lanes):
+            kind, _ = lane
+            if kind != "tool" and (kinds is None or kind in kinds):
+                chunks += self.codec.close(lane)
+        return chunks
 
     def _role(self, index: int) -> Role | None:
         if not 0 <= index < len(self._entries):
@@ -178,7 +202,7 @@ class Reply:
         self.offset += 1
         self._entries.append(chunk)
         self._ends.append(self.offset)
-        self._run = None
+        self._growing = None
         if is_tool:
             self.calls[lane[1]] = self.offset
             if role is Role.RESULT:
@@ -186,3 +210,10 @@ class Reply:
                 self.settled_to = self.offset
             elif role is not Role.TOOL:
                 self.unsettled[lane[1]] = None
+
+
+def _end_of_piece(text: str, start: int) -> int:
+    """Where to cut a long delta: between words, if there are any near the limit."""
+    limit = start + MAX_DELTA_CHARS
+    space = text.rfind(" ", start + MAX_DELTA_CHARS // 2, limit)
+    return limit if space < 0 else space + 1

@@ -1,109 +1,67 @@
-"""A conversation as its log tells it. The owner, other nodes and recovery all get here through `State.apply`."""
+"""A conversation as its log tells it.
 
-from typing import Literal, assert_never
+The state is the fold of the log: it starts empty, and `State.fold` applies one row after another. The owner, other
+nodes and recovery all get their state this way, so they cannot disagree. Everything else only reads it.
 
-from attrs import Factory, define
+A load may begin at a checkpoint. The state then lacks the turns and messages from before it, which is the *past*,
+until `restore` folds in the parts that someone has recalled.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
+
+from attrs import define
 from msgspec import Raw
 
-from perdure.core.codecs.codec import Codec, Ending
-from perdure.core.log import Status
-from perdure.core.model import Strategy
+from perdure.core.codecs import codec_named
+from perdure.core.codecs.codec import Codec
+from perdure.core.log import Mark, Recall, Row, Status
+from perdure.core.state import marks
 from perdure.core.state import records as r
 from perdure.core.state.chunks import Reply
+from perdure.core.state.debts import Debts
 from perdure.core.state.ledger import Ledger
-from perdure.core.state.transcript import Transcript
+from perdure.core.state.transcript import Message, Transcript
+from perdure.core.state.turn import Run, Turn
 from perdure.core.text import Json, dumps, loads
 
 REPLIES_IN_MEMORY = 3
 RECEIPTS_IN_MEMORY = 1024
 
 
+class PastIsMissing(Exception):
+    """The store does not have rows that a checkpoint rests on."""
+
+
 @define
-class Spent:
-    """What a turn has used of its budget."""
+class SinceCheckpoint:
+    """What has been added to the log since its last checkpoint, or since its start."""
 
-    interruptions: int = 0
-    crashes: int = 0
-    errors: int = 0
-
-
-@define(eq=False)
-class Turn:
-    submitted: r.Submitted
-    seq: int
-    ledger: Ledger
-    reply: Reply
-    phase: Literal["queued", "passed", "ready", "generating", "tools", "paused", "ended"] = "queued"
-    runs: list["Run"] = Factory(list)
-    whole: bool = True
-    """Whether `reply` holds every chunk. Those of an ended turn expire."""
-    continuation: Strategy | None = None
-    attempts: int = 0
-    last_recovery: r.Attempted | None = None
-    step_offset: int = 0
-    """Where the current step begins. Nothing before it is ever withdrawn."""
-    cursor: Json | None = None
-    limit: int | None = None
-    interruption: r.Interrupted | None = None
-    """Set from an interruption until work starts again, so that a second crash in between is not charged."""
-    recovering: bool = False
-    """Set from an interruption until there is something new to show."""
-    resume_wanted: bool = False
-    spent: Spent = Factory(Spent)
-    progress: int = 0
-    high_water: int = 0
-    """The furthest offset that a withdrawn attempt had reached."""
-    usage: dict[str, int] = Factory(dict)
-
-    @property
-    def id(self) -> str:
-        return self.submitted.turn
-
-    @property
-    def run(self) -> "Run":
-        return self.runs[-1]
-
-    @property
-    def message_id(self) -> str | None:
-        """The id of the user's message, if the turn brought one."""
-        return self.submitted.message["id"] if self.submitted.message else None
-
-
-@define(eq=False)
-class Run:
-    """The share of a turn that one request streams: all of it, or up to or from a wait for a person."""
-
-    request: str
-    turn: Turn
-    seq: int
-    start: int = 0
-    """Where the run before it stopped, so that it carries the answers given in between."""
-    stop: int = 0
-    ending: Ending | None = None
-    ended_at: float = 0.0
-    paused: bool = False
-    """Whether it ended in a wait for a person. Its `ending` becomes the turn's if no run follows."""
-
-    @property
-    def resumed(self) -> bool:
-        return self is not self.turn.runs[0]
+    seq: int = 0
+    first_message: int = 0
+    turns: int = 0
+    kept_bytes: int = 0
 
 
 class State:
     def __init__(self, codec: Codec) -> None:
         self.codec = codec
-        self._no_reply = Reply(codec)
+        """The vocabulary that the agent speaks now. A turn keeps the one that it was asked in."""
+        self.head = 0
+        """The `seq` of the last row."""
         self.receipts: dict[str, r.Receipt] = {}
+        self._no_reply = Reply(codec)
         self._empty()
 
     def _empty(self) -> None:
         self.transcript = Transcript()
-        self.archive: list[bytes] = []
-        """Messages that a regenerate, an edit or `setMessages` removed."""
+        self.debts = Debts()
         self.turns: dict[str, Turn] = {}
         self.runs: dict[str, Run] = {}
         self.asked_by: dict[str, Turn] = {}
         """The turn that brought each user message."""
+        self.replies: dict[str, Message] = {}
+        """The reply of each turn that left one, on the branch or not."""
         self.queue: list[Turn] = []
         self.active: Turn | None = None
         self.latest: Turn | None = None
@@ -111,7 +69,16 @@ class State:
         self.call_ids: set[str] = set()
         self.barred: dict[str, int] = {}
         """Tools with an unknown outcome, and the `seq` at which that was found."""
-        self._recent: list[Turn] = []
+        self.has_foreign_rows = False
+        self.since = SinceCheckpoint()
+        self.base = 0
+        """The `seq` of the checkpoint that the load began with, until all of the past has been recalled. Else 0."""
+        self.looked_up: dict[str, bool] = {}
+        """The marks that have been looked for in the past, and whether each was there."""
+        self._late_for_past: list[r.CallSettled] = []
+        self._with_chunks: list[Turn] = []
+
+    # Reading
 
     @property
     def status(self) -> Status:
@@ -119,12 +86,17 @@ class State:
             return "waiting"
         if self.active or self.queue:
             return "running"
-        return "idle" if self.transcript or self.turns else "empty"
+        return "idle" if self.transcript.count or self.turns else "empty"
 
     @property
     def streaming(self) -> Run | None:
         """The run that has begun and not ended."""
         return self.active.run if self.active and self.active.phase != "paused" else None
+
+    @property
+    def waiting(self) -> list[Turn]:
+        """The queued turns that will run. A passed one stays in the queue only to keep its message's place."""
+        return [turn for turn in self.queue if turn.phase == "queued"]
 
     @property
     def newest(self) -> Turn | None:
@@ -134,180 +106,222 @@ class State:
     def reply_of(self, turn: Turn) -> Json | None:
         """A turn's reply, if it has one and that is still in the history."""
         if turn is self.active:
-            return reply_message(turn)
-        return None if (at := self.transcript.position(turn.id)) is None else self.transcript.message(at)
+            return turn.message()
+        if turn.id not in self.replies or self.transcript.position(turn.id) is None:
+            return None
+        reply: Json = loads(self.replies[turn.id].body)
+        return reply
 
-    def messages(self, reply_to: int | None = None, *, reply: bool = True) -> list[bytes]:
-        """The transcript, then the unfinished reply, whole or up to an offset."""
-        if reply and (turn := self.active) and (message := reply_message(turn, reply_to)):
-            return [*self.transcript.bodies, dumps(message)]
-        return self.transcript.bodies.copy()
+    def messages(self, *, reply: bool = True) -> list[bytes]:
+        """The transcript, then the unfinished reply."""
+        bodies = self.transcript.bodies()
+        message = self.active.message() if reply and self.active else None
+        if message:
+            bodies.append(dumps(message))
+        return bodies
 
-    def history(self, reply_to: int | None = None) -> list[Json]:
-        return [loads(body) for body in self.messages(reply_to)]
+    def history(self) -> list[Json]:
+        return [loads(body) for body in self.messages()]
+
+    def history_at(self, turn: Turn, offset: int) -> list[Json]:
+        """The history as it was when a turn's reply had reached an offset."""
+        before = self.transcript.bodies(stop=self.transcript.position(turn.id))
+        history = [loads(body) for body in before]
+        message = turn.message(offset)
+        return [*history, message] if message else history
 
     def queued_messages(self) -> list[Json]:
         return [turn.submitted.message for turn in self.queue if turn.submitted.message]
 
-    def missed_before(self, cleared: r.Cleared) -> list[r.Record]:
-        """Stand-ins for the rows that a clearing deleted before this process had read them."""
-        missed: list[r.Record] = [r.Passed(t.id, cleared.at, "stopped") for t in self.queue if t.phase == "queued"]
-        if self.active:
-            missed.append(r.Ended(cleared.at, "stopped", self.active.reply.offset, Raw(b"null")))
-        return missed + [receipt for receipt in cleared.receipts if receipt.input not in self.receipts]
+    def new_marks(self) -> list[Mark]:
+        """The marks for all that was added since the last checkpoint."""
+        found: list[Mark] = []
+        for number in range(self.since.first_message, self.transcript.count):
+            found += marks.marks_of(self.transcript.in_memory[number])
+        for run in takewhile(lambda run: run.seq > self.since.seq, reversed(self.runs.values())):
+            found.append(Mark(marks.by_request(run.request), run.seq))
+        return found
 
-    def apply(self, seq: int, record: r.Record, lines: bytes = b"") -> None:
+    def missed_before(self, record: r.Record | r.Foreign) -> list[r.Record]:
+        """Stand-ins for the rows that this process will never read, as a clearing or a checkpoint came first."""
+        missed: list[r.Record] = []
+        if isinstance(record, r.Cleared):
+            missed += [r.Passed(turn.id, record.at, "stopped") for turn in self.waiting]
+            if self.active:
+                missed.append(r.Ended(record.at, "stopped", self.active.reply.offset, Raw(b"null")))
+        if isinstance(record, r.Cleared | r.Checkpointed):
+            missed += [receipt for receipt in record.receipts if receipt.input not in self.receipts]
+        return missed
+
+    # Folding
+
+    def fold(self, row: Row, record: r.Record | r.Foreign, lines: bytes = b"") -> None:
+        """Apply a row, given as `parse_row` reads it."""
+        if self.head == 0 and isinstance(record, r.Checkpointed):
+            self._begin_at(row.seq, record)
+        self.head = row.seq
+        if row.kept:
+            self.since.kept_bytes += len(row.body)
+        self.apply(row.seq, record, lines)
+
+    def skip_to(self, seq: int) -> None:
+        """Count an `Output` row whose chunks `Turn.extend` has applied already."""
+        self.head = seq
+
+    def apply(self, seq: int, record: r.Record | r.Foreign, lines: bytes = b"") -> None:
+        """Apply a record. One that is about a turn that is not here follows a foreign one, and is passed over."""
         match record:
             case r.Receipt():
-                self.receipts[record.input] = record
-                if len(self.receipts) > RECEIPTS_IN_MEMORY:
-                    del self.receipts[next(iter(self.receipts))]
+                self._note_receipt(record)
             case r.Submitted():
-                turn = self.turns[record.turn] = Turn(record, seq, Ledger(record.turn), self._no_reply)
-                self._open_run(turn, record.request, seq)
-                self.queue.append(turn)
-                if turn.message_id:
-                    self.asked_by[turn.message_id] = turn
+                self._submit(seq, record)
             case r.Passed():
-                turn = self.turns[record.turn]
-                turn.phase = "passed"
-                _end_run(turn, Ending(record.outcome), record.at)
-                self._file_passed()
+                if record.turn in self.turns:
+                    self.turns[record.turn].pass_over(seq, record)
+                    self._file_passed()
             case r.Began():
-                self._begin(self.turns[record.turn])
+                if record.turn in self.turns:
+                    self._begin(self.turns[record.turn])
             case r.CallSettled():
                 self._settle(seq, record)
+            case r.Owed() | r.Tried() | r.Done():
+                self.debts.apply(seq, record)
             case r.Rewritten():
-                self.archive += self.transcript.cut(record.keep)
-                self.latest = None
-                for message in record.tail:
-                    self.transcript.add(message)
-                    self.call_ids.update(part["toolCallId"] for part in message["parts"] if "toolCallId" in part)
+                self._rewrite(seq, record)
             case r.Cleared():
                 self._empty()
+            case r.Checkpointed():
+                self.since = SinceCheckpoint(seq, record.messages)
+                self.has_foreign_rows |= record.version > r.CHECKPOINT_VERSION
+            case r.Foreign():
+                self.has_foreign_rows = True
+                if self.active:
+                    self.active.mark_foreign()
             case _:
-                assert self.active, f"row {seq} belongs to no turn"
-                self._apply_to_turn(self.active, seq, record, lines)
+                if self.active:
+                    self._apply_to_turn(self.active, seq, record, lines)
 
-    def _apply_to_turn(self, turn: Turn, seq: int, record: r.TurnRecord, lines: bytes) -> None:
-        match record:
-            case r.Output():
-                turn.recovering = False
-                turn.cursor = record.cursor
-                turn.whole &= record.offset <= turn.reply.offset
-                if turn.whole:
-                    turn.reply.catch_up(record.offset, self.codec.read(lines))
-            case r.Attempted():
-                turn.phase, turn.interruption = "generating", None
-                turn.attempts += 1
-                if record.action == "step":
-                    turn.step_offset = turn.reply.offset
-                else:
-                    turn.last_recovery = record
-                if record.strategy != "reattach":
-                    turn.cursor = None
-            case r.Chose():
-                turn.continuation = record.continuation
-            case r.Withdrawn():
-                turn.high_water = max(turn.high_water, turn.reply.offset)
-                turn.whole &= record.offset <= turn.reply.offset
-                if turn.whole:
-                    turn.reply.withdraw(record.offset)
-            case r.Progressed():
-                _credit(turn)
-            case r.Interrupted():
-                turn.interruption, turn.recovering = record, True
-                turn.spent.interruptions += record.cause in ("crash", "error", "stall")
-                turn.spent.crashes += record.cause == "crash"
-                turn.spent.errors += record.cause in ("error", "stall")
-            case r.Planned():
-                turn.phase, turn.limit, turn.cursor = "tools", record.limit, None
-                turn.ledger.plan(record.calls)
-                self.call_ids.update(call.id for call in record.calls)
-                _count_usage(turn, record.usage)
-                _credit(turn)
-            case r.EffectRequested():
-                turn.ledger.request(record.call)
-            case r.CallStarted():
-                turn.interruption = None
-                entry = turn.ledger.entries[record.key]
-                if entry.started_at is None:
-                    entry.started_at = record.at
-            case r.Decided():
-                turn.ledger.decide(record.key, record.approved, record.caller)
-            case r.Paused():
-                turn.phase, turn.interruption, turn.recovering = "paused", None, False
-                _end_run(turn, Ending("waiting"), record.at)
-                turn.run.paused = True
-                turn.whole &= turn.reply.offset == record.length
-            case r.ResumeWanted():
-                turn.resume_wanted = True
-            case r.Resumed():
-                turn.phase, turn.resume_wanted = "tools", False
-                self._open_run(turn, record.request, seq)
-            case r.Ended():
-                self._end(turn, record)
-            case _:
-                assert_never(record)
+    def _note_receipt(self, receipt: r.Receipt) -> None:
+        self.receipts[receipt.input] = receipt
+        if len(self.receipts) > RECEIPTS_IN_MEMORY:
+            oldest = next(iter(self.receipts))
+            del self.receipts[oldest]
 
-    def _open_run(self, turn: Turn, request: str, seq: int) -> None:
-        run = self.runs[request] = Run(request, turn, seq, turn.run.stop if turn.runs else 0)
-        turn.runs.append(run)
+    def _submit(self, seq: int, record: r.Submitted) -> None:
+        codec = codec_named(record.vocabulary or self.codec.name, self.codec)
+        reply = self._no_reply if codec is None or codec is self.codec else Reply(codec)
+        readable = codec is not None
+        turn = Turn(record, seq, Ledger(record.turn), reply, whole=readable, foreign=not readable)
+        self.turns[turn.id] = turn
+        self.runs[record.request] = turn.open_run(record.request, seq)
+        self.queue.append(turn)
+        self.since.turns += 1
+        if turn.message_id:
+            self.asked_by[turn.message_id] = turn
 
     def _begin(self, turn: Turn) -> None:
         self.queue.remove(turn)
-        self.active = self.latest = turn
-        turn.phase, turn.reply = "ready", Reply(self.codec)
-        self._recent.append(turn)
-        if len(self._recent) > REPLIES_IN_MEMORY:
-            old = self._recent.pop(0)
-            old.reply, old.whole = self._no_reply, False
+        self.active = turn
+        self.latest = turn
+        turn.begin()
+        self._with_chunks.append(turn)
+        if len(self._with_chunks) > REPLIES_IN_MEMORY:
+            self._with_chunks.pop(0).forget_chunks(self._no_reply)
         if turn.submitted.message:
-            self.transcript.add(turn.submitted.message)
+            self._file_question(turn)
             # A message that was already queued is no answer to an outcome that its writer had not seen.
             self.barred = {name: seq for name, seq in self.barred.items() if seq > turn.seq}
 
-    def _settle(self, seq: int, record: r.CallSettled) -> None:
-        turn = self.turns[record.key.turn]
-        turn.ledger.settle(record.key, record.at, record.result)
-        if record.result.kind == "unknown":
-            self.barred[turn.ledger.entries[record.key].call.name] = seq
-        elif record.result.kind == "ok":
-            _credit(turn)
+    def _apply_to_turn(self, turn: Turn, seq: int, record: r.TurnRecord, lines: bytes) -> None:
+        turn.apply(seq, record, lines)
+        if isinstance(record, r.Planned):
+            self.call_ids.update(call.id for call in record.calls)
+        elif isinstance(record, r.Resumed):
+            self.runs[record.request] = turn.run
+        elif isinstance(record, r.Ended):
+            self._end(turn, seq, record)
 
-    def _end(self, turn: Turn, record: r.Ended) -> None:
-        if turn.phase != "paused":
-            _end_run(turn, Ending(record.outcome, record.reason), record.at)
-        turn.run.ending = Ending(record.outcome, record.reason)
-        turn.phase, turn.recovering, self.active = "ended", False, None
-        turn.whole &= turn.reply.offset == record.length
+    def _settle(self, seq: int, record: r.CallSettled) -> None:
+        turn = self.turns.get(record.key.turn)
+        if turn is None:
+            self._late_for_past.append(record)
+            return
+        entry = turn.settle(record)
+        if entry and record.result.kind == "unknown":
+            self.barred[entry.call.name] = seq
+
+    def _end(self, turn: Turn, seq: int, record: r.Ended) -> None:
+        self.active = None
         self.call_ids.update(record.unplanned)
-        _count_usage(turn, record.usage)
-        if (body := bytes(record.message)) != b"null":
-            self.transcript.add_encoded(turn.id, body)
+        body = bytes(record.message)
+        if body != b"null":
+            self.replies[turn.id] = self.transcript.add(turn.id, body, seq)
         self._file_passed()
+
+    def _rewrite(self, seq: int, record: r.Rewritten) -> None:
+        self.transcript.cut(record.keep)
+        self.latest = None
+        for slot, message in enumerate(record.tail):
+            self.transcript.add(message["id"], dumps(message), seq, slot)
+            self._note_call_ids(message)
 
     def _file_passed(self) -> None:
         while self.active is None and self.queue and self.queue[0].phase == "passed":
-            if message := self.queue.pop(0).submitted.message:
-                self.transcript.add(message)
+            self._file_question(self.queue.pop(0))
 
+    def _file_question(self, turn: Turn) -> None:
+        message = turn.submitted.message
+        if message:
+            self.transcript.add(message["id"], dumps(message), turn.seq)
 
-def reply_message(turn: Turn, stop: int | None = None) -> Json | None:
-    """The reply as a message, or None while it shows nothing."""
-    message = turn.reply.draft(stop).message(turn.id)
-    return message if any(part["type"] != "step-start" for part in message["parts"]) else None
+    def _note_call_ids(self, message: Json) -> None:
+        self.call_ids.update(part["toolCallId"] for part in message["parts"] if "toolCallId" in part)
 
+    # The past
 
-def _end_run(turn: Turn, ending: Ending, at: float) -> None:
-    turn.run.ending, turn.run.ended_at, turn.run.stop = ending, at, turn.reply.offset
+    def _begin_at(self, seq: int, checkpoint: r.Checkpointed) -> None:
+        self.base = seq
+        self.transcript = Transcript(checkpoint.messages, checkpoint.branch)
+        self.barred = dict(checkpoint.barred)
+        for debt in checkpoint.debts:
+            self.debts.apply(seq, debt)
 
+    def restore(self, recall: Recall, rows: Sequence[Row], found: Sequence[Mark]) -> None:
+        """Fold in what was recalled. Raises `PastIsMissing` if it is not all there."""
+        if recall.base != self.base:
+            return  # the past has been cleared since, or recalled whole
+        if recall.spans is None:
+            self._restore_all(rows)
+            return
+        self._restore_messages(marks.messages_at(found, rows))
+        names = {mark.name for mark in found}
+        for span in recall.spans:
+            is_there = span.first in names and span.last in names
+            if marks.names_a_number(span.first) and not is_there:
+                raise PastIsMissing(f"the store has no mark {span.first!r}")
+            self.looked_up[span.first] = is_there
 
-def _credit(turn: Turn) -> None:
-    turn.progress += 1
-    turn.spent.crashes = turn.spent.errors = 0
+    def _restore_messages(self, messages: Iterable[Message]) -> None:
+        messages = list(messages)
+        self.transcript.restore(messages)
+        for message in messages:
+            if b'"toolCallId"' in message.body:
+                self._note_call_ids(loads(message.body))
 
-
-def _count_usage(turn: Turn, usage: dict[str, int]) -> None:
-    for name, count in usage.items():
-        turn.usage[name] = turn.usage.get(name, 0) + count
+    def _restore_all(self, rows: Sequence[Row]) -> None:
+        past = State(self.codec)
+        for row in takewhile(lambda row: row.seq <= self.base, rows):
+            past.fold(row, *r.parse_row(row.body))
+        if past.head != self.base or past.base:
+            raise PastIsMissing(f"the store does not have the rows up to {self.base}")
+        self.transcript.restore(past.transcript.in_memory.values(), past.transcript.archived)
+        self.turns = past.turns | self.turns
+        self.runs = past.runs | self.runs
+        self.asked_by = past.asked_by | self.asked_by
+        self.replies = past.replies | self.replies
+        self.call_ids |= past.call_ids
+        self.base = 0
+        for record in self._late_for_past:
+            if record.key.turn in self.turns:
+                self.turns[record.key.turn].settle(record)
+        self._late_for_past = []

@@ -1,6 +1,12 @@
 """The storage format: the facts that a conversation's log is made of.
 
 A row is one record as JSON. An `Output` row goes on with its chunks, one a line. Times are Unix seconds.
+
+Nodes of neighbouring versions share a store, so the format changes by these rules:
+
+- A tag, a field's name and a field's meaning never change.
+- A new field has a default, and an older node may ignore it. A fact that it must not ignore gets a new tag.
+- A version that adds to `Checkpointed` raises `CHECKPOINT_VERSION`.
 """
 
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -8,8 +14,11 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
 
+from perdure.core.codecs.codec import Outcome
 from perdure.core.model import Strategy
 from perdure.core.text import Json
+
+CHECKPOINT_VERSION = 1
 
 Cause: TypeAlias = Literal["crash", "handover", "error", "stall", "misfit"]
 """Why an attempt was cut. `misfit`: its text did not join the prefix, or the provider refused to continue."""
@@ -56,6 +65,17 @@ class Call(Struct, omit_defaults=True):
     """For a producer's side effect: how many with this name and these arguments its attempt had asked for."""
 
 
+class Account(Struct, omit_defaults=True):
+    """How a turn ended and for whom, without anything that it said or did."""
+
+    turn: str
+    outcome: Outcome
+    reason: str = ""
+    usage: dict[str, int] = {}
+    caller: Any = None
+    fields: Json = {}
+
+
 class Receipt(Stored, tag="receipt"):
     """An input was dealt with. `request` names the run that answers it."""
 
@@ -78,6 +98,8 @@ class Submitted(Stored, tag="submitted"):
     persist: bool = True
     concurrency: int | UnsetType | None = UNSET
     """The turn's own `tool_call_concurrency`, if server code gave it one."""
+    vocabulary: str = ""
+    """The vocabulary that its chunks are in, whatever the agent speaks later. Format 1 did not record it."""
 
 
 class Passed(Stored, tag="passed"):
@@ -107,7 +129,6 @@ class Attempted(Stored, tag="attempted"):
     strategy: Strategy | None = None
     kept_chars: int = 0
     """The length of the text that the attempt builds on."""
-    had_settled_tool: bool = False
 
 
 class Output(Stored, tag="output"):
@@ -131,6 +152,8 @@ class Interrupted(Stored, tag="interrupted"):
     at: float
     cause: Cause
     reason: str = ""
+    retry_after: float | None = None
+    """How many seconds the provider asked us to wait."""
 
 
 class Planned(Stored, tag="planned"):
@@ -199,7 +222,7 @@ class Ended(Stored, tag="ended"):
 
 
 class Rewritten(Stored, tag="rewritten"):
-    """The transcript becomes its first `keep` messages and then `tail`. What it loses stays in the log."""
+    """The transcript becomes its first `keep` messages and then `tail`. What it loses stays in the tree."""
 
     at: float
     keep: int
@@ -211,6 +234,51 @@ class Cleared(Stored, tag="cleared"):
 
     at: float
     receipts: list[Receipt] = []
+
+
+class Owed(Stored, tag="owed"):
+    """Something must be delivered from the time `due` on, and is tried until a `Done` names it."""
+
+    id: str
+    kind: str
+    """`turn-end` is the one kind so far. A node leaves a kind that it does not know to others."""
+    turn: str
+    due: float
+    tries: int = 0
+    account: Account | None = None
+    """Set once the turn has been erased: all that is left to deliver."""
+
+
+class Tried(Stored, tag="tried"):
+    """A delivery is about to be tried. Unless it is done by then, the next try is at `due`."""
+
+    id: str
+    at: float
+    due: float
+
+
+class Done(Stored, tag="done"):
+    id: str
+    at: float
+    given_up: bool = False
+
+
+class Checkpointed(Stored, tag="checkpointed"):
+    """All that later rows need of earlier ones, so that a load can start here. No turn is unfinished at this point."""
+
+    at: float
+    version: int
+    messages: int
+    """How many messages the tree has."""
+    branch: list[tuple[int, int]]
+    """The transcript, as ranges of message numbers. Each includes its start and not its end."""
+    barred: dict[str, int] = {}
+    debts: list[Owed] = []
+    receipts: list[Receipt] = []
+
+
+class Foreign(Struct):
+    """Stands for a record that a newer version wrote and this one cannot read. It is never stored."""
 
 
 TurnRecord: TypeAlias = (
@@ -231,12 +299,19 @@ TurnRecord: TypeAlias = (
 )
 """These are about the turn that began last."""
 
-Record: TypeAlias = Receipt | Submitted | Passed | Began | CallSettled | Rewritten | Cleared | TurnRecord
+OutboxRecord: TypeAlias = Owed | Tried | Done
+
+Record: TypeAlias = (
+    Receipt | Submitted | Passed | Began | CallSettled | Rewritten | Cleared | Checkpointed | TurnRecord | OutboxRecord
+)
 
 _decode = msgspec.json.Decoder(Record).decode
 
 
-def parse_row(body: bytes) -> tuple[Record, bytes]:
+def parse_row(body: bytes) -> tuple[Record | Foreign, bytes]:
     """A row's record, and the lines of chunks that follow it."""
     record, _, lines = body.partition(b"\n")
-    return _decode(record), lines
+    try:
+        return _decode(record), lines
+    except msgspec.ValidationError:  # sound JSON, with a tag or a value that this version does not have
+        return Foreign(), b""

@@ -1,32 +1,50 @@
-"""What each input does to a conversation. The server's history is the truth: a client's copy is only a request."""
+"""What each input does to a conversation. The server's history is the truth: a client's copy is only a request.
+
+Clients have one way to say "answer this message", so a send is told apart by what the transcript has under its id:
+
+    no such message                   a new message: it is queued, by the overlap policy
+    the message, with other content   an edit: a new branch starts there
+    the message, unchanged            a regenerate if the client says so, or if it was never answered;
+                                      otherwise a repeat, which attaches to the turn that answers it
+"""
 
 from typing import assert_never
 
+from msgspec.structs import replace
+
 from perdure.core import inputs as i
-from perdure.core.journal import Journal
+from perdure.core.clock import Clock
 from perdure.core.policy import Policy
 from perdure.core.state import records as r
-from perdure.core.state.fold import Turn
+from perdure.core.state.turn import Turn
 from perdure.core.text import Json
-from perdure.core.turn.lifecycle import Driver
+from perdure.core.turn.lifecycle import Lifecycle
+from perdure.core.writer import Writer
+
+MESSAGES_IN_A_ROW = 100
+"""A long import is split, so that recalling one of its messages does not read them all."""
+
+TOO_NEW = "This was sent through a newer version of the server than the one that has the conversation. Try again."
 
 
 class Admission:
-    def __init__(self, journal: Journal, policy: Policy, driver: Driver) -> None:
-        self._journal = journal
-        self._state = journal.state
+    def __init__(self, writer: Writer, clock: Clock, policy: Policy, lifecycle: Lifecycle) -> None:
+        self._writer = writer
+        self._state = writer.state
+        self._clock = clock
         self._policy = policy
-        self._driver = driver
+        self._lifecycle = lifecycle
 
-    def admit(self, input: i.Input) -> None:
+    def admit(self, input: i.Input | i.Unreadable) -> None:
         """Act on an input once, and write its receipt."""
-        if (receipt := self._state.receipts.get(input.id)) is None:
+        receipt = self._state.receipts.get(input.id)
+        if receipt is None:
             receipt = self._act(input) or r.Receipt(input.id)
             if isinstance(input, i.Submit | i.Respond) and receipt.request not in (None, input.request):
-                receipt.alias = input.request
-        self._journal.write(receipt)
+                receipt = replace(receipt, alias=input.request)
+        self._writer.write(receipt)
 
-    def _act(self, input: i.Input) -> r.Receipt | None:
+    def _act(self, input: i.Input | i.Unreadable) -> r.Receipt | None:
         match input:
             case i.Submit():
                 return self._submit(input)
@@ -35,142 +53,209 @@ class Admission:
             case i.Stop():
                 self._stop(input.request)
             case i.Clear():
-                self._stop_all()
-                self._journal.write(r.Cleared(self._journal.now, [*self._state.receipts.values()]))
+                self._clear()
             case i.SetMessages():
                 self._set_messages(input.messages)
             case i.Import():
                 return self._import(input)
             case i.LateResult():
-                self._driver.calls.late(input.key, input.report)
+                self._lifecycle.calls.late(input.key, input.report)
+            case i.Unreadable():
+                return r.Receipt(input.id, refusal="busy", reason=TOO_NEW)
             case _:
                 assert_never(input)
         return None
 
+    # Sending
+
     def _submit(self, submit: i.Submit) -> r.Receipt:
-        state, transcript, message = self._state, self._state.transcript, submit.message
-        if submit.request in state.runs:
+        transcript = self._state.transcript
+        message = submit.message
+        if submit.request in self._state.runs:
             return r.Receipt(submit.id, submit.request)
         if message is None:
-            if (at := transcript.position(submit.regenerate_after)) is None:
+            position = transcript.position(submit.regenerate_after)
+            if position is None:
                 return _invalid(submit, "The message to regenerate from is not in this conversation.")
-            return self._start(submit, None, keep=at + 1)
-        at, asker = transcript.position(message["id"]), state.asked_by.get(message["id"])
-        if at is None:
-            if asker in state.queue:
-                if asker.submitted.message and asker.submitted.message["parts"] != message["parts"]:
-                    return _invalid(submit, "This message is still queued. Edit it once its turn has begun.")
-                return r.Receipt(submit.id, asker.run.request)
-            if state.active and message["id"] == state.active.id:
-                return _invalid(submit, "The message has the id of a reply.")
-            return self._append(submit, message)
-        stored = transcript.message(at)
+            return self._start_branch(submit, None, keep=position + 1)
+        position = transcript.position(message["id"])
+        if position is None:
+            return self._submit_new(submit, message)
+        stored = transcript.message(position)
         if stored["role"] != "user":
             return _invalid(submit, f"The message has the id of a stored {stored['role']} message.")
         if stored["parts"] != message["parts"]:
-            return self._start(submit, message, keep=at)
-        last = at == len(transcript) - 1
-        under_way = state.active if last else None
-        # A turn that left no reply may be tried again, unless it acted: only a regenerate repeats that.
-        tried = state.latest if state.latest and state.latest.submitted.message is None else asker
-        acted = tried is not None and any(entry.started_at is not None for entry in tried.ledger.entries.values())
-        unanswered = last and not state.active and not state.queue and not acted
-        if submit.regenerate_after or unanswered or (submit.rerun and not last):
-            return self._start(submit, None, keep=at + 1)
-        turn = under_way or asker  # the same message again: it is answered already
-        return r.Receipt(submit.id, turn.run.request if turn else None)
+            return self._start_branch(submit, message, keep=position)
+        return self._submit_again(submit, message, position)
 
-    def _append(self, submit: i.Submit, message: Json) -> r.Receipt:
-        state, policy = self._state, self._policy
-        if state.active and submit.answers:
-            self._driver.calls.answer(state.active, submit.answers, submit.caller)
-        waiting = [turn for turn in state.queue if turn.phase == "queued"]
-        if policy.overlap == "drop" and (state.streaming or waiting):
-            return r.Receipt(submit.id, refusal="busy", reason="A reply is in progress, so the message was dropped.")
-        if len(state.queue) >= policy.max_queued:
-            reason = f"This conversation already has {policy.max_queued} messages waiting. Send again after a reply."
-            return r.Receipt(submit.id, refusal="full", reason=reason)
+    def _submit_new(self, submit: i.Submit, message: Json) -> r.Receipt:
+        state = self._state
+        asker = state.asked_by.get(message["id"])
+        if asker and asker in state.queue:
+            if asker.submitted.message and asker.submitted.message["parts"] != message["parts"]:
+                return _invalid(submit, "This message is still queued. Edit it once its turn has begun.")
+            return r.Receipt(submit.id, asker.run.request)
+        if message["id"] in state.turns or message["id"] == submit.id:
+            return _invalid(submit, "The message has the id of a reply.")
+        if state.active and submit.answers and not state.active.foreign:
+            self._lifecycle.calls.answer(state.active, submit.answers, submit.caller)
+        return self._make_room(submit) or self._enqueue(submit, message)
+
+    def _make_room(self, submit: i.Submit) -> r.Receipt | None:
+        """Apply the overlap policy. Returns the refusal, if the message is not taken."""
+        policy = self._policy
+        waiting = self._state.waiting
         if policy.overlap == "latest":
             for turn in waiting:
-                self._journal.write(r.Passed(turn.id, self._journal.now, "skipped"))
-        return self._start(submit, message)
+                self._writer.write(r.Passed(turn.id, self._clock.now, "skipped"))
+        elif policy.overlap == "drop" and (self._state.streaming or waiting):
+            return r.Receipt(submit.id, refusal="busy", reason="A reply is in progress, so the message was dropped.")
+        elif len(waiting) >= policy.max_queued:
+            reason = f"This conversation already has {policy.max_queued} messages waiting. Send again after a reply."
+            return r.Receipt(submit.id, refusal="full", reason=reason)
+        return None
 
-    def _start(self, submit: i.Submit, message: Json | None, keep: int | None = None) -> r.Receipt:
-        now = self._journal.now
-        if keep is not None:
-            self._rewrite(keep, [])
-        persist = self._policy.persist if submit.persist is None else submit.persist
-        given = (submit.fields, submit.caller, submit.client_tools, persist, submit.concurrency)
-        self._journal.write(r.Submitted(submit.id, submit.request, now, message, *given))
+    def _submit_again(self, submit: i.Submit, message: Json, position: int) -> r.Receipt:
+        state = self._state
+        asker = state.asked_by.get(message["id"])
+        is_last = position == len(state.transcript) - 1
+        wants_another = submit.regenerate_after or (submit.rerun and not is_last)
+        if wants_another or (is_last and self._may_try_again(asker)):
+            return self._start_branch(submit, None, keep=position + 1)
+        answering = state.active if is_last and state.active else asker
+        return r.Receipt(submit.id, answering.run.request if answering else None)
+
+    def _may_try_again(self, asker: Turn | None) -> bool:
+        """A turn that left no reply may be tried again, unless it acted: only a regenerate repeats that."""
+        state = self._state
+        if state.active or state.queue:
+            return False
+        was_regenerated = state.latest is not None and state.latest.submitted.message is None
+        tried = state.latest if was_regenerated else asker
+        return tried is None or not tried.ledger.started_for
+
+    def _start_branch(self, submit: i.Submit, message: Json | None, keep: int) -> r.Receipt:
+        self._rewrite(keep, [])
+        return self._enqueue(submit, message)
+
+    def _enqueue(self, submit: i.Submit, message: Json | None) -> r.Receipt:
+        submitted = r.Submitted(
+            turn=submit.id,
+            request=submit.request,
+            at=self._clock.now,
+            message=message,
+            fields=submit.fields,
+            caller=submit.caller,
+            client_tools=submit.client_tools,
+            persist=self._policy.persist if submit.persist is None else submit.persist,
+            concurrency=submit.concurrency,
+            vocabulary=submit.vocabulary or self._policy.codec.name,
+        )
+        self._writer.write(submitted)
         return r.Receipt(submit.id, submit.request)
 
+    # Answering
+
     def _respond(self, respond: i.Respond) -> r.Receipt:
-        journal, state, turn = self._journal, self._state, self._state.active
+        state = self._state
+        turn = state.active
         if respond.request in state.runs:
             return r.Receipt(respond.id, respond.request)
-        answered = turn is not None and self._driver.calls.answer(turn, respond.answers, respond.caller)
+        if turn and turn.foreign:
+            reason = "This reply was begun by another version of the agent or the server. Try again."
+            return r.Receipt(respond.id, refusal="busy", reason=reason)
+        answered = turn is not None and self._lifecycle.calls.answer(turn, respond.answers, respond.caller)
         if respond.insist and not answered:
             return _invalid(respond, "No call with that id awaits such an answer. Only the first one counts.")
         if turn and turn.phase == "paused":
-            wanted = turn.resume_wanted or (respond.resume and (answered or respond.request is not None))
-            if wanted and not any(entry.awaits_decision or entry.awaits_output for entry in turn.ledger.open.values()):
-                journal.write(r.Resumed(respond.request or respond.id, journal.now))
-            elif wanted and answered and not turn.resume_wanted:
-                journal.write(r.ResumeWanted())
+            self._resume_if_wanted(turn, respond, answered=answered)
         return r.Receipt(respond.id, state.latest.run.request if state.latest else None)
 
-    def _stop(self, request: str | None) -> None:
-        if request is None:
-            self._stop_turn(self._state.active or next(iter(self._state.queue), None))
+    def _resume_if_wanted(self, turn: Turn, respond: i.Respond, *, answered: bool) -> None:
+        asks_to_resume = respond.resume and (answered or respond.request is not None)
+        if not (asks_to_resume or turn.resume_wanted):
             return
-        attached = (receipt.request for receipt in self._state.receipts.values() if receipt.alias == request)
-        if run := self._state.runs.get(request) or self._state.runs.get(next(attached, None) or ""):
+        if not turn.ledger.awaits_a_person:
+            self._writer.write(r.Resumed(respond.request or respond.id, self._clock.now))
+        elif answered and not turn.resume_wanted:
+            self._writer.write(r.ResumeWanted())
+
+    # Stopping
+
+    def _stop(self, request: str | None) -> None:
+        state = self._state
+        if request is None:
+            self._stop_turn(state.active or next(iter(state.queue), None))
+            return
+        run = state.runs.get(request) or state.runs.get(self._request_behind(request))
+        if run:
             self._stop_turn(run.turn)
+
+    def _request_behind(self, alias: str) -> str:
+        """The run that a client attached to, under a name of its own."""
+        receipts = self._state.receipts.values()
+        return next((receipt.request or "" for receipt in receipts if receipt.alias == alias), "")
 
     def _stop_turn(self, turn: Turn | None) -> None:
         if turn and turn is self._state.active:
-            self._driver.end(turn, "stopped")
+            self._lifecycle.end(turn, "stopped")
         elif turn and turn.phase == "queued":
-            self._journal.write(r.Passed(turn.id, self._journal.now, "stopped"))
+            self._writer.write(r.Passed(turn.id, self._clock.now, "stopped"))
 
     def _stop_all(self) -> None:
         for turn in [*self._state.queue, self._state.active]:
             self._stop_turn(turn)
 
+    def _clear(self) -> None:
+        self._stop_all()
+        debts = self._lifecycle.outbox.outliving()
+        self._writer.write(r.Cleared(self._clock.now, list(self._state.receipts.values())))
+        for debt in debts:
+            self._writer.write(debt)
+
+    # Changing the history
+
     def _rewrite(self, keep: int, tail: list[Json]) -> None:
         self._stop_all()
-        if tail or keep < len(self._state.transcript):
-            self._journal.write(r.Rewritten(self._journal.now, keep, tail))
+        if not tail and keep >= len(self._state.transcript):
+            return
+        for start in range(0, len(tail) or 1, MESSAGES_IN_A_ROW):
+            self._writer.write(r.Rewritten(self._clock.now, keep + start, tail[start : start + MESSAGES_IN_A_ROW]))
 
     def _set_messages(self, wanted: list[str | Json]) -> None:
         """A client may remove or reorder messages, and write the user's. Any other message is the stored one."""
-        state, transcript = self._state, self._state.transcript
+        state = self._state
+        transcript = state.transcript
+        listed = {item if isinstance(item, str) else item["id"]: item for item in wanted}
         unfinished = {turn.message_id for turn in state.queue} | {state.active.id if state.active else None}
-        ids = {item if isinstance(item, str) else item["id"]: item for item in wanted}
-        keep, tail = 0, list[Json]()
-        for id, item in ids.items():
-            at = transcript.position(id)
-            stored = None if at is None else transcript.message(at)
-            own = isinstance(item, dict) and id not in unfinished and (stored is None or stored["role"] == "user")
-            message = item if own and isinstance(item, dict) else stored
-            if at == keep and not tail and message == stored:
+        keep = 0
+        tail: list[Json] = []
+        for id, item in listed.items():
+            position = transcript.position(id)
+            stored = None if position is None else transcript.message(position)
+            is_the_users = stored["role"] == "user" if stored else id not in state.turns
+            message = item if isinstance(item, dict) and is_the_users and id not in unfinished else stored
+            if position == keep and not tail and message == stored:
                 keep += 1
             elif message:
                 tail.append(message)
-        if tail or keep < len(transcript):
-            # Stopping adds the unfinished messages to the transcript. Those that the client lists stay.
-            self._stop_all()
-            stopped = [at for id in ids if id in unfinished and (at := transcript.position(id)) is not None]
-            self._rewrite(keep, tail + [transcript.message(at) for at in stopped])
+        if not tail and keep == len(transcript):
+            return
+        # Stopping adds the unfinished messages to the transcript. Those that the client lists stay.
+        self._stop_all()
+        for id in listed:
+            position = transcript.position(id)
+            if id in unfinished and position is not None:
+                tail.append(transcript.message(position))
+        self._rewrite(keep, tail)
 
     def _import(self, input: i.Import) -> r.Receipt | None:
         state = self._state
         if state.active or state.queue:
             return r.Receipt(input.id, refusal="busy", reason="A turn is unfinished. Stop it before importing.")
-        if taken := [
-            message["id"] for message in input.messages if state.transcript.position(message["id"]) is not None
-        ]:
-            return _invalid(input, f"The conversation already has a message with the id {taken[0]!r}.")
+        for message in input.messages:
+            if state.transcript.position(message["id"]) is not None:
+                return _invalid(input, f"The conversation already has a message with the id {message['id']!r}.")
         self._rewrite(len(state.transcript), input.messages)
         return None
 

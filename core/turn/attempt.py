@@ -1,21 +1,34 @@
 """One call of the model or producer, and how its chunks enter the reply.
 
-An attempt that recovers a step is held back at first: until its text has joined the prefix, or until it has
-something to put in place of what it withdraws.
+An attempt that begins a step just adds to the reply. One that recovers a step is held back at first, so that viewers
+never see text vanish with nothing in its place, or two answers spliced:
+
+- A **continuation** is held until the seam has judged that its text joins the prefix. That text is then redirected
+  into the part that was cut.
+- A **replacement** is held until it has something to show. Only then is the cut step withdrawn.
 """
 
+from collections import Counter
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
+from perdure.core.clock import Clock
 from perdure.core.codecs.codec import Chunk, Lane, Role
-from perdure.core.codecs.draft import Draft
-from perdure.core.journal import Journal
+from perdure.core.codecs.draft import Draft, Partial
+from perdure.core.model import ToolCall
+from perdure.core.policy import Policy
 from perdure.core.state import records as r
 from perdure.core.state.chunks import PROSE
-from perdure.core.state.fold import Turn
+from perdure.core.state.ledger import Signature
+from perdure.core.state.turn import Turn
 from perdure.core.text import mend
 from perdure.core.turn import merge, recovery
-from perdure.core.turn.from_model import Scribe
-from perdure.core.turn.from_producer import STARTED_OVER, Intake
+from perdure.core.turn.from_model import FromModel
+from perdure.core.turn.from_producer import STARTED_OVER, FromProducer
+from perdure.core.turn.terms import left_to_a_person
+from perdure.core.writer import Writer
 
 MAX_HELD_CHUNKS = 10_000
 _DELTAS = (Role.DELTA, Role.RICH_DELTA)
@@ -29,36 +42,105 @@ class NoReplacement(Exception):
     """The attempt ended with nothing to put in place of the text that it would withdraw."""
 
 
-def withdraw(journal: Journal, turn: Turn, offset: int) -> None:
+class _Redirect(NamedTuple):
+    incoming: Lane
+    cut: Lane
+
+
+def withdraw(writer: Writer, turn: Turn, offset: int) -> None:
     """Cut the reply back. What comes next begins its own text."""
     if offset < turn.reply.offset:
-        journal.write(r.Withdrawn(offset))
-    journal.output(turn, turn.reply.closers(PROSE))
+        writer.write(r.Withdrawn(offset))
+    writer.output(turn, turn.reply.closers(PROSE))
 
 
 class Attempt:
-    def __init__(self, id: str, journal: Journal, turn: Turn, plan: recovery.Plan, source: Scribe | Intake) -> None:
-        self.id = id
+    def __init__(
+        self, writer: Writer, clock: Clock, policy: Policy, turn: Turn, plan: recovery.Plan, partial: Partial
+    ) -> None:
+        self.id = f"{turn.id}-{turn.attempts}"
         self.turn = turn
         self.plan = plan
-        self.source = source
-        self.heard = self._began = journal.now
-        """When it last showed life."""
-        self.effects: dict[tuple[str, str], int] = {}
-        """How often it has asked for each side effect."""
-        self._journal = journal
-        self._codec = turn.reply.codec
-        self.seam: merge.Seam | None = None
-        if plan.strategy == "prefill" or plan.strategy == "anchor":
-            self.seam = merge.Seam(plan.strategy, plan.prefix, trimmed=isinstance(source, Scribe))
-        self._holding = self.seam is not None or plan.keep < turn.reply.offset
+        self.limit = turn.limit
+        """How many of its calls may run at once."""
+        self._writer = writer
+        self._clock = clock
+        self._codec = turn.codec
+        self._source = self._new_source(policy, partial)
+        self._effects: Counter[Signature] = Counter()
+        self._seam = self._new_seam()
+        self._holding = self._seam is not None or plan.keep < turn.reply.offset
         self._held: list[Chunk] = []
         self._incoming: Lane | None = None
-        self._alias: tuple[Lane, Lane] | None = None
+        """The lane in which a continuation's text arrives."""
+        self._redirect: _Redirect | None = None
         self._halves: dict[Lane, str] = {}
-        self._streamed: int | None = 0  # None once progress is credited
+        """For each lane, the first half of a surrogate pair whose second is in the next delta."""
+        self._first_chunk_at: float | None = None
+        self._streamed = 0
+        self._progressed = False
 
-    def add(self, chunks: Sequence[Chunk]) -> None:
+    @property
+    def anchor(self) -> str:
+        return self._seam.anchor if self._seam else ""
+
+    @property
+    def finish_reason(self) -> str | None:
+        """Why a producer says that it ended."""
+        return self._source.finish_reason if isinstance(self._source, FromProducer) else None
+
+    def set_limit(self, limit: int | None) -> None:
+        self.limit = limit
+
+    def number_effect(self, call: r.Call) -> r.Call:
+        """A side effect as the ledger knows it: under the id that clients see, and counted among its likes."""
+        like = (call.name, call.arguments)
+        occurrence = self._effects[like]
+        self._effects[like] += 1
+        id = self._source.shown_id(call.id) if isinstance(self._source, FromProducer) else call.id
+        return replace(call, id=id, occurrence=occurrence)
+
+    def take(self, items: Sequence[Any]) -> None:
+        """Add what was produced. If the source raises, what came before the fault is added all the same."""
+        chunks: list[Chunk] = []
+        try:
+            chunks.extend(self._source.take(items))
+        finally:
+            self._add(chunks)
+
+    def finish(self, asked: Sequence[tuple[ToolCall, r.Call]]) -> list[r.Call]:
+        """Nothing more is coming, so what is held must be decided. Returns the calls that the step ends in."""
+        calls: list[r.Call] = []
+        if isinstance(self._source, FromModel):
+            chunks, calls = self._source.finish(asked)
+            self._add(chunks)
+        ready: list[Chunk] = []
+        if self._holding and self._seam:
+            self._join(ready, self._seam.end())
+        elif self._holding:
+            if self._would_withdraw_text():
+                raise NoReplacement
+            self._replace(ready)
+        self._store(ready)
+        self._writer.output(self.turn, self.turn.reply.closers())
+        return calls if isinstance(self._source, FromModel) else left_to_a_person(self.turn)
+
+    def _new_source(self, policy: Policy, partial: Partial) -> FromModel | FromProducer:
+        if policy.source == "producer":
+            return FromProducer(policy.codec, self._codec, self.id, partial.parts)
+        taken_ids = self._writer.state.call_ids
+        if self.plan.strategy != "reattach":
+            return FromModel(self._codec, self.id, taken_ids, resumes=False)
+        lane = next((lane for lane in self.turn.reply.open_lanes if lane[0] in PROSE), None)
+        return FromModel(self._codec, self.id, taken_ids, resumes=True, lane=lane)
+
+    def _new_seam(self) -> merge.Seam | None:
+        strategy = self.plan.strategy
+        if strategy == "prefill" or strategy == "anchor":
+            return merge.Seam(strategy, self.plan.prefix, trimmed=isinstance(self._source, FromModel))
+        return None
+
+    def _add(self, chunks: Sequence[Chunk]) -> None:
         sense = self._codec.sense
         ready: list[Chunk] = []
         for chunk in chunks:
@@ -69,104 +151,126 @@ class Attempt:
                 continue
             role, lane, text = sense(chunk)
             if role is Role.DELTA and (self._halves or not text.isascii()):
-                chunk = self._codec.delta(lane, text := self._mend(lane, text))
-            if self._holding:
-                self._hold(ready, chunk, role, lane, text)
-            elif self._alias and lane == self._alias[0]:
-                self._redirect(ready, role, text)
+                text = self._mend(lane, text)
+                chunk = self._codec.delta(lane, text)
+            if self._holding and self._seam:
+                self._hold_continuation(self._seam, ready, chunk, role, lane, text)
+            elif self._holding:
+                self._hold_replacement(ready, chunk, role, lane, text)
+            elif self._redirect and lane == self._redirect.incoming:
+                self._write_into_cut(ready, role, text)
             else:
                 ready.append(chunk)
         self._store(ready)
 
-    def finish(self) -> None:
-        """Nothing more is coming, so what is held must be decided."""
-        ready: list[Chunk] = []
-        if self._holding and self.seam:
-            self._join(ready, self.seam.end())
-        elif self._holding:
-            if self.turn.reply.draft().partial().text != self.turn.reply.draft(self.plan.keep).partial().text:
-                raise NoReplacement
-            self._replace(ready)
-        self._store(ready)
-
     def _mend(self, lane: Lane, text: str) -> str:
         text = self._halves.pop(lane, "") + text
-        if "\ud800" <= text[-1:] <= "\udbff":  # its other half is in the next delta
-            text, self._halves[lane] = text[:-1], text[-1]
+        ends_in_a_half = "\ud800" <= text[-1:] <= "\udbff"
+        if ends_in_a_half:
+            self._halves[lane] = text[-1]
+            text = text[:-1]
         return mend(text)
 
-    def _hold(self, ready: list[Chunk], chunk: Chunk, role: Role, lane: Lane, text: str) -> None:
-        kind = lane[0]
-        if self.seam is None:
-            self._held.append(chunk)
-            shows = (role in _DELTAS and text) or kind == "tool" or (role is Role.OTHER and self._adds_a_part(chunk))
-            if shows or len(self._held) > MAX_HELD_CHUNKS:
-                self._replace(ready)
-        elif kind == "text" and role in _DELTAS:
-            self._incoming = lane
-            self._join(ready, self.seam.feed(text))
-        elif kind == "tool":
-            self._join(ready, self.seam.end())
-            ready.append(chunk)
-        elif role is Role.CLOSE and lane == self._incoming:
-            self._join(ready, self.seam.end())
-            self._redirect(ready, role, text)
-        elif kind not in PROSE and role not in (Role.STEP_START, Role.STEP_END):
-            self._held.append(chunk)  # the step has begun already, and fresh reasoning has no place in mid-sentence
+    # A replacement
 
-    def _adds_a_part(self, chunk: Chunk) -> bool:
-        self._codec.fold(scratch := Draft(), [chunk])
+    def _hold_replacement(self, ready: list[Chunk], chunk: Chunk, role: Role, lane: Lane, text: str) -> None:
+        self._held.append(chunk)
+        if self._shows_something(chunk, role, lane, text) or len(self._held) > MAX_HELD_CHUNKS:
+            self._replace(ready)
+
+    def _shows_something(self, chunk: Chunk, role: Role, lane: Lane, text: str) -> bool:
+        if lane[0] == "tool":
+            return True
+        if role is not Role.OTHER:
+            return role in _DELTAS and bool(text)
+        scratch = Draft()
+        self._codec.fold(scratch, [chunk])
         return bool(scratch.partial().parts)
 
+    def _would_withdraw_text(self) -> bool:
+        reply = self.turn.reply
+        return reply.draft().partial().text != reply.draft(self.plan.keep).partial().text
+
     def _replace(self, ready: list[Chunk]) -> None:
-        withdraw(self._journal, self.turn, self.plan.keep)
-        ready += self._held
-        self._holding, self._held = False, []
+        withdraw(self._writer, self.turn, self.plan.keep)
+        self._let_go(ready)
+
+    # A continuation
+
+    def _hold_continuation(
+        self, seam: merge.Seam, ready: list[Chunk], chunk: Chunk, role: Role, lane: Lane, text: str
+    ) -> None:
+        kind, _ = lane
+        if kind == "text" and role in _DELTAS:
+            self._incoming = lane
+            self._join(ready, seam.feed(text))
+        elif kind == "tool":
+            self._join(ready, seam.end())
+            ready.append(chunk)
+        elif role is Role.CLOSE and lane == self._incoming:
+            self._join(ready, seam.end())
+            self._write_into_cut(ready, role, text)
+        elif kind not in PROSE and role not in (Role.STEP_START, Role.STEP_END):
+            self._held.append(chunk)  # the step has begun already, and fresh reasoning has no place in mid-sentence
 
     def _join(self, ready: list[Chunk], verdict: merge.Verdict) -> None:
         if isinstance(verdict, merge.Misfit):
             raise DoesNotFit
         if isinstance(verdict, merge.Undecided):
             return
-        ready += self._held
-        self._holding, self._held = False, []
+        self._let_go(ready)
         cut = next((lane for lane in reversed(self.turn.reply.open_lanes) if lane[0] == "text"), None)
         if self._incoming:
-            self._alias = (self._incoming, cut or self._incoming)
-            self._redirect(ready, Role.DELTA, verdict.text)
+            self._redirect = _Redirect(self._incoming, cut or self._incoming)
+            self._write_into_cut(ready, Role.DELTA, verdict.text)
         elif cut:
             ready += self._codec.close(cut)
 
-    def _redirect(self, ready: list[Chunk], role: Role, text: str) -> None:
-        """Write the continuation's text into the part that was cut."""
-        assert self._alias
+    def _write_into_cut(self, ready: list[Chunk], role: Role, text: str) -> None:
+        assert self._redirect
         if role in _DELTAS:
-            if self.seam and self.seam.strays(text):
+            if self._seam and self._seam.strays(text):
                 raise DoesNotFit
-            ready.append(self._codec.delta(self._alias[1], text))
+            ready.append(self._codec.delta(self._redirect.cut, text))
         elif role is Role.CLOSE:
-            ready += self._codec.close(self._alias[1])
-            self._alias = None
+            ready += self._codec.close(self._redirect.cut)
+            self._redirect = None
+
+    # Both
+
+    def _let_go(self, ready: list[Chunk]) -> None:
+        ready += self._held
+        self._held = []
+        self._holding = False
 
     def _start_over(self) -> None:
         """The text since the last settled call repeats what came before that call."""
-        if self._holding and self.seam:
-            self.seam = merge.Seam("anchor" if self.seam.anchor else "prefill", self.plan.prefix, trimmed=False)
+        if not self._holding:
+            withdraw(self._writer, self.turn, recovery.firm_offset(self.turn))
+            self._redirect = None
+        elif self._seam:
+            self._seam = self._new_seam()
             self._incoming = None
-        elif not self._holding:
-            withdraw(self._journal, self.turn, recovery.firm_offset(self.turn))
-            self._alias = None
 
     def _store(self, chunks: list[Chunk]) -> None:
         if self._holding:
             return  # not even the cursor, which would reattach a new response to the old text
-        journal, turn, source = self._journal, self.turn, self.source
+        turn = self.turn
         start = turn.reply.offset
-        journal.output(turn, chunks, source.cursor if isinstance(source, Scribe) else None)
-        if self._streamed is None or turn.reply.offset <= max(start, turn.high_water):
-            return
-        self._streamed += turn.reply.offset - start
-        throttled = self._streamed < recovery.PROGRESS_CHARS and journal.now - self._began < recovery.PROGRESS_SECONDS
-        if any(self._codec.is_milestone(c) or (not throttled and self._codec.is_content(c)) for c in chunks):
-            self._streamed = None
-            journal.write(r.Progressed())
+        self._writer.output(turn, chunks, self._source.cursor if isinstance(self._source, FromModel) else None)
+        if not self._progressed and turn.reply.offset > max(start, turn.high_water):
+            self._streamed += turn.reply.offset - start
+            self._credit_progress(chunks)
+
+    def _credit_progress(self, chunks: list[Chunk]) -> None:
+        """Progress renews the budget, so a first token, which even a deadly turn may get, is not enough."""
+        now = self._clock.now
+        if self._first_chunk_at is None:
+            self._first_chunk_at = now
+        streamed_long = now - self._first_chunk_at >= recovery.PROGRESS_SECONDS
+        streamed_enough = streamed_long or self._streamed >= recovery.PROGRESS_CHARS
+        for chunk in chunks:
+            if self._codec.is_milestone(chunk) or (streamed_enough and self._codec.is_content(chunk)):
+                self._progressed = True
+                self._writer.write(r.Progressed())
+                return

@@ -1,276 +1,286 @@
-"""Takes a turn's tool calls through the scheduler and the ledger, so that each gets exactly one result."""
+"""Takes a turn's tool calls through the scheduler and the ledger, so that each gets exactly one result.
+
+The ledger is what is stored, and the scheduler is what this process is doing about it. `enrol` fills the scheduler from
+the ledger, both after a step is planned and after a takeover. A call's start is written before its `RunTool` is given,
+so a call with a start and no result may have taken effect. It runs again only if it is idempotent.
+
+A producer's side effects come one by one, through `request`. Each holds a ticket, on which the producer waits.
+"""
 
 from collections.abc import Iterable
 
-import msgspec
+from msgspec.structs import replace
 
-from perdure.core.codecs.codec import Chunk, Codec
-from perdure.core.codecs.draft import parsed, tool_name
+from perdure.core.clock import Clock
 from perdure.core.commands import CancelTool, OutcomeUnknown, RunTool, SettleEffect
+from perdure.core.gate import Gate
 from perdure.core.inputs import Answer, Report
-from perdure.core.journal import Journal
 from perdure.core.policy import Policy
 from perdure.core.scheduler import Scheduler, after_interruption
 from perdure.core.state import records as r
-from perdure.core.state.fold import Turn
 from perdure.core.state.ledger import Entry
 from perdure.core.state.records import Call, CallKey, Result
-from perdure.core.turn.from_model import whole_call
-from perdure.core.turn.from_producer import INTERRUPTED
-
-UNKNOWN = (
-    "The outcome of this call is unknown: it {how}, and may or may not have taken effect. "
-    "Do not call this tool again. Tell the user, and ask them how to go on."
-)
-BARRED = (
-    "Not run: an earlier call of this tool has an unknown outcome, so it is refused until the user's next message. "
-    "Ask the user how to go on."
-)
-SKIPPED = "Not run, because an earlier call failed."
-STARVED = "Not run, because an earlier call that timed out is still at work."
-UNFINISHED = "Not run: the turn ended first."
-UNANSWERED = "The turn ended before the client answered this call. It may have run."
-
-
-def result_chunks(codec: Codec, id: str, name: str, result: Result) -> list[Chunk]:
-    if result.kind == "ok":
-        return codec.output(id, name, result.output)
-    return codec.output_denied(id, name) if result.kind == "denied" else codec.output_error(id, name, result.error)
+from perdure.core.state.turn import Turn
+from perdure.core.turn import results
+from perdure.core.turn.results import not_run, result_chunks, result_of, unknown
+from perdure.core.writer import Writer
 
 
 class Calls:
-    def __init__(self, journal: Journal, policy: Policy) -> None:
-        self._journal = journal
-        self._state = journal.state
-        self._codec = policy.codec
-        self.scheduler: Scheduler[CallKey] = Scheduler(on_error=policy.on_tool_error)
+    def __init__(self, writer: Writer, gate: Gate, clock: Clock, policy: Policy) -> None:
+        self._writer = writer
+        self._state = writer.state
+        self._gate = gate
+        self._clock = clock
+        self._patience = policy.stall_timeout
+        self._scheduler: Scheduler[CallKey] = Scheduler(on_error=policy.on_tool_error)
         self._tickets: dict[CallKey, int] = {}
+        self._enrolled = False
+        self._planned_here: tuple[str, int] | None = None
+        """The turn and the step that this process planned last."""
+        self._starved_since: float | None = None
+
+    @property
+    def running(self) -> bool:
+        return bool(self._scheduler.running)
+
+    @property
+    def idle(self) -> bool:
+        """Whether every open call, if there is any, waits for a person."""
+        return self._enrolled and self._scheduler.idle
 
     # Starting
 
-    def enrol(self, turn: Turn) -> None:
-        """Schedule the turn's open calls: those just planned, or those that another process left."""
-        self.scheduler.limit = turn.limit
-        cut = []
-        for entry in list(turn.ledger.open.values()):
-            if entry.key in self.scheduler or entry.call.runner != "server":
-                continue
-            if not entry.key.step:  # a side effect runs again only if the producer asks again
-                unknown = entry.started_at is not None and not entry.call.idempotent
-                self._settle(entry, _unknown("was cut off") if unknown else Result("not-run", error=INTERRUPTED))
-            elif entry.started_at is None:
-                self.scheduler.add(entry.key, gated=entry.awaits_decision)
-            else:
-                self.scheduler.restore(entry.key)
-                cut.append(entry)
-        for entry in cut:
-            fate = after_interruption(idempotent=entry.call.idempotent, reconcilable=entry.call.reconcilable)
-            if fate == "unknown":
-                self._finish(entry, _unknown("was cut off"))
-            else:
-                self._run(entry, reconcile=fate == "reconcile")
+    def take_over(self) -> None:
+        self._enrolled = False
 
-    def start(self, turn: Turn) -> None:
-        while keys := self.scheduler.start():
+    def set_limit(self, limit: int | None) -> None:
+        self._scheduler.set_limit(limit)
+
+    def plan(self, turn: Turn, planned: r.Planned) -> None:
+        self._writer.write(planned)
+        for call in planned.calls:
+            if call.approval and call.runner != "producer":  # a producer has written its own request
+                self._writer.output(turn, turn.codec.approval_request(call.id, call.approval))
+        self._planned_here = (turn.id, turn.ledger.steps)
+        self._enrolled = False
+
+    def run(self, turn: Turn) -> None:
+        """Start every call that may start."""
+        if not self._enrolled:
+            self._enrolled = True
+            self._enrol(turn)
+        keys = self._scheduler.start()
+        while keys:
             for key in keys:
-                entry = turn.ledger.entries[key]
-                if entry.call.invalid:
-                    self._finish(entry, Result("error", error=entry.call.invalid))
-                elif entry.call.name in self._state.barred:
-                    self._finish(entry, Result("not-run", error=BARRED))
-                else:
-                    self._run(entry)
+                self._start(turn.ledger.entries[key])
+            keys = self._scheduler.start()
+        self._watch_for_starvation()
 
     def request(self, turn: Turn, ticket: int, call: Call) -> None:
         """A producer asks for a side effect. If it asked before a crash, it gets the recorded result."""
-        entry = turn.ledger.effects.get((call.name, call.arguments, call.occurrence))
-        result = (entry.late or entry.result) if entry else None
-        if entry is None or result is None or result.kind == "not-run":
-            self._journal.write(r.EffectRequested(self._journal.now, call))
-            key = next(reversed(turn.ledger.entries))
-            self._tickets[key] = ticket
-            self.scheduler.add(key)
-        elif result.kind == "unknown" and call.reconcilable and entry.key not in self.scheduler.lingering:
-            self._tickets[entry.key] = ticket
-            self.scheduler.restore(entry.key)
-            self._run(entry, reconcile=True)
+        earlier = turn.ledger.effect_like(call)
+        outcome = earlier.outcome if earlier else None
+        if earlier is None or outcome is None or outcome.kind == "not-run":
+            self._request_afresh(turn, ticket, call)
+        elif outcome.kind == "unknown" and call.reconcilable and earlier.key not in self._scheduler.lingering:
+            self._tickets[earlier.key] = ticket
+            self._reconcile(earlier)
         else:
-            self._journal.emit(SettleEffect(ticket, result))
+            self._gate.emit(SettleEffect(ticket, outcome))
+
+    def _request_afresh(self, turn: Turn, ticket: int, call: Call) -> None:
+        self._writer.write(r.EffectRequested(self._clock.now, call))
+        entry = next(reversed(turn.ledger.entries.values()))
+        self._tickets[entry.key] = ticket
+        if call.idempotent or not entry.follows_cut_run:
+            self._scheduler.add(entry.key)
+        elif call.reconcilable:
+            self._reconcile(entry)
+        else:
+            self._settle(entry, unknown())
+
+    def _enrol(self, turn: Turn) -> None:
+        """Schedule the turn's open calls: those just planned, or those that another process left."""
+        self._scheduler.set_limit(turn.limit)
+        cut = []
+        for entry in list(turn.ledger.open.values()):
+            if entry.key in self._scheduler or entry.call.runner != "server":
+                continue
+            if entry.is_effect:  # it runs again only if the producer asks again
+                is_unknown = entry.starts and not entry.call.idempotent
+                self._settle(entry, unknown() if is_unknown else not_run(results.INTERRUPTED))
+            elif entry.starts:
+                self._scheduler.restore(entry.key)
+                cut.append(entry)
+            else:
+                self._scheduler.add(entry.key, gated=entry.awaits_decision)
+        for entry in cut:
+            fate = after_interruption(idempotent=entry.call.idempotent, reconcilable=entry.call.reconcilable)
+            if fate == "unknown":
+                self._finish(entry, unknown())
+            else:
+                self._run(entry, reconcile=fate == "reconcile")
+
+    def _start(self, entry: Entry) -> None:
+        if entry.call.invalid:
+            self._finish(entry, Result("error", error=entry.call.invalid))
+        elif entry.call.name in self._state.barred:
+            self._finish(entry, not_run(results.BARRED))
+        else:
+            self._run(entry)
+
+    def _reconcile(self, entry: Entry) -> None:
+        self._scheduler.restore(entry.key)
+        self._run(entry, reconcile=True)
 
     def _run(self, entry: Entry, *, reconcile: bool = False) -> None:
-        key, submitted = entry.key, self._state.turns[entry.key.turn].submitted
-        self._journal.write(r.CallStarted(key, self._journal.now, reconcile))
-        self._journal.emit(
-            RunTool(key, entry.call, entry.idempotency_key, submitted, reconcile, self._tickets.get(key))
+        key = entry.key
+        run = RunTool(
+            key=key,
+            call=entry.call,
+            idempotency_key=entry.idempotency_key,
+            turn=self._state.turns[key.turn].submitted,
+            reconcile=reconcile,
+            ticket=self._tickets.get(key),
+            inherited=not entry.is_effect and (key.turn, key.step) != self._planned_here,
+            started_before=entry.starts > 0,
         )
+        self._writer.write(r.CallStarted(key, self._clock.now, reconcile))
+        self._gate.emit(run)
+
+    def _watch_for_starvation(self) -> None:
+        """Work that timed out keeps its slot until it really ends. The calls behind it do not wait for ever."""
+        now = self._clock.now
+        if not self._scheduler.starved:
+            self._starved_since = None
+            return
+        if self._starved_since is None:
+            self._starved_since = now
+        deadline = self._starved_since + self._patience
+        if now < deadline:
+            self._clock.wake(deadline)
+        else:
+            self._starved_since = None
+            self._skip(self._scheduler.skip_queued(), results.STARVED)
 
     # Results
 
     def preliminary(self, key: CallKey, output: object) -> None:
-        if key in self.scheduler.running and key.step:
+        if key in self._scheduler.running and key.step:
+            call = self._entry(key).call
             turn = self._state.turns[key.turn]
-            call = turn.ledger.entries[key].call
-            self._journal.output(turn, self._codec.output(call.id, call.name, output, preliminary=True))
+            self._writer.output(turn, turn.codec.output(call.id, call.name, output, preliminary=True))
 
     def ended(self, key: CallKey, report: Report, *, final: bool) -> None:
-        if key in self.scheduler.running:
-            entry = self._state.turns[key.turn].ledger.entries[key]
-            self._finish(entry, _result(entry.call, report), lingers=not final)
+        if key in self._scheduler.running:
+            entry = self._entry(key)
+            self._finish(entry, result_of(entry, report), lingers=not final)
         elif final:
-            self.scheduler.free(key)
+            self._scheduler.free(key)
             self.late(key, report)
 
     def late(self, key: CallKey, report: Report) -> None:
         """Record, once, what really became of a call that nobody here is waiting for."""
         turn = self._state.turns.get(key.turn)
         entry = turn.ledger.entries.get(key) if turn else None
-        if entry is None or entry.started_at is None or entry.late or report.kind not in ("ok", "error"):
+        if turn is None or entry is None or not entry.starts or entry.late or not report.is_definite:
             return
-        if key in self.scheduler.running:  # it is being run again, or reconciled
-            self._journal.emit(CancelTool(key))
-            self._finish(entry, _result(entry.call, report), lingers=True)
+        result = result_of(entry, report)
+        if key in self._scheduler.running:  # it is being run again, or reconciled
+            self._gate.emit(CancelTool(key))
+            self._finish(entry, result, lingers=True)
         elif entry.result is None:
-            failed = report.kind == "error" and self.scheduler.stops_on_error
-            self._settle(entry, _result(entry.call, report))
-            if failed and turn:
-                self._skip([e.key for e in turn.ledger.open.values() if _is_queued(e)], SKIPPED)
+            self._settle(entry, result)
+            if result.kind == "error" and self._scheduler.stops_on_error:
+                self._skip([other.key for other in turn.ledger.open.values() if _is_queued(other)], results.SKIPPED)
         elif entry.result.kind != "ok":
-            self._journal.write(r.CallSettled(key, self._journal.now, _result(entry.call, report)))
+            self._writer.write(r.CallSettled(key, self._clock.now, result))
 
     def answer(self, turn: Turn, answers: Iterable[Answer], caller: object) -> bool:
         """Take the first answer to each question, and return whether there was any."""
-        pending = {
-            id: entry for entry in turn.ledger.open.values() for id in (entry.call.id, entry.call.approval) if id
-        }
-        head = self._journal.head
+        asked = {entry.call.id: entry for entry in turn.ledger.open.values() if entry.call.id}
+        asked |= {entry.call.approval: entry for entry in turn.ledger.open.values() if entry.call.approval}
+        head = self._state.head
         for answer in answers:
-            entry = pending.get(answer.to)
-            if entry and answer.approved is not None and entry.awaits_decision:
+            entry = asked.get(answer.to)
+            if entry is None:
+                continue
+            if answer.approved is not None and entry.awaits_decision:
                 self._decide(turn, entry, answer.approved, answer.reason, caller)
-            elif entry and answer.approved is None and entry.awaits_output:
-                failed = answer.error is not None
-                self._settle(
-                    entry, Result("error", error=answer.error or "") if failed else Result("ok", answer.output)
-                )
-        return self._journal.head > head
+            elif answer.approved is None and entry.awaits_output:
+                result = Result("ok", answer.output) if answer.error is None else Result("error", error=answer.error)
+                self._settle(entry, result)
+        return self._state.head > head
 
     def _decide(self, turn: Turn, entry: Entry, approved: bool, reason: str | None, caller: object) -> None:
-        self._journal.write(r.Decided(entry.key, self._journal.now, approved, caller))
-        self._journal.output(turn, self._codec.approval_response(entry.call.id, entry.call.approval, approved, reason))
+        self._writer.write(r.Decided(entry.key, self._clock.now, approved, caller))
+        self._writer.output(turn, turn.codec.approval_response(entry.call.id, entry.call.approval, approved, reason))
         if approved:
-            self.scheduler.approve(entry.key)
+            self._scheduler.approve(entry.key)
         else:
-            self.scheduler.discard(entry.key)
+            self._scheduler.discard(entry.key)
             self._settle(entry, Result("denied"))
 
     def _finish(self, entry: Entry, result: Result, *, lingers: bool = False) -> None:
-        skipped = self.scheduler.finish(entry.key, failed=result.kind != "ok", lingers=lingers)
+        skipped = self._scheduler.finish(entry.key, failed=result.kind != "ok", lingers=lingers)
         self._settle(entry, result)
-        self._skip(skipped, SKIPPED)
+        self._skip(skipped, results.SKIPPED)
 
     def _skip(self, keys: Iterable[CallKey], why: str) -> None:
         for key in keys:
-            self.scheduler.discard(key)
-            self._settle(self._state.turns[key.turn].ledger.entries[key], Result("not-run", error=why))
+            self._scheduler.discard(key)
+            self._settle(self._entry(key), not_run(why))
 
     def _settle(self, entry: Entry, result: Result) -> None:
-        journal, key, call = self._journal, entry.key, entry.call
-        if entry.result is None or result.kind != "unknown":
+        key = entry.key
+        is_still_unknown = entry.result is not None and result.kind == "unknown"
+        if not is_still_unknown:
             # A planned call's output is stored in its chunk, and then in the message.
-            stored = msgspec.structs.replace(result, output=None) if key.step else result
-            journal.write(r.CallSettled(key, journal.now, stored))
+            stored = result if entry.is_effect else replace(result, output=None)
+            self._writer.write(r.CallSettled(key, self._clock.now, stored))
             if result.kind == "unknown":
-                journal.emit(OutcomeUnknown(key, call.name))
-        if key.step:
-            journal.output(self._state.turns[key.turn], result_chunks(self._codec, call.id, call.name, result))
+                self._gate.emit(OutcomeUnknown(key, entry.call.name))
+        if not entry.is_effect:
+            turn = self._state.turns[key.turn]
+            self._writer.output(turn, result_chunks(turn.codec, entry.call.id, entry.call.name, result))
         elif key in self._tickets:
-            journal.emit(SettleEffect(self._tickets.pop(key), result))
+            self._gate.emit(SettleEffect(self._tickets.pop(key), result))
+
+    def _entry(self, key: CallKey) -> Entry:
+        return self._state.turns[key.turn].ledger.entries[key]
 
     # Ending
 
-    def give_up_on_queue(self) -> None:
-        self._skip(self.scheduler.skip_queued(), STARVED)
-
     def forget_requests(self) -> None:
         """The producer is gone. Its running side effects finish and are recorded; the queued ones never start."""
-        self._skip([key for key in self._tickets if key not in self.scheduler.running], INTERRUPTED)
+        self._skip([key for key in self._tickets if key not in self._scheduler.running], results.INTERRUPTED)
 
     def cancel(self) -> set[CallKey]:
-        """Stop all work, and return the calls whose start was still waiting for its commit."""
-        cancelled, _ = self.scheduler.stop()
-        revoked = self._journal.revoke(lambda command: isinstance(command, RunTool))
-        unstarted = {command.key for command in revoked if isinstance(command, RunTool)}
+        """Stop all work, and return the calls that never ran, as their first start was still waiting for its commit."""
+        cancelled, _ = self._scheduler.stop()
+        self._starved_since = None
+        revoked = {run.key: run for run in self._gate.revoke(RunTool)}
         for key in cancelled:
-            if key in unstarted:
-                self.scheduler.free(key)
+            if key in revoked:
+                self._scheduler.free(key)
             else:
-                self._journal.emit(CancelTool(key))
-        return {command.key for command in revoked if isinstance(command, RunTool) and not command.reconcile}
+                self._gate.emit(CancelTool(key))
+        return {key for key, run in revoked.items() if not run.reconcile}
 
     def settle_all(self, turn: Turn) -> None:
         """The turn is ending, so every open call gets its result now."""
         unstarted = self.cancel()
         for entry in list(turn.ledger.open.values()):
+            never_ran = not entry.starts or (entry.key in unstarted and not entry.call.idempotent)
             if entry.awaits_output:
-                self._settle(entry, Result("not-run", error=UNANSWERED))
-            elif entry.started_at is None or (entry.key in unstarted and not entry.call.idempotent):
-                self._settle(entry, Result("not-run", error=UNFINISHED))
+                self._settle(entry, not_run(results.UNANSWERED))
+            elif never_ran:
+                self._settle(entry, not_run(results.UNFINISHED))
             else:
-                self._settle(entry, _result(entry.call, Report("cancelled")))
+                self._settle(entry, result_of(entry, Report("cancelled")))
         self._tickets.clear()
 
 
-def unshown_effects(turn: Turn) -> dict[str, tuple[Call, Result]]:
-    """A producer's side effects that have an outcome, which the reply does not show yet."""
-    reply = turn.reply
-    return {
-        entry.call.id: (entry.call, result)
-        for entry in turn.ledger.effects.values()
-        if entry.call.id
-        and (result := entry.late or entry.result)
-        and result.kind != "not-run"
-        and (entry.call.id in reply.unsettled or (entry.call.id not in reply.calls and not _was_written_off(entry)))
-    }
-
-
-def _was_written_off(entry: Entry) -> bool:
-    """An idempotent call that was cut may have left the reply with its step. A late result must not bring it back
-    without that step's text: the producer gets the result when it asks again."""
-    return entry.result is not None and entry.result.kind == "not-run"
-
-
-def close_calls(turn: Turn, *, keep_approved: bool = False) -> list[Chunk]:
-    """Chunks that give each call in the reply a result: the ledger's if it has one."""
-    reply, codec, effects = turn.reply, turn.reply.codec, unshown_effects(turn)
-    chunks: list[Chunk] = []
-    for id in reply.unsettled:
-        part = reply.draft().call(id)
-        if part is None or (keep_approved and part["state"] == "approval-responded" and id not in effects):
-            continue
-        if ("tool", id) in reply.open_lanes:
-            chunks += codec.call_end(id, tool_name(part), parsed(str(part.get("input", ""))))
-        result = effects.pop(id)[1] if id in effects else Result("not-run", error=INTERRUPTED)
-        chunks += result_chunks(codec, id, tool_name(part), result)
-    for id, (call, result) in effects.items():
-        chunks += whole_call(codec, id, call.name, parsed(call.arguments), turn.id)
-        chunks += result_chunks(codec, id, call.name, result)
-    return chunks
-
-
 def _is_queued(entry: Entry) -> bool:
-    return entry.call.runner == "server" and entry.started_at is None
-
-
-def _unknown(how: str, detail: str = "") -> Result:
-    return Result("unknown", error=UNKNOWN.format(how=how), detail=detail)
-
-
-def _result(call: Call, report: Report) -> Result:
-    match report.kind:
-        case "ok" | "error":
-            return Result(report.kind, report.output, report.error, report.detail)
-        case "timeout" | "cancelled":
-            how = "timed out" if report.kind == "timeout" else "was stopped"
-            return Result("error", error=f"The call {how}.") if call.idempotent else _unknown(how)
-        case "unknown" | "missing":
-            return _unknown("was cut off", report.detail)
+    return entry.call.runner == "server" and not entry.starts

@@ -1,11 +1,15 @@
-"""Writes a model's events as chunks of the agent's vocabulary."""
+"""Writes a model's events as chunks of the turn's vocabulary.
+
+Text and reasoning each stream in a lane, and one closes when anything else begins. A call's arguments are shown as
+they arrive, but the call is made whole only at the response's end, when its terms are known.
+"""
 
 import re
 from collections.abc import Container, Iterator, Sequence
 from hashlib import blake2b
 from itertools import groupby
 from string import ascii_letters, digits
-from typing import Any, assert_never
+from typing import Any
 
 import msgspec
 from attrs import define
@@ -22,12 +26,17 @@ _ID_ALPHABET = ascii_letters + digits
 
 def own_call_id(seed: str) -> str:
     """Nine letters and digits, which is the one form that every provider takes back."""
-    return "".join(_ID_ALPHABET[byte % len(_ID_ALPHABET)] for byte in blake2b(seed.encode(), digest_size=9).digest())
+    digest = blake2b(seed.encode(), digest_size=9).digest()
+    return "".join(_ID_ALPHABET[byte % len(_ID_ALPHABET)] for byte in digest)
 
 
 def whole_call(codec: Codec, id: str, name: str, input: Any, parent: str) -> list[Chunk]:
     arguments = codec.delta(("tool", id), dumps(input).decode())
     return [*codec.call_start(id, name, parent), arguments, *codec.call_end(id, name, input)]
+
+
+class InvalidEvent(Exception):
+    """A model yielded something that is no `ModelEvent`."""
 
 
 @define
@@ -37,14 +46,15 @@ class _Streamed:
     chars: int = 0
 
 
-class Scribe:
+class FromModel:
     """One attempt's writer. With `resumes`, the step and its open lane, if any, are already in the reply."""
 
     def __init__(
         self, codec: Codec, stem: str, taken_ids: Container[str], *, resumes: bool, lane: Lane | None = None
     ) -> None:
         self._codec = codec
-        self._stem = self._parent = stem
+        self._stem = stem
+        self._parent = stem
         self._taken_ids = taken_ids
         self._own_ids: set[str] = set()
         self._opening = [] if resumes else codec.step_start()
@@ -55,7 +65,8 @@ class Scribe:
         self.cursor: Json | None = None
 
     def take(self, events: Sequence[m.ModelEvent]) -> list[Chunk]:
-        chunks, self._opening = self._opening, []
+        chunks = self._opening
+        self._opening = []
         try:
             self._stream(chunks, "text", "".join(events))  # type: ignore[arg-type]
         except TypeError:  # not all text
@@ -70,7 +81,9 @@ class Scribe:
         self._close(chunks)
         planned = []
         for call, terms in calls:
-            id, name, arguments = self._calls[call.index].id, mend(call.name), mend(call.arguments)
+            id = self._calls[call.index].id
+            name = mend(call.name)
+            arguments = mend(call.arguments)
             if terms.invalid:
                 chunks += self._codec.call_rejected(id, name, parsed(arguments), terms.invalid, call.data)
             else:
@@ -114,7 +127,10 @@ class Scribe:
             case m.Finish() | m.Checkpoint():
                 pass
             case _:
-                assert_never(event)
+                raise InvalidEvent(
+                    f"The model yielded a {type(event).__name__}. A model yields text, or the events of "
+                    "perdure.adapters.models. To yield chunks, give the agent a producer."
+                )
 
     def _stream(self, chunks: list[Chunk], kind: str, text: str) -> None:
         if text:
@@ -138,7 +154,8 @@ class Scribe:
     def _call(self, chunks: list[Chunk], event: m.ToolInput | m.ToolCall) -> _Streamed:
         if event.index not in self._calls:
             self._close(chunks)
-            call = self._calls[event.index] = _Streamed(self._unique(event.id), mend(event.name))
+            call = _Streamed(self._unique(event.id), mend(event.name))
+            self._calls[event.index] = call
             chunks += self._codec.call_start(call.id, call.name, self._parent)
         return self._calls[event.index]
 

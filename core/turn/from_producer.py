@@ -1,6 +1,11 @@
-"""Takes in a producer's chunks. When called again it may repeat settled calls, which are not shown twice."""
+"""Takes in a producer's chunks.
 
-from collections.abc import Iterator, Sequence
+A producer that is called again may begin from the top, and so repeat calls that the reply has settled. A chunk under
+such a call's id is held until the call's input is whole. If it is the same call, it is not shown twice. If it is
+another call that only reuses the id, it is shown under a new one.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -8,10 +13,11 @@ from attrs import Factory, define
 
 from perdure.core.codecs.codec import Chunk, Codec, Lane, Role
 from perdure.core.codecs.draft import Draft, is_settled, tool_name
-from perdure.core.text import Json, dumps, loads
+from perdure.core.codecs.translate import Translator, news_of_call
+from perdure.core.state.ledger import Signature, signature
+from perdure.core.text import Json
 from perdure.core.turn.from_model import own_call_id, whole_call
-
-INTERRUPTED = "This call was interrupted before it had a result."
+from perdure.core.turn.results import INTERRUPTED
 
 STARTED_OVER: Chunk = {}
 """Stands among the chunks where the producer shows that it began again from the top."""
@@ -31,19 +37,27 @@ class _Reused:
     """Its new id, if it is a new call."""
 
 
-class Intake:
-    def __init__(self, codec: Codec, stem: str, parts: Sequence[Json]) -> None:
-        self._codec = codec
+class FromProducer:
+    """The producer `speaks` the agent's vocabulary, and the turn is `stored` in its own. A deploy can part the two."""
+
+    def __init__(self, speaks: Codec, stored: Codec, stem: str, parts: Sequence[Json]) -> None:
+        self._codec = speaks
         self._stem = stem
-        self._adopt = codec.adopter()
+        self._adopt = speaks.adopter()
         calls = [part for part in parts if "toolCallId" in part]
+        settled = [part for part in calls if is_settled(part)]
         self._known = {part["toolCallId"] for part in calls}
-        self._settled = {part["toolCallId"] for part in calls if is_settled(part)}
-        self._done = {_signature(part) for part in calls if is_settled(part) and part.get("errorText") != INTERRUPTED}
+        self._settled = {part["toolCallId"] for part in settled}
+        self._done = {_identity(part) for part in settled if part.get("errorText") != INTERRUPTED}
         self._reused: dict[str, _Reused] = {}
         self._text: Lane | None = None
+        """The open lane for plain text."""
         self._names = 0
         self.finish_reason: str | None = None
+        self._translator = None if speaks is stored else Translator(speaks, stored, f"{stem}-t")
+        if self._translator:
+            for part in calls:  # it must know the calls that the producer may go on with
+                self._translator.translate(whole_call(speaks, part["toolCallId"], tool_name(part), {}, stem))
 
     def shown_id(self, id: str) -> str:
         reused = self._reused.get(id)
@@ -51,14 +65,14 @@ class Intake:
 
     def take(self, items: Sequence[Any]) -> Iterator[Chunk]:
         """Raises `ProducerFailed`, or `ValueError` for a chunk that clients would refuse, after those before it."""
+        chunks = self._take(items)
+        return _translated(self._translator, chunks) if self._translator else chunks
+
+    def _take(self, items: Sequence[Any]) -> Iterator[Chunk]:
         codec = self._codec
         for kind, group in groupby(items, type):
             if issubclass(kind, str):
-                if self._text is None:
-                    self._text = codec.lane("text", self._stem, self._names)
-                    self._names += 1
-                    yield from codec.open(self._text)
-                yield codec.delta(self._text, "".join(group))
+                yield from self._plain_text("".join(group))
                 continue
             if self._text:
                 yield from codec.close(self._text)
@@ -71,52 +85,59 @@ class Intake:
                         raise ProducerFailed(text)
                     if not isinstance(id, str):
                         raise ValueError(f"a {lane_kind} id must be a string, not {type(id).__name__}")
-                    if lane_kind != "tool":
-                        yield chunk
-                    elif id in self._settled:
-                        yield from self._again(chunk, id)
-                    elif role in (Role.TOOL, Role.RESULT) and id not in self._known and not self._introduces(chunk, id):
-                        raise ValueError(f"a chunk is about the tool call {id!r}, which the reply does not have")
+                    if lane_kind == "tool":
+                        yield from self._about_call(chunk, role, id)
                     else:
-                        self._known.add(id)
-                        if role is Role.RESULT:
-                            self._settled.add(id)
                         yield chunk
 
+    def _plain_text(self, text: str) -> Iterator[Chunk]:
+        if self._text is None:
+            self._text = self._codec.lane("text", self._stem, self._names)
+            self._names += 1
+            yield from self._codec.open(self._text)
+        yield self._codec.delta(self._text, text)
+
+    def _about_call(self, chunk: Chunk, role: Role, id: str) -> Iterator[Chunk]:
+        if id in self._settled:
+            yield from self._again(chunk, id)
+            return
+        is_news = role in (Role.TOOL, Role.RESULT)
+        if is_news and id not in self._known and not self._introduces(chunk, id):
+            raise ValueError(f"a chunk is about the tool call {id!r}, which the reply does not have")
+        self._known.add(id)
+        if role is Role.RESULT:
+            self._settled.add(id)
+        yield chunk
+
     def _introduces(self, chunk: Chunk, id: str) -> bool:
-        self._codec.fold(scratch := Draft(), [chunk])
+        scratch = Draft()
+        self._codec.fold(scratch, [chunk])
         return scratch.call(id) is not None
 
     def _again(self, chunk: Chunk, id: str) -> Iterator[Chunk]:
-        codec = self._codec
         reused = self._reused.setdefault(id, _Reused())
-        codec.fold(reused.scratch, [chunk])
+        self._codec.fold(reused.scratch, [chunk])
         part = reused.scratch.call(id)
         if part is None or part["state"] == "input-streaming":
             return
-        name = tool_name(part)
         if not reused.judged:
             reused.judged = True
-            if _signature(part) in self._done:
+            if _identity(part) in self._done:
                 yield STARTED_OVER
             else:
                 self._names += 1
                 reused.id = own_call_id(f"{self._stem}:{self._names}")
-                yield from whole_call(codec, reused.id, name, part.get("input"), self._stem)
+                yield from whole_call(self._codec, reused.id, tool_name(part), part.get("input"), self._stem)
         if is_settled(part):
             del self._reused[id]
-        if reused.id is None:
-            return
-        match part["state"]:
-            case "approval-requested":
-                yield from codec.approval_request(reused.id, f"approve-{reused.id}")
-            case "output-available":
-                yield from codec.output(reused.id, name, part.get("output"), preliminary=not is_settled(part))
-            case "output-error":
-                yield from codec.output_error(reused.id, name, part.get("errorText", ""))
-            case "output-denied":
-                yield from codec.output_denied(reused.id, name)
+        if reused.id and part["state"] != "approval-responded":
+            yield from news_of_call(self._codec, reused.id, part | {"approval": {"id": f"approve-{reused.id}"}})
 
 
-def _signature(part: Json) -> tuple[str, str, str]:
-    return part["toolCallId"], tool_name(part), repr(loads(dumps(part.get("input"))))
+def _identity(part: Json) -> tuple[str, Signature]:
+    return part["toolCallId"], signature(tool_name(part), part.get("input"))
+
+
+def _translated(translator: Translator, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+    for chunk in chunks:
+        yield from [chunk] if chunk is STARTED_OVER else translator.translate([chunk])

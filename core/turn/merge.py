@@ -9,6 +9,8 @@ from typing import Literal, TypeAlias
 
 from attrs import frozen
 
+from perdure.core.prompt import CUT_TAGS
+
 ANCHOR_CHARS = 24
 OPENING_BYTES = 16
 """Text that repeats this much of the prefix's start has opened the answer afresh. A Chinese character counts three."""
@@ -23,8 +25,7 @@ GREETING_WORDS = 3
 AMBIGUOUS_CHARS = 4
 """A prefix this short cannot be told from its own continuation."""
 
-_TAGS = ("<cut>", "</cut>")
-_ASIDES = (*_TAGS, "I apologi", "I'm sorry", "Sorry,", "Sorry for", "Apologies", "My apologies")
+_ASIDES = (*CUT_TAGS, "I apologi", "I'm sorry", "Sorry,", "Sorry for", "Apologies", "My apologies")
 _AFTER_A_QUOTE = ("is where I", "is where it", "was where I", "was where it")
 _COURTESIES = ("Sure!", "Sure,", "Certainly!", "Certainly,", "Of course!", "当然！")
 _QUOTES = "\"'”’`"
@@ -68,15 +69,6 @@ def anchor_of(prefix: str) -> str:
     return prefix
 
 
-def anchor_note(anchor: str) -> str:
-    """The temporary user message that asks for a continuation. It is never stored or shown."""
-    return (
-        "Your last message was cut off. Write the rest of it. Begin by repeating, character for character, the text "
-        "between the tags below, which is where it stopped, and carry straight on from there. Do not write the tags, "
-        f"start over, apologise or comment.\n{anchor.join(_TAGS)}"
-    )
-
-
 def _begins(text: str, signs: tuple[str, ...], ended: bool) -> Misfit | Undecided | None:
     if text.startswith(signs):
         return Misfit()
@@ -108,8 +100,8 @@ class Seam:
 
     def strays(self, text: str) -> bool:
         """Whether text that follows a join writes the note's tags, and so is about the cut and not the answer."""
-        seen, self._tail = self._tail + text, (self._tail + text)[-len(_TAGS[1]) :]
-        return bool(self.anchor) and any(tag in seen and tag not in self._body for tag in _TAGS)
+        seen, self._tail = self._tail + text, (self._tail + text)[-len(CUT_TAGS[1]) :]
+        return bool(self.anchor) and any(tag in seen and tag not in self._body for tag in CUT_TAGS)
 
     def _judge(self, ended: bool) -> Verdict:
         body, said = self._body, self._held.lstrip()

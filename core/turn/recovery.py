@@ -1,14 +1,29 @@
-"""What to do with a turn that was cut: whether to go on at all, when, and from where."""
+"""What a turn does next. It is a pure function of the turn, so a turn that was loaded after a crash goes on by the
+same rules as one that never stopped.
 
+`what_next` is asked whenever no attempt is under way. The first rule that applies wins:
+
+1. A turn that this node cannot read is left to one that can.
+2. A turn that cannot go on safely, or has spent its budget of interruptions, is given up.
+3. After an error, or several crashes, it rests.
+4. Calls that can run, or are running, come before anything else.
+5. A step that was cut is recovered. `plan` says from where.
+6. Calls that only a person can answer pause the turn.
+7. Otherwise the next step begins.
+"""
+
+from typing import TypeAlias
 from zlib import crc32
 
 from attrs import frozen
 
 from perdure.core.codecs.codec import Role
+from perdure.core.events import RecoveryChosen
 from perdure.core.model import Strategy
-from perdure.core.policy import Budget
-from perdure.core.state.fold import Spent, Turn
-from perdure.core.state.records import Action, Cause
+from perdure.core.policy import Budget, Policy
+from perdure.core.state.records import Action, Cause, Interrupted
+from perdure.core.state.turn import Spent, Turn
+from perdure.core.turn.results import unshown_effects
 
 PROGRESS_SECONDS = 1.0
 PROGRESS_CHARS = 64
@@ -20,14 +35,113 @@ MAX_CRASH_BACKOFF = 2.0
 MAX_ERROR_BACKOFF = 30.0
 MAX_RETRY_AFTER = 60.0
 
+SOURCE_CHANGED = "The agent changed between a model and a producer after this turn had run a tool, so it cannot go on."
+NOT_RECOVERED = "The reply was interrupted, and the agent chose not to recover it."
+
+
+@frozen
+class LeaveToOthers:
+    pass
+
+
+@frozen
+class GiveUp:
+    reason: str
+    keep: int | None = None
+    """If set, the reply is first withdrawn to this offset."""
+
+
+@frozen
+class Rest:
+    until: float
+
+
+@frozen
+class RunCalls:
+    pass
+
+
+@frozen
+class AskTheAgent:
+    cause: Cause
+
+
+@frozen
+class Recover:
+    strategy: Strategy
+    persist: bool
+    close_calls_at: int | None
+    """If set, the reply is first withdrawn to this offset, and the calls that then stand are given their results."""
+
+
+@frozen
+class WaitForAPerson:
+    pass
+
+
+@frozen
+class BeginStep:
+    pass
+
+
+Next: TypeAlias = LeaveToOthers | GiveUp | Rest | RunCalls | AskTheAgent | Recover | WaitForAPerson | BeginStep
+
 
 @frozen
 class Plan:
+    """How an attempt builds on the reply."""
+
     action: Action
     keep: int
     """The reply stands up to this offset. The rest is withdrawn when its replacement begins."""
     strategy: Strategy | None = None
     prefix: str = ""
+
+
+def what_next(turn: Turn, policy: Policy, now: float, *, calls_idle: bool, choice: RecoveryChosen | None) -> Next:
+    """For a turn that has begun and is not paused. `choice` is the agent's answer to an earlier `AskTheAgent`."""
+    if turn.foreign:
+        return LeaveToOthers()
+    if turn.ledger.started_for - {policy.source}:
+        return GiveUp(SOURCE_CHANGED)  # neither kind knows the other's calls again, so it could repeat one
+    interruption = turn.interruption
+    if interruption:
+        error = exhausted(policy.budget, turn.spent, interruption.reason)
+        if error:
+            return GiveUp(error)
+        until = interruption.at + backoff(policy.budget, turn, interruption)
+        if interruption.at <= now < until:
+            return Rest(until)
+    if not calls_idle:
+        return RunCalls()
+    if turn.phase == "generating":
+        assert interruption, "with no attempt under way, the step was cut"
+        return _after_cut(turn, policy, interruption.cause, choice)
+    if turn.ledger.open:
+        return WaitForAPerson()
+    if turn.ledger.steps >= policy.max_steps:
+        return GiveUp(f"The turn reached its limit of {policy.max_steps} steps.")
+    return BeginStep()
+
+
+def _after_cut(turn: Turn, policy: Policy, cause: Cause, choice: RecoveryChosen | None) -> Next:
+    if policy.asks_on_recovery and cause != "misfit" and choice is None:
+        return AskTheAgent(cause)
+    persist = turn.submitted.persist if choice is None or choice.persist is None else choice.persist
+    if choice and not choice.resume:
+        keeps_partial = persist or turn.reply.settled_to or unshown_effects(turn)
+        return GiveUp(NOT_RECOVERED, None if keeps_partial else firm_offset(turn))
+    strategy = "restart" if cause == "misfit" else turn.continuation or policy.continuation
+    return Recover(strategy, persist, _where_to_close_calls(turn))
+
+
+def _where_to_close_calls(turn: Turn) -> int | None:
+    """A producer must see each call that took effect, with a result, or it would plan that call again."""
+    reply = turn.reply
+    effects = unshown_effects(turn)
+    firm = max([firm_offset(turn), *(reply.calls.get(id, 0) for id in effects)])
+    keeps_an_open_call = any(turn.step_offset < reply.calls[id] <= firm for id in reply.unsettled)
+    return firm if effects or keeps_an_open_call else None
 
 
 def exhausted(budget: Budget, spent: Spent, reason: str) -> str | None:
@@ -41,17 +155,17 @@ def exhausted(budget: Budget, spent: Spent, reason: str) -> str | None:
     return None
 
 
-def backoff(budget: Budget, turn: Turn, cause: Cause, retry_after: float | None = None) -> float:
-    """Seconds to wait before the next attempt."""
+def backoff(budget: Budget, turn: Turn, interruption: Interrupted) -> float:
+    """Seconds from an interruption to the next attempt."""
     spent = turn.spent
-    if cause == "crash" and spent.crashes > FREE_CRASHES:
+    if interruption.cause == "crash" and spent.crashes > FREE_CRASHES:
         return min(MAX_CRASH_BACKOFF, budget.backoff * 2.0 ** (spent.crashes - FREE_CRASHES - 2))
-    if cause != "error":
+    if interruption.cause != "error":
         return 0.0
     # Turns that failed together must not all come back together.
     jitter = 0.75 + crc32(f"{turn.id}{spent.interruptions}".encode()) % 256 / 1024
     wait = min(MAX_ERROR_BACKOFF, budget.backoff * 2.0 ** (spent.errors - 1)) * jitter
-    return max(wait, min(retry_after or 0.0, MAX_RETRY_AFTER))
+    return max(wait, min(interruption.retry_after or 0.0, MAX_RETRY_AFTER))
 
 
 def firm_offset(turn: Turn) -> int:
@@ -60,8 +174,10 @@ def firm_offset(turn: Turn) -> int:
 
 
 def plan(turn: Turn, strategy: Strategy, *, persist: bool) -> Plan:
-    reply, firm = turn.reply, firm_offset(turn)
-    if not persist and not reply.settled_to:  # the persist gate: a settled tool keeps the partial
+    """How to recover a step that was cut."""
+    reply = turn.reply
+    firm = firm_offset(turn)
+    if not persist and not reply.settled_to:  # a settled tool keeps the partial, whatever the policy
         return Plan("retry", firm)
     if strategy == "reattach" and turn.cursor is not None:
         return Plan("continue", reply.offset, "reattach")

@@ -1,15 +1,17 @@
 """What a viewer needs, to get from what it holds to where a run is now. Sockets and streams share this."""
 
-from typing import Literal, TypeAlias
+from typing import NamedTuple
 
 from attrs import frozen
 
-from perdure.core.codecs import codec
-from perdure.core.codecs.codec import Chunk, Ending, Role
-from perdure.core.state.fold import Run, State, Turn, reply_message
-from perdure.core.text import Json, loads
-
-Holds: TypeAlias = Literal["request", "message", "unknown"]
+from perdure.core.codecs.codec import Chunk, Ending, Role, RunIds
+from perdure.core.events import Holds
+from perdure.core.inputs import Respond, Submit
+from perdure.core.state.chunks import Reply
+from perdure.core.state.fold import State
+from perdure.core.state.records import Receipt
+from perdure.core.state.turn import Run, Turn
+from perdure.core.text import Json
 
 
 @frozen
@@ -21,53 +23,75 @@ class Replay:
     stop: int
 
 
-def named(conversation: str, run: Run, alias: str | None = None) -> codec.RunIds:
-    return codec.RunIds(conversation, alias or run.request, run.turn.id)
+class Place(NamedTuple):
+    """How far a viewer has been sent a reply, and in which revision."""
+
+    reply: Reply
+    offset: int
 
 
-def has_snapshots(vocabulary: codec.Codec) -> bool:
-    return vocabulary.snapshot([]) is not None
+@frozen
+class Retraction:
+    offset: int
+    """What the viewer holds stands up to here."""
+    chunks: list[Chunk] | None
+    """These undo the rest. None if the vocabulary cannot say that."""
 
 
-def extent(run: Run) -> int:
-    """The offset that the run has reached. The last run also carries what happened after it paused."""
-    return run.turn.reply.offset if run is run.turn.run else run.stop
+def named(conversation: str, run: Run, alias: str | None = None) -> RunIds:
+    return RunIds(conversation, alias or run.request, run.turn.id)
+
+
+def held_by_asker(state: State, input: Submit | Respond, receipt: Receipt) -> Holds:
+    """What a client has of the run that answers its input."""
+    if isinstance(input, Respond):
+        return "message"
+    run = state.runs.get(receipt.request or "")
+    began_it = run is not None and run.turn.id == input.id
+    return "request" if began_it else "unknown"
 
 
 def replay(state: State, run: Run, holds: Holds) -> Replay | None:
     """None if the chunks have expired and the vocabulary has no snapshot to stand in for them."""
-    turn, writer = run.turn, state.codec
-    if turn.whole and (holds == "request" or not has_snapshots(writer)):
-        return Replay([], 0 if holds == "unknown" else run.start, extent(run))
-    if not has_snapshots(writer):
+    turn = run.turn
+    codec = state.codec
+    if turn.whole and (holds == "request" or not codec.has_snapshots):
+        return Replay([], 0 if holds == "unknown" else run.start, run.extent)
+    if not codec.has_snapshots:
         return None
-    if not turn.whole or turn is not state.latest or run is not turn.run:
-        return Replay(writer.snapshot(state.history()) or [], 0, 0)
-    before = [loads(body) for body in state.transcript.bodies[: state.transcript.position(turn.id)]]
-    if message := reply_message(turn, run.start):
-        before.append(message)
-    shown = [*turn.reply.withdrawn, *turn.reply.chunks(run.start)]
-    return Replay(writer.snapshot(before, shown) or [], run.start, extent(run))
+    is_the_last_run = turn is state.latest and run is turn.run
+    if not (turn.whole and is_the_last_run):
+        return Replay(codec.snapshot(state.history()) or [], 0, 0)
+    may_have_seen = [*turn.reply.withdrawn, *turn.reply.chunks(run.start)] if turn.codec is codec else []
+    return Replay(codec.snapshot(state.history_at(turn, run.start), may_have_seen) or [], run.start, run.extent)
 
 
-def resumed_from(turn: Turn, decides: bool) -> Json | None:
+def retraction(state: State, turn: Turn, place: Place) -> Retraction | None:
+    """What a viewer must take back, if any of what it was sent has been withdrawn since."""
+    cuts = turn.reply.cuts[place.reply.revision :]
+    if not cuts or place.offset <= min(cuts):
+        return None
+    offset = min(cuts)
+    if turn.codec is not state.codec:
+        return Retraction(offset, None)
+    kept = turn.reply.chunks(0, offset)
+    withdrawn = place.reply.chunks(offset, place.offset)
+    return Retraction(offset, state.codec.retract(kept, withdrawn, lambda: state.history_at(turn, offset)))
+
+
+def resumed_from(run: Run, offset: int, *, decides: bool) -> Json | None:
     """The copy of the reply that a tab extends after its answer, or None if it starts from nothing and needs a replay.
 
     The AI SDK keeps a copy only if a call is decided and has no result. That holds for a tab that has just denied one.
     """
-    reply, stop = turn.reply, None
+    reply = run.turn.reply
     if decides:
-        marks = [end for end, chunk in reply.pieces(turn.run.start) if reply.codec.sense(chunk)[0] is Role.TOOL]
-        stop = max(marks, default=None)
-    message = reply_message(turn, stop)
-    return message if message and any(part.get("state") == "approval-responded" for part in message["parts"]) else None
-
-
-def retraction(state: State) -> list[Chunk] | None:
-    """Chunks that undo the withdrawal that was just made, for a client that had applied what it removed."""
-    assert state.active
-    reply = state.active.reply
-    return state.codec.retract(reply.chunks(), reply.withdrawn, state.history)
+        decisions = [end for end, chunk in reply.pieces(run.start, offset) if reply.codec.sense(chunk)[0] is Role.TOOL]
+        offset = max(decisions, default=offset)
+    message = run.turn.message(offset)
+    if message and any(part.get("state") == "approval-responded" for part in message["parts"]):
+        return message
+    return None
 
 
 def ending(run: Run) -> Ending:
@@ -77,9 +101,24 @@ def ending(run: Run) -> Ending:
     if run.ending.outcome != "waiting" or run is not turn.run:
         return run.ending
     draft = turn.reply.draft()
-    parts = [(entry, part) for entry in turn.ledger.open.values() if (part := draft.call(entry.call.id))]
-    return Ending(
-        "waiting",
-        approvals=[part for entry, part in parts if entry.awaits_decision and "approval" in part],
-        client_calls=[part for entry, part in parts if entry.awaits_output],
-    )
+    approvals = []
+    client_calls = []
+    for entry in turn.ledger.open.values():
+        part = draft.call(entry.call.id)
+        if part and entry.awaits_decision and "approval" in part:
+            approvals.append(part)
+        elif part and entry.awaits_output:
+            client_calls.append(part)
+    return Ending("waiting", approvals=approvals, client_calls=client_calls)
+
+
+def showing(state: State) -> Run | None:
+    """The run in progress, once it has something to show to a socket."""
+    run = state.streaming
+    return run if run and has_chunks_for_sockets(state, run) else None
+
+
+def has_chunks_for_sockets(state: State, run: Run) -> bool:
+    """A turn in a vocabulary that the agent no longer speaks reaches a socket through the list, when it has ended."""
+    reply = run.turn.reply
+    return reply.codec is state.codec and bool(run.resumed or reply.offset or reply.revision)

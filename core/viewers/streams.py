@@ -1,4 +1,8 @@
-"""Viewers that follow one run to its end and send nothing: server-sent events, and Python code."""
+"""Viewers that follow one run to its end and send nothing: server-sent events, and Python code.
+
+A stream is opened with what its client holds, or with the cursor of the last event that it got. It is first caught up,
+once its turn has begun. From then on it has a place in the reply, and after each event it is sent what lies beyond.
+"""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -6,14 +10,14 @@ from typing import Literal
 from attrs import define
 
 from perdure.core.codecs.codec import Chunk, Ending
+from perdure.core.codecs.translate import Translator
 from perdure.core.commands import Close, Send
-from perdure.core.events import StreamOpened
-from perdure.core.journal import Journal
-from perdure.core.state import records as r
-from perdure.core.state.chunks import Piece
-from perdure.core.state.fold import Run, Turn
+from perdure.core.events import Dialect, Holds, StreamOpened
+from perdure.core.gate import Gate
+from perdure.core.state.fold import State
+from perdure.core.state.turn import Run
 from perdure.core.text import dumps
-from perdure.core.viewers.replay import Holds, ending, extent, named, replay, retraction
+from perdure.core.viewers.replay import Place, ending, named, replay, retraction
 from perdure.core.wire import sse
 
 EXPIRED = "This reply can no longer be replayed. Load the conversation's messages instead."
@@ -21,125 +25,154 @@ EXPIRED = "This reply can no longer be replayed. Load the conversation's message
 
 @define
 class _Stream:
-    dialect: Literal["ai-sdk", "ag-ui", "chunks"]
+    viewer: int
+    dialect: Dialect
     run: Run
     alias: str | None
     holds: Holds
-    caught_up: bool = False
+    place: Place | None = None
+    """None until it has been caught up."""
+    translator: Translator | None = None
+    """For a turn in a vocabulary that the agent no longer speaks."""
 
 
 class Streams:
-    def __init__(self, conversation: str, journal: Journal) -> None:
+    def __init__(self, conversation: str, state: State, gate: Gate) -> None:
         self._conversation = conversation
-        self._journal = journal
-        self._state = journal.state
-        self._codec = journal.state.codec
+        self._state = state
+        self._codec = state.codec
+        self._gate = gate
         self.viewers: dict[int, _Stream] = {}
 
     def open(self, event: StreamOpened) -> None:
         cursor = sse.parse_cursor(event.cursor)
-        run = self._state.runs.get(event.request or "")
-        if cursor:
-            run = next((other for other in reversed(self._state.runs.values()) if other.seq == cursor.run), run)
-        # An answer that changed nothing starts no run, and a client that extends its message must not get an old one.
-        stale = (
-            event.holds == "message" and run is not None and event.dialect == "ai-sdk" and run.request != event.alias
-        )
-        if run is None or (stale and (run.ending or not run.resumed)):
-            request = event.alias or event.request or ""
-            history = self._state.history() if event.dialect == "ag-ui" else []
-            nothing = sse.empty_run(self._codec, self._conversation, request, event.dialect, history)
-            self._journal.emit(Send((event.viewer,), nothing))
-            self._journal.emit(Close(event.viewer, "done"))
+        run = self._run_for(event, cursor)
+        if run is None:
+            self._say_nothing(event)
             return
-        stream = self.viewers[event.viewer] = _Stream(event.dialect, run, event.alias, event.holds)
-        reply = run.turn.reply
-        if cursor and cursor[:2] == (run.seq, reply.revision) and run.turn.whole and cursor.offset <= extent(run):
-            stream.caught_up = True
-            self._send_pieces([event.viewer], stream, reply.pieces(cursor.offset, extent(run)))
+        stream = _Stream(event.viewer, event.dialect, run, event.alias, event.holds)
+        self.viewers[event.viewer] = stream
+        if cursor is None:
+            self._send(stream, self._codec.begin(named(self._conversation, run, event.alias)), "begin")
+        elif _still_holds(cursor, run):
+            stream.place = Place(run.turn.reply, cursor.offset)
         else:
-            if cursor:
-                stream.holds = "unknown"
-            else:
-                self._send(event.viewer, self._codec.begin(named(self._conversation, run, event.alias)), "begin")
-            if run.turn.phase != "queued" and not self._catch_up(event.viewer, stream):
-                return
-        if run.ending:
-            self._end(event.viewer, ending(run))
+            stream.holds = "unknown"
+        self._advance([stream])
 
     def leave(self, viewer: int) -> None:
         self.viewers.pop(viewer, None)
 
-    def on_output(self, turn: Turn, start: int, pieces: list[Piece], lines: list[bytes]) -> None:
-        if not self.viewers:
+    def hear(self) -> None:
+        self._advance(list(self.viewers.values()))
+
+    def _run_for(self, event: StreamOpened, cursor: sse.Cursor | None) -> Run | None:
+        run = self._state.runs.get(event.request or "")
+        if cursor:
+            run = next((other for other in reversed(self._state.runs.values()) if other.seq == cursor.run), run)
+        if run is None:
+            return None
+        # An answer that changed nothing starts no run, and a client that extends its message must not get an old one.
+        extends_its_message = event.holds == "message" and event.dialect == "ai-sdk"
+        is_old = run.request != event.alias and (run.ending or not run.resumed)
+        return None if extends_its_message and is_old else run
+
+    def _say_nothing(self, event: StreamOpened) -> None:
+        request = event.alias or event.request or ""
+        history = self._state.history() if event.dialect == "ag-ui" else []
+        frames = sse.empty_run(self._codec, self._conversation, request, event.dialect, history)
+        self._gate.emit(Send((event.viewer,), frames))
+        self._gate.emit(Close(event.viewer, "done"))
+
+    def _advance(self, streams: list[_Stream]) -> None:
+        """Bring streams to where their runs are. Those at the same place share their frames."""
+        alike: dict[tuple[Run, Dialect, int], list[_Stream]] = {}
+        for stream in streams:
+            start = self._prepare(stream)
+            if start is not None:
+                alike.setdefault((stream.run, stream.dialect, start), []).append(stream)
+        for (run, _, start), group in alike.items():
+            place = Place(run.turn.reply, run.extent)
+            if start < place.offset:
+                self._send_reply(group, start, place.offset)
+            for stream in group:
+                stream.place = place
+                if run.ending:
+                    self._end(stream, ending(run))
+
+    def _prepare(self, stream: _Stream) -> int | None:
+        """Send what must come before the reply's chunks. Returns the offset to go on from, unless it cannot go on."""
+        turn = stream.run.turn
+        if turn.phase == "queued":
+            return None
+        if stream.place is None:
+            return self._catch_up(stream)
+        if stream.run.ending and not turn.whole:
+            self._end(stream, Ending("failed", EXPIRED))
+            return None
+        retracted = None if turn.reply is stream.place.reply else retraction(self._state, turn, stream.place)
+        if retracted is None:
+            return stream.place.offset
+        if retracted.chunks is None:
+            self._close(stream, "restart")
+            return None
+        self._send(stream, retracted.chunks, retracted.offset)
+        return retracted.offset
+
+    def _catch_up(self, stream: _Stream) -> int | None:
+        needed = replay(self._state, stream.run, stream.holds)
+        if needed is None:
+            self._end(stream, Ending("failed", EXPIRED))
+            return None
+        self._send(stream, needed.snapshot, needed.start)
+        return needed.start if needed.start < needed.stop else stream.run.extent
+
+    def _send_reply(self, group: list[_Stream], start: int, stop: int) -> None:
+        like = group[0]
+        reply = like.run.turn.reply
+        if reply.codec is not self._codec:
+            for stream in group:
+                self._send(stream, self._translator(stream, start).translate(reply.chunks(start, stop)), stop)
             return
-        groups: dict[str, list[int]] = {}
-        for viewer, stream in self.viewers.items():
-            if stream.run.turn is turn:
-                groups.setdefault(stream.dialect, []).append(viewer)
-        for viewers in groups.values():
-            self._send_pieces(viewers, self.viewers[viewers[0]], pieces, lines)
+        pieces, lines = reply.encoded(start, stop)
+        ends = [end for end, _ in pieces]
+        frames = [sse.frame(like.dialect, line, _cursor(like, end)) for end, line in zip(ends, lines, strict=True)]
+        self._gate.emit(Send([stream.viewer for stream in group], frames))
 
-    def on_record(self, record: r.Record) -> None:
-        for viewer, stream in list(self.viewers.items()):
-            if stream.run.ending:
-                self._end(viewer, ending(stream.run) if stream.run.turn.whole else Ending("failed", EXPIRED))
-            elif isinstance(record, r.Cleared):
-                self._end(viewer, Ending("stopped"))
-            elif stream.run.turn is not self._state.active:
-                continue
-            elif not stream.caught_up:
-                self._catch_up(viewer, stream)
-            elif isinstance(record, r.Withdrawn):
-                self._retract(viewer, stream)
+    def _translator(self, stream: _Stream, start: int) -> Translator:
+        if stream.translator is None:
+            turn = stream.run.turn
+            stream.translator = Translator(turn.codec, self._codec, turn.id)
+            stream.translator.translate(turn.reply.chunks(0, start))
+        return stream.translator
 
-    def _catch_up(self, viewer: int, stream: _Stream) -> bool:
-        stream.caught_up = True
-        if (needed := replay(self._state, stream.run, stream.holds)) is None:
-            self._end(viewer, Ending("failed", EXPIRED))
-            return False
-        self._send(viewer, needed.snapshot, needed.start)
-        self._send_pieces([viewer], stream, stream.run.turn.reply.pieces(needed.start, needed.stop))
-        return True
-
-    def _retract(self, viewer: int, stream: _Stream) -> None:
-        if (chunks := retraction(self._state)) is None:
-            del self.viewers[viewer]
-            self._journal.emit(Close(viewer, "restart"))
-        else:
-            self._send(viewer, chunks, stream.run.turn.reply.offset)
-
-    def _end(self, viewer: int, how: Ending) -> None:
-        stream = self.viewers[viewer]
-        self._send(viewer, self._codec.end(named(self._conversation, stream.run, stream.alias), how), "end")
-        if stream.dialect == "ai-sdk":
-            self._journal.emit(Send((viewer,), [sse.DONE]))
-        self._journal.emit(Close(viewer, "done"))
-        del self.viewers[viewer]
-
-    def _send(self, viewer: int, chunks: Sequence[Chunk], reached: int | Literal["begin", "end"]) -> None:
+    def _send(self, stream: _Stream, chunks: Sequence[Chunk], reached: int | Literal["begin", "end"]) -> None:
         """Send chunks that are in no log. Only the last has a cursor, since none of them stands alone."""
         if chunks:
-            stream = self.viewers[viewer]
-            lines = [dumps(chunk) for chunk in chunks]
-            frames = [sse.frame(stream.dialect, line) for line in lines[:-1]]
-            frames.append(sse.frame(stream.dialect, lines[-1], _cursor(stream, reached)))
-            self._journal.emit(Send((viewer,), frames))
+            *lines, last = map(dumps, chunks)
+            frames = [sse.frame(stream.dialect, line) for line in lines]
+            frames.append(sse.frame(stream.dialect, last, _cursor(stream, reached)))
+            self._gate.emit(Send((stream.viewer,), frames))
 
-    def _send_pieces(
-        self, viewers: list[int], like: _Stream, pieces: list[Piece], lines: list[bytes] | None = None
-    ) -> None:
-        if pieces:
-            lines = lines or [dumps(chunk) for _, chunk in pieces]
-            ends = (end for end, _ in pieces)
-            frames = [sse.frame(like.dialect, line, _cursor(like, end)) for end, line in zip(ends, lines, strict=True)]
-            self._journal.emit(Send(viewers, frames))
+    def _end(self, stream: _Stream, how: Ending) -> None:
+        self._send(stream, self._codec.end(named(self._conversation, stream.run, stream.alias), how), "end")
+        if stream.dialect == "ai-sdk":
+            self._gate.emit(Send((stream.viewer,), [sse.DONE]))
+        self._close(stream, "done")
+
+    def _close(self, stream: _Stream, how: Literal["done", "restart"]) -> None:
+        self._gate.emit(Close(stream.viewer, how))
+        del self.viewers[stream.viewer]
+
+
+def _still_holds(cursor: sse.Cursor, run: Run) -> bool:
+    is_this_revision = cursor.run == run.seq and cursor.revision == run.turn.reply.revision
+    return is_this_revision and run.turn.whole and cursor.offset <= run.extent
 
 
 def _cursor(stream: _Stream, reached: int | str) -> str | None:
     if stream.dialect != "ag-ui":
         return None
     run = stream.run
-    if reached == "end":
-        return f"{run.seq}.{run.turn.reply.revision}.{extent(run)}.end"
-    return f"{run.seq}.{run.turn.reply.revision}.{reached}"
+    place = f"{run.extent}.end" if reached == "end" else reached
+    return f"{run.seq}.{run.turn.reply.revision}.{place}"

@@ -66,6 +66,15 @@ def shallow(value: T, what: str) -> T:
     raise BadRequest(f"The {what} nests more than {MAX_NESTING} levels deep.")
 
 
+def json_object(arguments: str) -> Json:
+    """A call's arguments. The error is for the model that wrote them."""
+    try:
+        value: Json = shallow(loads(arguments, Json), "arguments")
+    except (msgspec.DecodeError, BadRequest) as error:
+        raise BadRequest(f"The arguments are not one complete JSON object ({error}). Call again.") from None
+    return value
+
+
 def checked_message(value: object) -> Json:
     """A UI message of any role, with only the fields that are stored."""
     message = convert(shallow(value, "message"), _Message, "message")

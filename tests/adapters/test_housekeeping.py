@@ -4,8 +4,8 @@ import socket
 
 import pytest
 
-from perdure.core.journal import PACK_ROWS
 from perdure.core.state.records import Output, parse_row
+from perdure.core.writer import PACK_ROWS
 from tests.nodes.agents import FLOOD_CHARS
 from tests.nodes.cluster import Cluster, events, metric, say, start, text_in, texts, writers
 from tests.support.server import until

@@ -11,7 +11,7 @@ import pytest
 from perdure.adapters import Runtime, tool
 from perdure.adapters.models import Call, Finish
 from perdure.adapters.models.body import provider_data
-from perdure.adapters.runtime import node
+from perdure.adapters.runtime import process
 from perdure.core.codecs.ai_sdk.codec import AISDKCodec
 from perdure.core.codecs.draft import Draft
 from tests.adapters.scenes import chatting, eventually, on_both_loops, results, scripted, states
@@ -56,7 +56,7 @@ async def test_an_async_tool_that_cannot_be_cancelled_still_times_out():
 
 @on_both_loops
 async def test_a_call_that_waits_for_a_thread_never_starts_after_a_stop(monkeypatch):
-    monkeypatch.setattr(node, "TOOL_THREADS", 1)
+    monkeypatch.setattr(process, "TOOL_THREADS", 1)
     gate, ran = threading.Event(), []
 
     @tool

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from perdure.core.codecs.draft import is_settled, tool_name
-from perdure.core.prompt import is_call, repair, steps, text_of
+from perdure.core.codecs.draft import is_call, is_settled, tool_name
+from perdure.core.prompt import repair, steps, text_of
 
 STEP = {"type": "step-start"}
 THOUGHT = {"type": "reasoning", "text": "Hm", "state": "done"}

@@ -108,13 +108,16 @@ def test_a_second_process_on_one_sqlite_file_and_a_newer_file_are_refused(tmp_pa
         assert "--workers needs --store postgresql" in refusal(cluster.url, "--workers=2")
         assert say(node, "echo", "c", "a") == "A"
     with closing(sqlite3.connect(tmp_path / "store.db")) as database:
-        database.execute("PRAGMA user_version = 99")
+        database.executescript("PRAGMA user_version = 99; UPDATE compatibility SET oldest = 99")
     assert "version 99" in refusal(cluster.url)
 
 
 def test_a_newer_postgres_store_is_refused_by_every_worker(cluster, postgres):
     cluster.node().kill()
-    postgres.sql(cluster.url, "INSERT INTO perdure.migrations (version) VALUES (99)")
+    postgres.sql(
+        cluster.url,
+        "INSERT INTO perdure.migrations (version) VALUES (99); UPDATE perdure.compatibility SET oldest = 99",
+    )
     assert "version 99" in refusal(cluster.url, "--workers=2")
 
 

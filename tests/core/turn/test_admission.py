@@ -59,7 +59,7 @@ def test_an_edit_during_a_reply_stops_it_and_archives_the_tail():
     rig.ask(i.Submit, "edit", text_message("a", "changed"))
     rig.finish("CHANGED")
     rig.crash()
-    assert (rig.history, len(rig.core.state.archive)) == (["changed", "CHANGED"], 4)
+    assert (rig.history, len(rig.core.state.transcript.archive())) == (["changed", "CHANGED"], 4)
 
 
 def test_a_user_message_cannot_take_the_id_of_a_reply():

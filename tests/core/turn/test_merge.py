@@ -1,6 +1,7 @@
 import pytest
 
-from perdure.core.turn.merge import Joined, Misfit, Seam, Undecided, anchor_note, anchor_of
+from perdure.core.prompt import anchor_note
+from perdure.core.turn.merge import Joined, Misfit, Seam, Undecided, anchor_of
 
 PREFIX = "Photosynthesis is a vital process that occurs in the leaves of"
 ANCHOR = anchor_of(PREFIX)

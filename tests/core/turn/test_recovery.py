@@ -102,11 +102,15 @@ def test_a_deadly_turn_that_does_make_progress_ends_too():
 def test_a_long_healthy_turn_survives_many_restarts_with_the_same_settings(restarts):
     rig = started("Counting")
     for number in range(restarts):
+        rig.say(f" x{number}y")
         rig.wait(5)
-        rig.say(f" {number}")
+        rig.say("z")
         rig.crash()
     rig.finish(".")
-    assert (rig.outcome, rig.text) == ("completed", f"Counting {' '.join(map(str, range(restarts)))}.")
+    assert (rig.outcome, rig.text) == (
+        "completed",
+        f"Counting {' '.join(f'x{number}yz' for number in range(restarts))}.",
+    )
 
 
 def test_deltas_credit_progress_through_a_throttle_and_milestones_at_once():
@@ -175,7 +179,7 @@ def test_finished_results_survive_when_recovery_gives_up():
     assert rig.outcome == "failed"
     rig.send("And now?")
     assert [part.get("output") for part in rig.core.state.history()[1]["parts"] if "toolCallId" in part] == [1, 2]
-    assert rig.attempt.history == rig.core.state.transcript.bodies
+    assert rig.attempt.history == rig.core.state.transcript.bodies()
 
 
 def test_a_stall_is_recovered_like_a_crash():

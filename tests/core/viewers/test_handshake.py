@@ -10,8 +10,8 @@ from perdure.core import events as e
 from perdure.core import inputs as i
 from perdure.core.state.chunks import MAX_DELTA_CHARS
 from perdure.core.state.records import Call
+from perdure.core.viewers.audience import CATCH_UP
 from perdure.core.viewers.handshake import GRACE, RECENT, REMIND
-from perdure.core.viewers.sockets import CATCH_UP
 from perdure.core.wire.checks import text_message
 from tests.core.rig import VOCABULARIES, Rig
 from tests.support.replies import displayed

@@ -1,0 +1,60 @@
+"""Holds a context open in a task of its own.
+
+A task group must be left by the task that entered it, and nothing may yield from inside one. Generators and test
+fixtures cannot promise either.
+"""
+
+import asyncio
+import contextvars
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any
+
+import anyio
+
+from perdure.storage.loops import asyncio_loop
+
+
+@asynccontextmanager
+async def detached(context: AbstractAsyncContextManager[object]) -> AsyncIterator[None]:
+    """If the block is cancelled, so is `context`. An error of `context` is raised on entering or on leaving."""
+    scope = anyio.CancelScope()
+    entered = anyio.Event()
+    leave = anyio.Event()
+    gone = anyio.Event()
+    errors: list[Exception] = []
+
+    async def hold() -> None:
+        try:
+            with scope:
+                async with context:
+                    entered.set()
+                    await leave.wait()
+        except Exception as error:
+            errors.append(error)
+        finally:
+            entered.set()
+            gone.set()
+
+    task = _start(hold)
+    try:
+        await entered.wait()
+        if not errors:
+            yield
+        leave.set()
+        await gone.wait()
+    finally:
+        scope.cancel()
+        with anyio.CancelScope(shield=True):
+            await gone.wait()
+        del task
+    if errors:
+        raise errors[0]
+
+
+def _start(job: Callable[[], Coroutine[Any, Any, None]]) -> object:
+    if asyncio_loop():
+        return asyncio.create_task(job())
+    import trio
+
+    return trio.lowlevel.spawn_system_task(job, context=contextvars.copy_context())

@@ -1,0 +1,63 @@
+"""The index of a conversation: the names under which old rows can be found without reading the log.
+
+A message has two marks, for its number and for its id. A request has one, which only says that it is known. They are
+written with each checkpoint, for what that checkpoint takes out of a load.
+"""
+
+from collections.abc import Iterable, Iterator
+
+import msgspec
+
+from perdure.core.log import Mark, Row, Span
+from perdure.core.state import records as r
+from perdure.core.state.transcript import Message, Place, as_ranges
+from perdure.core.text import dumps
+
+_decode_place = msgspec.json.Decoder(Place).decode
+
+
+def by_id(id: str) -> str:
+    return f"id:{id}"
+
+
+def by_request(request: str) -> str:
+    return f"request:{request}"
+
+
+def by_number(number: int) -> str:
+    return f"message:{number:012}"  # padded, so that names sort as numbers do
+
+
+def names_a_number(name: str) -> bool:
+    return name.startswith("message:")
+
+
+def spans_of(numbers: Iterable[int]) -> tuple[Span, ...]:
+    return tuple(Span(by_number(start), by_number(stop - 1)) for start, stop in as_ranges(numbers))
+
+
+def marks_of(message: Message) -> list[Mark]:
+    place = message.place
+    note = dumps(place)
+    return [Mark(by_number(place.number), message.seq, note), Mark(by_id(place.id), message.seq, note)]
+
+
+def messages_at(marks: Iterable[Mark], rows: Iterable[Row]) -> Iterator[Message]:
+    """The messages that these marks name, out of their rows."""
+    bodies = {row.seq: _messages_in(row) for row in rows}
+    for mark in marks:
+        if mark.note:
+            place = _decode_place(mark.note)
+            yield Message(place, mark.seq, bodies[mark.seq][place.slot])
+
+
+def _messages_in(row: Row) -> list[bytes]:
+    record, _ = r.parse_row(row.body)
+    match record:
+        case r.Submitted():
+            return [dumps(record.message)]
+        case r.Ended():
+            return [bytes(record.message)]
+        case r.Rewritten():
+            return [dumps(message) for message in record.tail]
+    return []

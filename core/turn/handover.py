@@ -1,0 +1,116 @@
+"""When the owner gives a conversation up: because its process is shutting down, or because it cannot read the turn.
+
+**A shutdown** should cost nothing, so the turn is handed over where nothing has to be done twice. Running tools and
+deliveries always finish first. Given time, so does the response under way:
+
+- A model's step ends with its response. The next owner runs the calls that it planned.
+- A producer's step ends when the side effects that its response asked for have results, since only the producer
+  itself can ask for them. They are started during the first half of the time, so that they have the rest to finish.
+
+**A foreign turn** is offered to the other nodes again and again, and failed if none of them takes it.
+"""
+
+from attrs import frozen
+
+from perdure.core import commands as c
+from perdure.core.clock import Clock
+from perdure.core.events import Drain
+from perdure.core.gate import Gate
+from perdure.core.state.fold import State
+from perdure.core.state.turn import Turn
+from perdure.core.turn.lifecycle import Lifecycle
+from perdure.core.turn.results import unshown_effects
+
+FOREIGN_KEPT = 0.5
+"""How long a conversation with a foreign turn is kept after a claim, for an input that may be on its way."""
+FOREIGN_LEFT = 2.0
+FOREIGN_PATIENCE = 60.0
+FOREIGN = "This reply was begun by another version of the agent or the server, and no node that can read it took it up."
+
+
+@frozen
+class _Leaving:
+    force: bool
+    start_effects_until: float | None
+    """None if the response under way is not waited for."""
+
+
+@frozen
+class _Offered:
+    """A foreign turn that has been left to others since a time, and how far the log had come."""
+
+    turn: str
+    since: float
+    head: int
+
+
+class Handover:
+    def __init__(self, state: State, gate: Gate, clock: Clock, lifecycle: Lifecycle) -> None:
+        self._state = state
+        self._gate = gate
+        self._clock = clock
+        self._lifecycle = lifecycle
+        self._leaving: _Leaving | None = None
+        self._offered: _Offered | None = None
+        self._acquired_at = 0.0
+
+    @property
+    def draining(self) -> bool:
+        return self._leaving is not None
+
+    def drain(self, event: Drain) -> None:
+        halfway = None if event.until is None else (event.now + event.until) / 2
+        self._leaving = _Leaving(event.force, halfway)
+
+    def acquired(self) -> None:
+        self._acquired_at = self._clock.now
+        if self._offered and self._offered.head != self._state.head:
+            self._offered = None  # another node has worked on the conversation since
+
+    def release(self) -> c.Release | None:
+        """The command that gives the conversation up, if that is due."""
+        if self._leaving:
+            return self._shut_down(self._leaving)
+        run = self._state.streaming
+        return self._offer(run.turn) if run and run.turn.foreign else None
+
+    # A shutdown
+
+    def _shut_down(self, leaving: _Leaving) -> c.Release | None:
+        if not leaving.force and self._has_work_to_finish(leaving):
+            return None
+        self._gate.revoke(c.SettleEffect)  # or the producer would begin its next request
+        self._lifecycle.stop_working()
+        return c.Release()
+
+    def _has_work_to_finish(self, leaving: _Leaving) -> bool:
+        lifecycle = self._lifecycle
+        attempt = lifecycle.attempt
+        if attempt and leaving.start_effects_until is not None and not self._gate.holds(c.StartAttempt):
+            if self._clock.now < leaving.start_effects_until:
+                lifecycle.calls.run(attempt.turn)
+            if lifecycle.calls.idle and not self._is_between_steps(attempt.turn):
+                return True
+        return lifecycle.calls.running or bool(lifecycle.outbox.trying)
+
+    def _is_between_steps(self, turn: Turn) -> bool:
+        """Whether a producer is about to get the last result that it waits for."""
+        return self._gate.holds(c.SettleEffect) and turn.reply.unsettled.keys() <= unshown_effects(turn).keys()
+
+    # A foreign turn
+
+    def fail_if_unwanted(self) -> None:
+        turn = self._state.active
+        offered = self._offered
+        if turn and offered and offered.turn == turn.id and self._clock.now >= offered.since + FOREIGN_PATIENCE:
+            self._lifecycle.end(turn, "failed", FOREIGN)
+
+    def _offer(self, turn: Turn) -> c.Release | None:
+        now = self._clock.now
+        is_at_work = self._gate.committed < self._state.head or self._lifecycle.outbox.trying
+        if now < self._acquired_at + FOREIGN_KEPT or is_at_work:
+            self._clock.wake(now + FOREIGN_KEPT)
+            return None
+        since = self._offered.since if self._offered and self._offered.turn == turn.id else now
+        self._offered = _Offered(turn.id, since, self._state.head)
+        return c.Release(leave_for=FOREIGN_LEFT)

@@ -1,0 +1,161 @@
+"""A conversation's open sockets, and what is on its way to them: live chunks, held-back ends and the message list."""
+
+from bisect import insort
+from collections.abc import Iterable
+from math import inf
+from typing import NamedTuple
+
+from perdure.core.clock import Clock
+from perdure.core.codecs.codec import Chunk
+from perdure.core.commands import Send
+from perdure.core.gate import Gate
+from perdure.core.state.fold import State
+from perdure.core.state.turn import Turn
+from perdure.core.text import dumps, loads
+from perdure.core.viewers.sockets import Live, Socket, SocketState
+from perdure.core.wire import cloudflare as f
+
+SETTLE = 0.1
+"""A tab applies chunks asynchronously, so a list right behind an end overtakes them."""
+CATCH_UP = 0.5
+"""A tab that gets a replay and its end between two renders keeps showing the error of its lost connection."""
+
+
+class _HeldEnd(NamedTuple):
+    due: float
+    viewer: int
+    frame: bytes
+
+
+class Audience:
+    def __init__(self, state: State, gate: Gate, clock: Clock) -> None:
+        self._state = state
+        self._gate = gate
+        self._clock = clock
+        self.sockets: dict[int, Socket] = {}
+        self._live: dict[bytes, tuple[int, ...]] | None = None
+        self._ends: list[_HeldEnd] = []
+        self._list_at: float | None = None
+
+    def add(self, socket: Socket) -> None:
+        self.sockets[socket.viewer] = socket
+
+    def remove(self, viewer: int) -> None:
+        if self.sockets.pop(viewer, None):
+            self._live = None
+
+    def move(self, socket: Socket, state: SocketState) -> None:
+        socket.enter(state)
+        self._live = None
+
+    @property
+    def live(self) -> dict[bytes, tuple[int, ...]]:
+        """The sockets that get the current run live, by the head of their frames."""
+        if self._live is None:
+            groups: dict[bytes, list[int]] = {}
+            for viewer, socket in self.sockets.items():
+                if isinstance(socket.state, Live):
+                    groups.setdefault(socket.state.head, []).append(viewer)
+            self._live = {head: tuple(viewers) for head, viewers in groups.items()}
+        return self._live
+
+    def reads_snapshots(self, socket: Socket) -> bool:
+        """Whether it learns the history from chunks, and not from the list's UI messages."""
+        return socket.vocabulary == self._state.codec.name and self._state.codec.has_snapshots
+
+    def tick(self) -> None:
+        self.send_ends(self._clock.now)
+        if self._list_at is not None and self._clock.now < self._list_at:
+            self._clock.wake(self._list_at)
+
+    # Frames
+
+    def send(self, viewers: Iterable[int], frames: list[bytes]) -> None:
+        viewers = tuple(viewers)
+        if viewers and frames:
+            self._gate.emit(Send(viewers, frames))
+
+    def tell(self, viewers: Iterable[int], type: str, **members: object) -> None:
+        self.send(viewers, [f.notice(type, **members)])
+
+    def tell_recovering(self, viewers: Iterable[int], recovering: bool) -> None:
+        latest = self._state.latest
+        self.tell(viewers, "chat_recovering", recovering=recovering, id=latest.run.request if latest else None)
+
+    def send_chunks(self, viewers: Iterable[int], head: bytes, chunks: Iterable[Chunk]) -> None:
+        self.send(viewers, f.chunks(head, map(dumps, chunks)))
+
+    def send_live(self, lines: list[bytes]) -> None:
+        for head, viewers in self.live.items():
+            self._gate.emit(Send(viewers, f.chunks(head, lines)))
+
+    # Ends
+
+    def end(self, sockets: Iterable[Socket], frame: bytes) -> None:
+        """Send a run's last frame, later to those that have only just had its replay."""
+        ready = []
+        for socket in sockets:
+            due = socket.acked_at + CATCH_UP
+            if due <= self._clock.now:
+                ready.append(socket.viewer)
+            else:
+                insort(self._ends, _HeldEnd(due, socket.viewer, frame))
+                self._clock.wake(due)
+        self.send(ready, [frame])
+
+    def send_ends(self, until: float = inf) -> None:
+        while self._ends and self._ends[0].due <= until:
+            end = self._ends.pop(0)
+            self.send([end.viewer], [end.frame])
+        if self._ends:
+            self._clock.wake(self._ends[0].due)
+
+    # The list
+
+    def send_list(self, viewers: Iterable[int], *, connect: bool = False, without: Turn | None = None) -> None:
+        """With `without`, that turn's reply is left out, since its chunks are about to follow from the start."""
+        state = self._state
+        bodies = self._listed(without)
+        queued = state.queued_messages()
+        as_messages = []
+        as_chunks = []
+        for viewer in viewers:
+            # The run of an unfinished turn brings a snapshot of its own.
+            if state.active is None and self.reads_snapshots(self.sockets[viewer]):
+                as_chunks.append(viewer)
+            else:
+                as_messages.append(viewer)
+        if as_messages:
+            self.send(as_messages, [f.message_list(bodies, queued, connect=connect)])
+        if as_chunks:
+            snapshot = state.codec.snapshot([*map(loads, bodies), *queued])
+            self.send(as_chunks, [f.message_list(bodies, queued, connect=connect, snapshot=snapshot)])
+
+    def _listed(self, without: Turn | None) -> list[bytes]:
+        state = self._state
+        run = state.streaming
+        would_be_replayed_twice = run is not None and bool(run.turn.reply.unsettled)
+        bodies = state.messages(reply=not would_be_replayed_twice and without is not state.active)
+        position = state.transcript.position(without.id) if without else None
+        if position is not None:
+            del bodies[position]
+        return bodies
+
+    def list_now(self) -> None:
+        self._list_at = self._clock.now
+
+    def list_after_ends(self) -> None:
+        last_end = self._ends[-1].due if self._ends else self._clock.now
+        self._list_at = last_end + SETTLE
+        self._clock.wake(self._list_at)
+
+    def cancel_list(self) -> None:
+        self._list_at = None
+
+    def send_list_if_due(self, without: Turn | None = None) -> None:
+        """This waits for the end of an event, so that one list covers all its changes."""
+        if self._list_at is not None and self._list_at <= self._clock.now:
+            self._list_at = None
+            self.send_ends()
+            if self.sockets:
+                self.send_list(self.sockets, without=without)

@@ -1,0 +1,172 @@
+"""The way into the log. Each row goes through here, whether this process writes it or learns it from the store.
+
+The writer folds the row into the state at once, and notes that it did, for the viewers to hear when the event is over.
+The rows that one event writes become one `Append`, which also tells the store what the state now needs of it.
+"""
+
+from collections.abc import Iterable
+from math import inf
+from typing import NamedTuple
+
+from perdure.core.codecs.codec import Chunk
+from perdure.core.log import Append, Row, Status
+from perdure.core.state import records as r
+from perdure.core.state.fold import State
+from perdure.core.state.turn import Run, Turn
+from perdure.core.text import Json, dumps
+
+PACK_ROWS = 64
+"""This many small output rows in a row are stored again as one, so that a long reply loads quickly."""
+PACK_BELOW_BYTES = 1024
+
+
+class Applied(NamedTuple):
+    """A record other than an `Output`, and where it found the turn that it is about."""
+
+    seq: int
+    record: r.Record | r.Foreign
+    run: Run | None
+    offset: int
+
+
+class _SmallRows(NamedTuple):
+    """Where an unbroken stretch of small output rows began."""
+
+    seq: int
+    offset: int
+
+
+class Writer:
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self._append: Append | None = None
+        self._applied: list[Applied] = []
+        self._small: _SmallRows | None = None
+        self._stored_status: Status = state.status
+        self._stored_due = inf
+
+    def write(self, record: r.Record) -> None:
+        state = self.state
+        row = Row(state.head + 1, True, dumps(record))
+        # What is applied is what a later process will read. A record that would not load again is never stored.
+        as_read, _ = r.parse_row(row.body)
+        if isinstance(as_read, r.Foreign):
+            raise ValueError(f"a {type(record).__name__} record would not load again")
+        append = self._add(row)
+        self._small = None
+        if isinstance(record, r.Checkpointed):
+            append.marks += state.new_marks()
+        elif isinstance(record, r.Began):
+            append.floor = row.seq
+        elif isinstance(record, r.Cleared):
+            append.drops.append((0, row.seq))
+        elif isinstance(record, r.Done) and record.id in state.debts.rows:
+            last_trace = state.debts.rows[record.id]
+            append.drops.append((last_trace, last_trace + 1))
+        self._fold(row, as_read)
+        if isinstance(record, r.Began | r.Rewritten | r.Checkpointed):
+            append.base = self._base() or append.base
+
+    def output(self, turn: Turn, chunks: Iterable[Chunk], cursor: Json | None = None) -> None:
+        """Add to the reply. This is `write(Output)` without the round trip through JSON."""
+        reply = turn.reply
+        start = reply.offset
+        if not turn.extend(chunks, cursor):
+            return
+        seq = self.state.head + 1
+        self.state.skip_to(seq)
+        small = self._small
+        if small and seq - small.seq > PACK_ROWS:
+            packed = [dumps(chunk) for chunk in reply.chunks(small.offset)]
+            append = self._add(_output_row(seq, small.offset, turn.cursor, packed))
+            append.drops.append((small.seq, seq))
+            self._small = None
+            return
+        _, lines = reply.encoded(start, reply.offset)
+        row = _output_row(seq, start, turn.cursor, lines)
+        self._add(row)
+        if len(row.body) >= PACK_BELOW_BYTES:
+            self._small = None
+        elif small is None:
+            self._small = _SmallRows(seq, start)
+
+    def consume(self, input_id: str) -> None:
+        """Take a posted input out of the inbox, in the same commit as its receipt."""
+        assert self._append
+        self._append.consumed.append(input_id)
+
+    def learn(self, row: Row) -> r.Record | r.Foreign:
+        """Apply a row that another process wrote."""
+        record, lines = r.parse_row(row.body)
+        for missed in self.state.missed_before(record):
+            turn = self._turn_of(missed)
+            self.state.apply(row.seq, missed)
+            self._note(row.seq, missed, turn)
+        self._fold(row, record, lines)
+        return record
+
+    def become_owner(self) -> None:
+        """The store is in step with the state now, so only changes from here on need telling."""
+        self._stored_status = self.state.status
+        self._stored_due = self.state.debts.due
+        self._small = None
+
+    def take_applied(self) -> list[Applied]:
+        """What has been applied since the last call."""
+        applied = self._applied
+        if applied:
+            self._applied = []
+        return applied
+
+    def take_append(self) -> Append | None:
+        """What has been written since the last call."""
+        append = self._append
+        if append is None:
+            return None
+        self._append = None
+        if any(row.kept for row in append.rows):
+            self._add_changes(append)
+        return append
+
+    def _add_changes(self, append: Append) -> None:
+        state = self.state
+        if state.status != self._stored_status:
+            self._stored_status = state.status
+            append.status = state.status
+        if state.debts.due != self._stored_due:
+            self._stored_due = state.debts.due
+            append.due = state.debts.due
+
+    def _base(self) -> int | None:
+        """The last checkpoint, if a load may begin there. The latest turn stays in a load, for clients to resume."""
+        checkpoint = self.state.since.seq
+        latest = self.state.latest
+        return checkpoint if checkpoint and (latest is None or latest.seq > checkpoint) else None
+
+    def _add(self, row: Row) -> Append:
+        if self._append is None:
+            self._append = Append([row])
+        else:
+            self._append.rows.append(row)
+        return self._append
+
+    def _fold(self, row: Row, record: r.Record | r.Foreign, lines: bytes = b"") -> None:
+        if isinstance(record, r.Output):
+            self.state.fold(row, record, lines)
+            return
+        turn = self._turn_of(record)
+        self.state.fold(row, record)
+        self._note(row.seq, record, turn)
+
+    def _turn_of(self, record: r.Record | r.Foreign) -> Turn | None:
+        return self.state.turns.get(record.turn) if isinstance(record, r.Passed) else self.state.active
+
+    def _note(self, seq: int, record: r.Record | r.Foreign, turn: Turn | None) -> None:
+        if turn is None:
+            self._applied.append(Applied(seq, record, None, 0))
+        else:
+            self._applied.append(Applied(seq, record, turn.run, turn.reply.offset))
+
+
+def _output_row(seq: int, offset: int, cursor: Json | None, lines: list[bytes]) -> Row:
+    return Row(seq, False, b"\n".join([dumps(r.Output(offset, cursor)), *lines]))
