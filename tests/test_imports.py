@@ -6,7 +6,10 @@ import re
 import sys
 import tomllib
 from functools import cache
+from graphlib import TopologicalSorter
 from pathlib import Path
+
+import grimp
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = ("core", "storage", "adapters")
@@ -66,3 +69,9 @@ def test_every_imported_package_is_declared():
         if distribution_of(module) not in declared_for(path)
     ]
     assert undeclared == []
+
+
+def test_no_modules_import_each_other_even_for_types_or_inside_a_function():
+    graph = grimp.build_graph("perdure.core", "perdure.storage", "perdure.adapters", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert len(list(TopologicalSorter(imports).static_order())) == len(imports)  # a cycle raises, and is named

@@ -4,7 +4,7 @@ from perdure.core import Conversation
 from perdure.core import commands as c
 from perdure.core import events as e
 from perdure.core import inputs as i
-from perdure.core.log import Append
+from perdure.core.log import Append, Recall
 from perdure.core.model import Finish, ToolCall
 from perdure.core.policy import Policy
 from perdure.core.prompt import text_of
@@ -19,27 +19,53 @@ class Rig:
         self.policy = Policy(source=source, **policy)
         self.now = 1000.0
         self.rows = []
+        self.marks = {}
+        self.base = 0
+        self.due = None
         self.commands = []
         self._inputs = 0
         self.crash()
 
     def crash(self):
-        """Forget everything but the committed rows."""
+        """Forget everything but the committed rows, and load those from the base on."""
         self.core, self.alarm = Conversation("agent", "chat", self.policy), None
-        self.tell(e.Acquired, list(self.rows))
+        self.tell(e.Acquired, [row for row in self.rows if row.seq >= self.base])
 
     def tell(self, event, *args, **named):
+        recalls = []
         for command in self.core.handle(event(self.now, *args, **named)):
             if isinstance(command, Append):
-                self.rows += command.rows
-                self.rows = [row for row in self.rows if not any(a <= row.seq < b for a, b in command.drops)]
-                seq = command.rows[-1].seq
+                self._store(command)
             elif isinstance(command, c.WakeAt):
                 self.alarm = command.time
             else:
                 self.commands.append(command)
+                recalls += [command] * isinstance(command, Recall)
         if self.core.committed < self.core.head:
-            self.tell(e.Committed, seq)
+            self.tell(e.Committed, self.core.head)
+        for recall in recalls:
+            self.recall(recall)
+
+    def _store(self, append):
+        self.rows += append.rows
+        self.rows = [row for row in self.rows if not any(a <= row.seq < b for a, b in append.drops)]
+        self.marks |= {mark.name: mark for mark in append.marks}
+        self.marks = {name: mark for name, mark in self.marks.items() if mark.seq >= append.erased_below}
+        self.base = append.base or self.base
+        self.due = self.due if append.due is None else append.due
+
+    def recall(self, recall):
+        if recall.spans is None:
+            self.tell(e.Recalled, recall, [row for row in self.rows if row.kept])
+            return
+        marks = [mark for name, mark in self.marks.items() if any(a <= name <= b for a, b in recall.spans)]
+        named = {mark.seq for mark in marks}
+        self.tell(e.Recalled, recall, [row for row in self.rows if row.seq in named], marks)
+
+    def meet(self, need):
+        """Recall all that a function of `needs` asks for."""
+        while need(self.core.state):
+            self.recall(need(self.core.state))
 
     def wait(self, seconds):
         until = self.now + seconds
