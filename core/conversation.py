@@ -27,7 +27,6 @@ from perdure.core.receipts import Receipts
 from perdure.core.state import records as r
 from perdure.core.state.fold import State
 from perdure.core.state.pages import Page
-from perdure.core.turn import checkpoints
 from perdure.core.turn.admission import Admission
 from perdure.core.turn.handover import Handover
 from perdure.core.turn.lifecycle import Lifecycle
@@ -237,8 +236,6 @@ class Conversation:
         owed_turn = self._lifecycle.outbox.advance()
         if owed_turn:
             self._backlog.recall(owed_turn)
-        if checkpoints.is_due(state, self.policy):
-            self._writer.write(checkpoints.checkpoint(state, self._clock.now))
 
     # Inputs
 

@@ -3,7 +3,7 @@
 Only the owner acts on an input, so each can travel through the store's inbox. Its `id` makes a repeat harmless.
 
 The owner may be of an older version than the sender. It refuses an input with a tag or a field that it does not know,
-since acting on the rest could do something that was not asked.
+since acting on the rest could do something that was not asked. A stop and a late result are taken all the same.
 """
 
 from typing import Any, Literal, TypeAlias
@@ -19,7 +19,7 @@ class _Input(Stored, forbid_unknown_fields=True):
     id: str
 
 
-class Answer(Struct, omit_defaults=True):
+class Answer(Struct, omit_defaults=True, forbid_unknown_fields=True):
     """A person's decision on a call, or a client tool's output. `to` is the call's id or the approval's."""
 
     to: str
@@ -77,7 +77,7 @@ class Respond(_Input, tag="respond"):
     """Refuse the input if it answers nothing. Clients repeat their answers, so theirs are passed over."""
 
 
-class Stop(_Input, tag="stop"):
+class Stop(_Input, tag="stop", forbid_unknown_fields=False):
     """Stop one request, or else the turn in progress."""
 
     request: str | None = None
@@ -99,7 +99,7 @@ class Import(_Input, tag="import"):
     messages: list[Json]
 
 
-class LateResult(_Input, tag="lateresult"):
+class LateResult(_Input, tag="lateresult", forbid_unknown_fields=False):
     """From a process that started a call and then lost the conversation."""
 
     key: CallKey

@@ -14,6 +14,8 @@ import grimp
 ROOT = Path(__file__).parents[1]
 PACKAGES = ("core", "storage", "adapters")
 EXTRA_OF = {
+    "adapters/mcp/*.py": "mcp",
+    "adapters/frameworks/openai_agents*.py": "openai-agents",
     "adapters/models/anthropic_*.py": "anthropic",
     "adapters/frameworks/pydantic_ai*.py": "pydantic-ai",
     "adapters/frameworks/langgraph*.py": "langgraph",

@@ -193,7 +193,7 @@ class Routes:
             receipt = await room.ask(replace(input, caller=caller))
             holds = held_by_asker(room.core.state, input, receipt)
         if receipt.refusal:
-            raise HTTPException(_STATUS[receipt.refusal], receipt.reason)
+            raise HTTPException(_STATUS.get(receipt.refusal, 409), receipt.reason)
         return self._stream(key, dialect, receipt.request, holds=holds, alias=input.request)
 
     async def _stop(self, request: Request, conversation: str | None, run: str | None) -> Response:

@@ -283,6 +283,8 @@ class State:
         self.base = seq
         self.transcript = Transcript(checkpoint.messages, checkpoint.branch)
         self.barred = dict(checkpoint.barred)
+        for submitted_at, submitted in checkpoint.queue:
+            self._submit(submitted_at, submitted)
         for debt in checkpoint.debts:
             self.debts.apply(seq, debt)
 

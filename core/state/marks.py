@@ -7,12 +7,21 @@ written with each checkpoint, for what that checkpoint takes out of a load.
 from collections.abc import Iterable, Iterator
 
 import msgspec
+from msgspec import Raw, Struct
 
 from perdure.core.log import Mark, Row, Span
-from perdure.core.state import records as r
 from perdure.core.state.transcript import Message, Place, as_ranges
 from perdure.core.text import dumps
 
+
+class _Holder(Struct):
+    """Any record that brings messages, even one of a newer version."""
+
+    message: Raw = Raw()
+    tail: list[Raw] = []
+
+
+_decode_holder = msgspec.json.Decoder(_Holder).decode
 _decode_place = msgspec.json.Decoder(Place).decode
 
 
@@ -52,12 +61,5 @@ def messages_at(marks: Iterable[Mark], rows: Iterable[Row]) -> Iterator[Message]
 
 
 def _messages_in(row: Row) -> list[bytes]:
-    record, _ = r.parse_row(row.body)
-    match record:
-        case r.Submitted():
-            return [dumps(record.message)]
-        case r.Ended():
-            return [bytes(record.message)]
-        case r.Rewritten():
-            return [dumps(message) for message in record.tail]
-    return []
+    holder = _decode_holder(row.body)
+    return [bytes(message) for message in holder.tail or [holder.message]]

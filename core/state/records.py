@@ -6,7 +6,10 @@ Nodes of neighbouring versions share a store, so the format changes by these rul
 
 - A tag, a field's name and a field's meaning never change.
 - A new field has a default, and an older node may ignore it. A fact that it must not ignore gets a new tag.
-- A version that adds to `Checkpointed` raises `CHECKPOINT_VERSION`.
+- A version that adds to `Checkpointed` raises `CHECKPOINT_VERSION`. That record and `Cleared` must always load, so
+  nothing in them has a closed set of values.
+- A record that brings messages has them under `message` or `tail`, where an older node finds them whatever its tag.
+- What a new kind of debt needs goes into `Owed.payload`, which an older node carries along untouched.
 """
 
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -81,7 +84,8 @@ class Receipt(Stored, tag="receipt"):
 
     input: str
     request: str | None = None
-    refusal: Literal["busy", "full", "invalid"] | None = None
+    refusal: str | None = None
+    """Why it was not taken: `busy`, `full` or `invalid`."""
     reason: str = ""
     alias: str | None = None
     """The client's own name for that run, if it attached to one that was there already."""
@@ -247,6 +251,7 @@ class Owed(Stored, tag="owed"):
     tries: int = 0
     account: Account | None = None
     """Set once the turn has been erased: all that is left to deliver."""
+    payload: Any = None
 
 
 class Tried(Stored, tag="tried"):
@@ -264,7 +269,7 @@ class Done(Stored, tag="done"):
 
 
 class Checkpointed(Stored, tag="checkpointed"):
-    """All that later rows need of earlier ones, so that a load can start here. No turn is unfinished at this point."""
+    """All that later rows need of earlier ones, so that a load can start here. It stands between two turns."""
 
     at: float
     version: int
@@ -273,6 +278,8 @@ class Checkpointed(Stored, tag="checkpointed"):
     branch: list[tuple[int, int]]
     """The transcript, as ranges of message numbers. Each includes its start and not its end."""
     barred: dict[str, int] = {}
+    queue: list[tuple[int, Submitted]] = []
+    """The turns that have not begun, each with the `seq` of its own row."""
     debts: list[Owed] = []
     receipts: list[Receipt] = []
 

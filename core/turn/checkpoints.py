@@ -9,8 +9,8 @@ RECEIPTS_KEPT = 128
 
 
 def is_due(state: State, policy: Policy) -> bool:
-    if state.active or state.queue:
-        return False
+    if state.active or len(state.waiting) < len(state.queue):
+        return False  # it carries no turn that has begun or been passed
     if state.has_foreign_rows:
         return False  # it would hide, from a newer node, a record that it knows nothing of
     if state.debts.rows:
@@ -27,6 +27,7 @@ def checkpoint(state: State, now: float) -> r.Checkpointed:
         messages=state.transcript.count,
         branch=as_ranges(state.transcript.branch),
         barred=state.barred,
+        queue=[(turn.seq, turn.submitted) for turn in state.queue],
         debts=list(state.debts.open.values()),
         receipts=list(state.receipts.values())[-RECEIPTS_KEPT:],
     )

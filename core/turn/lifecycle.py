@@ -21,7 +21,7 @@ from perdure.core.state import records as r
 from perdure.core.state.chunks import PROSE
 from perdure.core.state.turn import Turn
 from perdure.core.text import Json, dumps
-from perdure.core.turn import recovery
+from perdure.core.turn import checkpoints, recovery
 from perdure.core.turn.attempt import Attempt, DoesNotFit, NoReplacement, withdraw
 from perdure.core.turn.calls import Calls
 from perdure.core.turn.from_model import InvalidEvent
@@ -80,6 +80,8 @@ class Lifecycle:
         state = self._state
         turn = state.active
         if turn is None:
+            if checkpoints.is_due(state, self._policy):
+                self._writer.write(checkpoints.checkpoint(state, self._clock.now))
             if state.queue:
                 self._writer.write(r.Began(state.queue[0].id, self._clock.now))
             return state.active is not None
@@ -185,8 +187,8 @@ class Lifecycle:
         turn = attempt.turn
         try:
             attempt.take(event.items)
-        except DoesNotFit:
-            self._interrupt(turn, "misfit")
+        except DoesNotFit as misfit:
+            self._interrupt(turn, "misfit", str(misfit))
         except ProducerFailed:
             self._interrupt(turn, "error", "the producer reported an error.")
         except InvalidEvent as fault:
@@ -201,8 +203,8 @@ class Lifecycle:
         turn = attempt.turn
         try:
             calls = attempt.finish(event.calls)
-        except DoesNotFit:
-            self._interrupt(turn, "misfit")
+        except DoesNotFit as misfit:
+            self._interrupt(turn, "misfit", str(misfit))
             return
         except NoReplacement:
             self.end(turn, "failed", "The reply was interrupted, and generating it again gave nothing.")

@@ -8,10 +8,11 @@ from perdure.core import commands as c
 from perdure.core import events as e
 from perdure.core import inputs as i
 from perdure.core import needs
-from perdure.core.log import Recall
+from perdure.core.log import Recall, Row
 from perdure.core.prompt import text_of
 from perdure.core.state.fold import PastIsMissing
 from perdure.core.state.pages import Page
+from perdure.core.state.records import Call
 from perdure.core.text import loads
 from perdure.core.wire.checks import text_message
 from tests.core.rig import Rig
@@ -187,3 +188,39 @@ def test_a_checkpoint_of_a_newer_version_is_not_built_on():
         rig.finish(f"a{number}")
     assert rig.base == base
     assert history(rig) == exchanges(*range(20))
+
+
+def test_a_chat_whose_every_turn_is_left_waiting_gets_checkpoints_too():
+    rig = Rig(checkpoint_turns=4)
+    for number in range(40):
+        rig.send(f"q{number}")
+        rig.say(f"a{number}")
+        rig.plan(Call(f"call{number}", "refund", "{}", approval="needed"))
+        rig.crash()
+    assert len(rig.core.state.turns) <= 6
+    assert history(rig) == exchanges(*range(40))
+
+
+def test_a_message_that_a_newer_kind_of_record_brought_is_recalled():
+    rig = chat_of(10)
+    old = [row._replace(body=row.body.replace(b'"is":"ended"', b'"is":"concluded"')) for row in rig.rows]
+    rig.rows = [new if new.seq >= rig.base else changed for new, changed in zip(rig.rows, old, strict=True)]
+    rig.crash()
+    assert history(rig) == exchanges(*range(10))
+
+
+def test_a_checkpoint_loads_with_a_refusal_and_carries_a_debt_that_this_version_does_not_know():
+    rig = chat_of(1)
+    newer = [
+        b'{"is":"receipt","input":"newer","refusal":"moonlight"}',
+        b'{"is":"owed","id":"later","kind":"send","turn":"","due":9e9,"payload":{"text":"Good morning"}}',
+    ]
+    rig.rows += [Row(rig.rows[-1].seq + number, True, body) for number, body in enumerate(newer, 1)]
+    rig.crash()
+    for number in range(1, 10):
+        rig.send(f"q{number}")
+        rig.finish(f"a{number}")
+    rig.crash()
+    assert rig.core.state.base
+    assert rig.core.state.debts.open["later"].payload == {"text": "Good morning"}
+    assert history(rig) == exchanges(*range(10))
