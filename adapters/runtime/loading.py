@@ -18,9 +18,13 @@ class _Read(NamedTuple):
     """How a room stood when a read for it began."""
 
     generation: int
+    committed: int
     doubted: Row | None
     """After an outage its last known row is read again, since a replica that lags may have taken over."""
-    after: int
+
+    @property
+    def after(self) -> int:
+        return self.doubted.seq - 1 if self.doubted else self.committed
 
 
 class Loading:
@@ -51,13 +55,14 @@ class Loading:
         outages = self._store.outages
         reads = {room: _read_for(room, outages) for room in rooms}
         found = await self._store.read({room.key: read.after for room, read in reads.items()})
-        overtaken = [room for room, read in reads.items() if _is_overtaken(room, read.after)]
+        overtaken = [room for room, read in reads.items() if _is_overtaken(room, read)]
         for room, read in reads.items():
             if room.generation != read.generation or room in overtaken:
                 continue
             rows = found.get(room.key, [])
             room.note_checked(outages)
-            if read.doubted and not _still_holds(rows, read.doubted, polling=room.core.busy):
+            is_polling = room.core.busy and read.after > 0  # a read from 0 is a load, which may skip any rows
+            if read.doubted and not _still_holds(rows, read.doubted, polling=is_polling):
                 room.rewound()
             else:
                 room.learn(rows)
@@ -117,12 +122,11 @@ class Loading:
         doubted = [room for room in rooms if room.checked != self._store.outages]
         if doubted:
             await self.read(doubted)
-        generations = [room.generation for room in rooms]
-        after = {room.key: room.core.committed for room in rooms}
-        claims = await self._store.claim(after)
-        if any(_is_overtaken(room, after[room.key]) for room in rooms):
+        reads = {room: _Read(room.generation, room.core.committed, doubted=None) for room in rooms}
+        claims = await self._store.claim({room.key: read.after for room, read in reads.items()})
+        if any(_is_overtaken(room, read) for room, read in reads.items()):
             return await self._try_to_claim(rooms)
-        return generations, claims
+        return [read.generation for read in reads.values()], claims
 
     def release(self, epochs: Mapping[Key, int]) -> None:
         self._process.spawn("release", persistently, lambda: self._store.release(epochs))
@@ -130,12 +134,12 @@ class Loading:
 
 def _read_for(room: Room, outages: int) -> _Read:
     doubted = room.last if room.checked != outages else None
-    return _Read(room.generation, doubted, after=doubted.seq - 1 if doubted else room.core.committed)
+    return _Read(room.generation, room.core.committed, doubted)
 
 
-def _is_overtaken(room: Room, after: int) -> bool:
+def _is_overtaken(room: Room, read: _Read) -> bool:
     """A load leaves rows out, so it does not follow on from another load that the room has taken meanwhile."""
-    return after == 0 and room.core.head > 0
+    return read.after == 0 and room.core.committed > read.committed
 
 
 def _still_holds(rows: list[Row], known: Row, *, polling: bool) -> bool:

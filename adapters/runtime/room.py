@@ -231,17 +231,27 @@ class Room:
         faults = self.faults
         while self.faults == faults:
             generation = self.generation
-            recall = need(self.core.state) if need else None
-            if recall:
-                await self._recall(recall)
+            try:
+                recall = need(self.core.state) if need else None
+                if recall is None:
+                    seen = look(self.core)
+            except LookupError:  # that something is not there may not be stored yet either
+                if await self._holds_once_settled():
+                    raise
             else:
-                seen = look(self.core)
-                await self.settled()
-                if self.generation == generation:
+                if recall:
+                    await self._recall(recall)
+                elif await self._holds_once_settled():
                     return seen
             if self.generation != generation:
                 await self._loader.catch_up(self)
         raise StoreUnavailable(UNLOADABLE)
+
+    async def _holds_once_settled(self) -> bool:
+        """Whether what the core knows now has been stored, and not lost."""
+        generation = self.generation
+        await self.settled()
+        return self.generation == generation
 
     async def _change(self) -> None:
         if self.process.closed:

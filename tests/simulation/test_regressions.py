@@ -137,3 +137,28 @@ def test_a_late_result_of_a_withdrawn_idempotent_call_does_not_cost_the_reply_it
     settle(world)
     assert world.counts["input: late result"] == 1
     assert "Step 0 of" in str(served(world, "c0", Chat.messages)[-1])
+
+
+def test_a_node_can_read_a_conversation_while_its_first_write_is_on_its_way():
+    with World(Scenario(Policy(), slow_calls=("write",))) as world:
+        play(world, ("call", "c0", 0, "send"), ("connect", 0, 0))
+        settle(world)
+        assert world.audits["c0"].transcript == ["c0-a000", "a000"]
+
+
+def test_a_load_that_another_load_has_overtaken_leaves_no_hole_in_a_reply():
+    with World(Scenario(Policy(source="model"), tabs=3, slow_calls=("read",))) as world:
+        play(world, ("connect", 0, 0), ("read", 0), ("hear", 0), ("ask", 0, "send"), ("produce", 0), ("tick", 0.01))
+        play(world, ("connect", 1, 1), ("connect", 2, 1), ("read", 1))
+        play(world, ("produce", 0, 0, 9), ("produce", 0), ("ask", 0, "send"), ("read", 1))
+        play(world, ("hear", 1), ("ack", 1), ("hear", 1))
+        settle(world)
+        assert world.audits["c0"].transcript == ["c0-a000", "a000", "c0-a001", "a001"]
+
+
+@pytest.mark.parametrize("reading", [("follow", 2, 0), ("browse", "c0", 0, 12)])
+def test_nobody_is_told_that_something_is_gone_before_the_clear_is_stored(begun, reading):
+    world = begun(policy=Policy(source="model", codec="pi"))
+    play(world, ("call", "c0", 0, "clear"), reading, ("crash", 0))
+    settle(world)
+    assert world.audits["c0"].transcript == ["c0-a000", "a000"]
