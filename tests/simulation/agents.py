@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import trio
+from attrs import evolve
 
 from perdure.adapters import Agent, Interruption, Recovery, Tool, ToolContext, ToolError, Turn, TurnResult, tool
 from perdure.adapters.models.model import ContinuationRefused, ModelError, ModelRequest
@@ -33,7 +34,7 @@ def agent_for(scenario: Scenario, release: Release) -> Agent:
         source = {"model": _Model(policy.continuation), "tools": [*TOOL_SETS[release.tools].values()]}
     else:
         source = {"producer": _producer, "continuation": policy.continuation}
-    return Agent(
+    agent = Agent(
         AGENT,
         **source,
         vocabulary=policy.codec,
@@ -44,8 +45,10 @@ def agent_for(scenario: Scenario, release: Release) -> Agent:
         budget=policy.budget,
         max_queued=policy.max_queued,
         on_recovery=_on_recovery if policy.asks_on_recovery else None,
-        on_turn_end=_on_turn_end if scenario.hooked else None,
+        on_turn_end=_on_turn_end if policy.delivers_turn_ends else None,
     )
+    agent.policy = evolve(agent.policy, checkpoint_turns=policy.checkpoint_turns)
+    return agent
 
 
 # Attempts
@@ -288,6 +291,7 @@ async def _on_turn_end(result: TurnResult) -> None:
     audit = process.audits[result.conversation]
     with process.watched():
         process.counts["hook: run again"] += audit.hook_started(result)
-    if await process.pauses.wait("deliver", [("raise",)] * 4) == ("raise",):
+    order = await process.pauses.wait("deliver", [("raise",)] * 4)
+    if order == ("raise",) or process.scenario.hook_is_down:
         raise Injected("the hook failed")
     audit.outbox.hook_returned(result.turn)

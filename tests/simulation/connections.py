@@ -9,12 +9,13 @@ from urllib.parse import urlencode
 import trio
 from msgspec.json import decode
 
-from perdure.adapters import StreamBroken
+from perdure.adapters import ShuttingDown, StreamBroken
 from perdure.core.text import Json, dumps
 from perdure.storage import StoreUnavailable
 from tests.simulation.agents import AGENT
 from tests.simulation.loop import next_id
 from tests.simulation.oracles.clients import Reader, Tab
+from tests.simulation.oracles.tape import Violation
 from tests.simulation.process import Process
 
 
@@ -56,19 +57,12 @@ class Socket(Connection):
         super().__init__(process, conversation)
         self.tab = Tab()
         self._outgoing: deque[tuple[Json, str | None]] = deque([({"type": "websocket.connect"}, None)])
-        self._just_taken: list[str] = []
         scope = {"type": "websocket", "path": f"/agents/{AGENT}/{conversation}"}
         process.serve(lambda: self._request(scope, self._receive, self._send))
 
     def send(self, frame: Json, input: str | None = None) -> None:
         self._outgoing.append(({"type": "websocket.receive", "text": dumps(frame).decode()}, input))
         self._moved.set()
-
-    def count_inputs(self) -> None:
-        """After a step. A server that was closing the socket may have ignored a frame, and its tab knows as much."""
-        if self.is_open:
-            self.process.inputs |= dict.fromkeys(self._just_taken, self.conversation)
-        self._just_taken = []
 
     async def _receive(self) -> Json:
         await trio.lowlevel.checkpoint()
@@ -77,7 +71,6 @@ class Socket(Connection):
             return {"type": "websocket.disconnect", "code": 1006}
         message, input = self._outgoing.popleft()
         next_id.set(input)
-        self._just_taken += [input] if input else []
         return message
 
     async def _send(self, message: Json) -> None:
@@ -109,10 +102,14 @@ class Stream(Connection):
 
     async def _follow(self) -> None:
         self.reader.start_at_its_run(self.audit)
-        with self._following, suppress(StreamBroken, StoreUnavailable, LookupError):
-            async with aclosing(self.process.chat(self.conversation).follow(self.reader.request)) as chunks:
-                async for chunk in chunks:
-                    self._read(chunk)
+        with self._following, suppress(StreamBroken, StoreUnavailable, ShuttingDown):
+            try:
+                async with aclosing(self.process.chat(self.conversation).follow(self.reader.request)) as chunks:
+                    async for chunk in chunks:
+                        self._read(chunk)
+            except LookupError:
+                if not (self.audit.turn_of(self.reader.request).cleared or self.reader.request in self.audit.reused):
+                    raise Violation(1, f"a client was told that there is no {self.reader.request}") from None
             self._finish()
         self.close()
 

@@ -25,8 +25,8 @@ class Refusal(StoreError, Injected):
 class Link(Handle):
     """What the database sees is a `Handle`. What the runtime sees is `store`."""
 
-    def __init__(self, database: Database, pauses: Pauses, slow: Collection[str]) -> None:
-        super().__init__(database)
+    def __init__(self, database: Database, name: str, pauses: Pauses, slow: Collection[str]) -> None:
+        super().__init__(database, name)
         self.store = LinkedStore(self, database.shared)
         self.cut = False
         """While the node is cut off, every call fails."""

@@ -5,17 +5,26 @@ from collections.abc import Callable
 from hashlib import sha256
 from typing import Any, NamedTuple
 
+from attrs import evolve
+from msgspec.structs import replace
 from pytest import MonkeyPatch
 
 from perdure.core import commands as c
+from perdure.core import events as e
 from perdure.core import inputs as i
-from perdure.core.journal import Journal
-from perdure.core.state import fold as state
-from perdure.core.state import ledger
+from perdure.core import needs
+from perdure.core.gate import Gate
+from perdure.core.log import Append
+from perdure.core.state import fold
 from perdure.core.state import records as r
-from perdure.core.turn import calls, merge, recovery
+from perdure.core.state.fold import State
+from perdure.core.state.ledger import Entry
+from perdure.core.state.turn import Spent, Turn
+from perdure.core.turn import calls, checkpoints, merge, recovery, terms
 from perdure.core.turn.admission import Admission
-from perdure.core.turn.lifecycle import Driver
+from perdure.core.turn.handover import Handover
+from perdure.core.turn.lifecycle import Lifecycle
+from perdure.core.turn.outbox import Outbox
 from perdure.core.wire import cloudflare as frames
 from perdure.core.wire.checks import parse
 from perdure.storage import payloads
@@ -44,126 +53,61 @@ def breaks(guarantee: int, shows_in: Filter = lambda scenario: True) -> Callable
     return register
 
 
+def _after(patch: MonkeyPatch, owner: Any, name: str, then: Callable[..., Any]) -> None:
+    """Pass a function's result, and its arguments, through `then`."""
+    original = getattr(owner, name)
+    patch.setattr(owner, name, lambda *given, **named: then(original(*given, **named), *given))
+
+
 def _has_a_small_budget(scenario: Scenario) -> bool:
     return scenario.policy.budget.interruptions < 10
 
 
-def _skip_the_commit_gate(patch: MonkeyPatch, kind: type) -> None:
-    flush = Journal.flush
+def _is_cut_often(scenario: Scenario) -> bool:
+    return _has_a_small_budget(scenario) and scenario.favoured in ("fail", "crash") and len(scenario.script) > 1
 
-    def hasty(self: Journal) -> list[c.Command]:
-        early = self.revoke(lambda command: isinstance(command, kind))
-        return flush(self) + early
 
-    patch.setattr(Journal, "flush", hasty)
+def _cuts_calls(scenario: Scenario) -> bool:
+    return scenario.cuts_tools and bool(scenario.script) and scenario.policy.source == "model"
+
+
+def _has_a_hook(scenario: Scenario) -> bool:
+    return scenario.policy.delivers_turn_ends
+
+
+def _has_checkpoints(scenario: Scenario) -> bool:
+    return scenario.policy.checkpoint_turns == 1 and scenario.earlier_turns > 0
+
+
+def _changes_its_vocabulary(scenario: Scenario) -> bool:
+    return scenario.upgrade is not None and scenario.upgrade.policy.codec is not scenario.policy.codec
+
+
+def _changes_a_tool_in_use(scenario: Scenario) -> bool:
+    in_use = any("idempotent" in step for step in scenario.script)
+    return in_use and _cuts_calls(scenario) and scenario.upgrade and scenario.upgrade.tools == "idempotence"
+
+
+# The gate
+
+
+def _skip_the_gate(patch: MonkeyPatch, kind: type) -> None:
+    _after(patch, Gate, "end_event", lambda commands, gate, head: commands + gate.revoke(kind))
 
 
 @breaks(1)
 def send_before_commit(patch: MonkeyPatch) -> None:
-    _skip_the_commit_gate(patch, c.Send)
+    _skip_the_gate(patch, c.Send)
 
 
 @breaks(1)
 def acknowledge_before_commit(patch: MonkeyPatch) -> None:
-    _skip_the_commit_gate(patch, c.Acknowledge)
-
-
-@breaks(2, lambda scenario: scenario.policy.continuation in ("prefill", "anchor"))
-def blind_append_of_a_misfit(patch: MonkeyPatch) -> None:
-    feed = merge.Seam.feed
-
-    def blind(self: merge.Seam, text: str) -> merge.Verdict:
-        verdict = feed(self, text)
-        return merge.Joined(text) if isinstance(verdict, merge.Misfit) else verdict
-
-    patch.setattr(merge.Seam, "feed", blind)
-
-
-@breaks(2, lambda scenario: scenario.payload_bytes < 100)
-def payloads_known_by_their_length(patch: MonkeyPatch) -> None:
-    patch.setattr(payloads, "sha256", lambda payload: sha256(b"%d" % len(payload)))
-
-
-@breaks(3, _has_a_small_budget)
-def budget_that_resets(patch: MonkeyPatch) -> None:
-    patch.setattr(state, "_credit", lambda turn: setattr(turn, "spent", state.Spent()))
-
-
-@breaks(3)
-def no_recovery_at_takeover(patch: MonkeyPatch) -> None:
-    patch.setattr(Driver, "take_over", lambda self, cut: cut and setattr(self, "_wait", _Forever()))
-
-
-@breaks(3, _has_a_small_budget)
-def handover_costs_budget(patch: MonkeyPatch) -> None:
-    apply = state.State.apply
-
-    def charging(self: state.State, seq: int, record: r.Record, lines: bytes = b"") -> None:
-        apply(self, seq, record, lines)
-        if isinstance(record, r.Interrupted) and record.cause == "handover" and self.active:
-            self.active.spent.interruptions += 1
-            self.active.spent.crashes += 1
-
-    patch.setattr(state.State, "apply", charging)
-
-
-@breaks(3)
-def give_up_at_every_crash(patch: MonkeyPatch) -> None:
-    exhausted = recovery.exhausted
-    patch.setattr(
-        recovery, "exhausted", lambda budget, spent, why: "Gave up." if spent.crashes else exhausted(budget, spent, why)
-    )
-
-
-class _Forever:
-    until = float("inf")
+    _skip_the_gate(patch, c.Acknowledge)
 
 
 @breaks(4)
 def tool_start_before_commit(patch: MonkeyPatch) -> None:
-    _skip_the_commit_gate(patch, c.RunTool)
-
-
-@breaks(4)
-def no_persist_gate(patch: MonkeyPatch) -> None:
-    plan = recovery.plan
-    patch.setattr(
-        recovery,
-        "plan",
-        lambda turn, how, persist: plan(turn, how, persist=True) if persist else recovery.Plan("retry", 0),
-    )
-
-
-@breaks(4)
-def rerun_of_a_cut_call(patch: MonkeyPatch) -> None:
-    patch.setattr(calls, "after_interruption", lambda **_: "rerun")
-
-
-@breaks(4, lambda scenario: scenario.insists and scenario.script)
-def no_refusal_after_an_unknown_outcome(patch: MonkeyPatch) -> None:
-    settle = state.State._settle
-
-    def forgetful(self: state.State, seq: int, record: r.CallSettled) -> None:
-        settle(self, seq, record)
-        self.barred.clear()
-
-    patch.setattr(state.State, "_settle", forgetful)
-
-
-@breaks(4)
-def fresh_idempotency_key(patch: MonkeyPatch) -> None:
-    numbers = itertools.count()
-    patch.setattr(ledger.Entry, "idempotency_key", property(lambda self: f"key-{next(numbers)}"))
-
-
-@breaks(5)
-def shutdown_taken_for_a_stop(patch: MonkeyPatch) -> None:
-    def stop(self: Driver, *, force: bool) -> bool:
-        if self._state.active:
-            self.end(self._state.active, "stopped")
-        return True
-
-    patch.setattr(Driver, "hand_over", stop)
+    _skip_the_gate(patch, c.RunTool)
 
 
 @breaks(6)
@@ -171,21 +115,165 @@ def no_fence(patch: MonkeyPatch) -> None:
     patch.setattr(Handle, "holds", lambda self, log, epoch: True)
 
 
+# Recovery
+
+
+@breaks(2, lambda scenario: scenario.policy.continuation == "prefill" and scenario.favoured == "fail")
+def blind_append_of_a_misfit(patch: MonkeyPatch) -> None:
+    def blind(verdict: merge.Verdict, seam: merge.Seam, text: str) -> merge.Verdict:
+        return merge.Joined(text) if isinstance(verdict, merge.Misfit) else verdict
+
+    _after(patch, merge.Seam, "feed", blind)
+
+
+@breaks(3, _is_cut_often)
+def budget_that_resets(patch: MonkeyPatch) -> None:
+    patch.setattr(Turn, "_credit_progress", lambda turn: setattr(turn, "spent", Spent()))
+
+
+@breaks(3)
+def no_recovery_at_takeover(patch: MonkeyPatch) -> None:
+    patch.setattr(Lifecycle, "take_over", lambda self, cut: cut and cut.mark_foreign())
+    patch.setattr(Handover, "_offer", lambda self, turn: None)
+
+
+@breaks(3, _has_a_small_budget)
+def handover_costs_budget(patch: MonkeyPatch) -> None:
+    def charge(_: None, turn: Turn, record: r.Interrupted) -> None:
+        turn.spent.interruptions += record.cause == "handover"
+        turn.spent.crashes += record.cause == "handover"
+
+    _after(patch, Turn, "_interrupt", charge)
+
+
+@breaks(3)
+def give_up_at_every_crash(patch: MonkeyPatch) -> None:
+    _after(patch, recovery, "exhausted", lambda error, budget, spent, why: "Gave up." if spent.crashes else error)
+
+
+@breaks(4, lambda scenario: scenario.script and not scenario.policy.persist)
+def no_persist_gate(patch: MonkeyPatch) -> None:
+    plan = recovery.plan
+
+    def careless(turn: Turn, strategy: Any, *, persist: bool) -> recovery.Plan:
+        return plan(turn, strategy, persist=True) if persist else recovery.Plan("retry", 0)
+
+    patch.setattr(recovery, "plan", careless)
+
+
+# The ledger
+
+
+@breaks(4, _cuts_calls)
+def rerun_of_a_cut_call(patch: MonkeyPatch) -> None:
+    patch.setattr(calls, "after_interruption", lambda **_: "rerun")
+    patch.setattr(terms, "objection", lambda run, offer: None)  # or this second check would stop it
+
+
+@breaks(4, lambda scenario: scenario.insists and _cuts_calls(scenario))
+def no_refusal_after_an_unknown_outcome(patch: MonkeyPatch) -> None:
+    _after(patch, State, "_settle", lambda _, state, seq, record: state.barred.clear())
+
+
+@breaks(4, lambda scenario: scenario.script)
+def fresh_idempotency_key(patch: MonkeyPatch) -> None:
+    numbers = itertools.count()
+    patch.setattr(Entry, "idempotency_key", property(lambda self: f"key-{next(numbers)}"))
+
+
+# Deploys
+
+
+@breaks(5)
+def shutdown_taken_for_a_stop(patch: MonkeyPatch) -> None:
+    def stop(self: Lifecycle) -> None:
+        if self._state.active:
+            self.end(self._state.active, "stopped")
+
+    patch.setattr(Lifecycle, "stop_working", stop)
+
+
+@breaks(5, lambda scenario: scenario.shared and scenario.policy.source == "model")
+def shutdown_that_cuts_the_response(patch: MonkeyPatch) -> None:
+    drain = Handover.drain
+    patch.setattr(Handover, "drain", lambda self, event: drain(self, evolve(event, until=None)))
+
+
+@breaks(2, _changes_its_vocabulary)
+def turn_that_takes_the_new_vocabulary(patch: MonkeyPatch) -> None:
+    patch.setattr(fold, "codec_named", lambda name, own: own)
+
+
+@breaks(4, _changes_a_tool_in_use)
+def rerun_by_a_tool_that_is_no_longer_idempotent(patch: MonkeyPatch) -> None:
+    patch.setattr(terms, "objection", lambda run, offer: None)
+
+
+@breaks(4, lambda scenario: scenario.newer)
+def newer_record_that_is_ignored(patch: MonkeyPatch) -> None:
+    patch.setattr(Turn, "mark_foreign", lambda self: None)
+
+
+# The outbox
+
+
+@breaks(8, _has_a_hook)
+def failed_hook_taken_for_done(patch: MonkeyPatch) -> None:
+    delivered = Outbox.delivered
+
+    def hopeful(self: Outbox, event: e.Delivered, *, owned: bool) -> None:
+        delivered(self, evolve(event, ok=True), owned=owned)
+
+    patch.setattr(Outbox, "delivered", hopeful)
+
+
+@breaks(8, _has_a_hook)
+def due_time_that_the_store_is_not_told(patch: MonkeyPatch) -> None:
+    patch.setattr(Append, "due", property(lambda self: None, lambda self, due: None))
+
+
+@breaks(8, _has_a_hook)
+def clear_that_cancels_debts(patch: MonkeyPatch) -> None:
+    patch.setattr(Outbox, "outliving", lambda self: [])
+
+
+# The history
+
+
 @breaks(7)
 def trust_in_the_clients_history(patch: MonkeyPatch) -> None:
-    read, start = frames.ai_sdk_request, Admission._start
+    enqueue = Admission._enqueue
 
-    def with_history(body: str, *given: Any) -> tuple[str, i.Input]:
-        chat, input = read(body, *given)
-        if isinstance(input, i.Submit):
-            input.fields["history"] = parse(body, dict, "body")["messages"][:-1]
-        return chat, input
+    def with_history(read: tuple[str, i.Input], body: str, *_: Any) -> tuple[str, i.Input]:
+        if isinstance(read[1], i.Submit):
+            read[1].fields["history"] = parse(body, dict, "body")["messages"][:-1]
+        return read
 
-    def trusting(self: Admission, submit: i.Submit, message: Any, keep: int | None = None) -> r.Receipt:
+    def trusting(self: Admission, submit: i.Submit, message: Any) -> r.Receipt:
         history = submit.fields.pop("history", None)
         if history:
-            self._journal.write(r.Rewritten(self._journal.now, len(self._state.transcript), history))
-        return start(self, submit, message, keep)
+            self._writer.write(r.Rewritten(self._clock.now, len(self._state.transcript), history))
+        return enqueue(self, submit, message)
 
-    patch.setattr(frames, "ai_sdk_request", with_history)
-    patch.setattr(Admission, "_start", trusting)
+    _after(patch, frames, "ai_sdk_request", with_history)
+    patch.setattr(Admission, "_enqueue", trusting)
+
+
+@breaks(7, _has_checkpoints)
+def branch_that_takes_in_the_whole_tree(patch: MonkeyPatch) -> None:
+    patch.setattr(checkpoints, "as_ranges", lambda branch: [(0, branch[-1] + 1)] if branch else [])
+
+
+@breaks(7, _has_checkpoints)
+def no_look_behind_the_checkpoint(patch: MonkeyPatch) -> None:
+    patch.setattr(needs, "_submit", lambda state, submit: None)
+
+
+@breaks(8, lambda scenario: _has_checkpoints(scenario) and _has_a_hook(scenario) and scenario.favoured == "raise")
+def checkpoint_without_its_debts(patch: MonkeyPatch) -> None:
+    _after(patch, checkpoints, "checkpoint", lambda checkpoint, *_: replace(checkpoint, debts=[]))
+
+
+@breaks(2, lambda scenario: scenario.payload_bytes < 100)
+def payloads_known_by_their_length(patch: MonkeyPatch) -> None:
+    patch.setattr(payloads, "sha256", lambda payload: sha256(b"%d" % len(payload)))

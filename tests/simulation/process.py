@@ -46,7 +46,7 @@ class Process:
         self.release = around.scenario.release(node, restarts)
         self.skew = around.scenario.skews[node]
         self.pauses = Pauses()
-        self.link = Link(around.database, self.pauses, around.scenario.slow_calls)
+        self.link = Link(around.database, self.name, self.pauses, around.scenario.slow_calls)
         self.app = App(agent_for(around.scenario, self.release), self._open_store, grace=GRACE)
         self.frozen = False
         self.dead = False
@@ -80,7 +80,8 @@ class Process:
     @property
     def author(self) -> Author:
         patient = self.scenario.shared and self.closing and self._around.loop.now < self.cut_at
-        return Author(self.name, self.release.policy.source, self.scenario.hooked, patient)
+        policy = self.release.policy
+        return Author(self.name, policy.source, policy.codec.name, policy.delivers_turn_ends, patient)
 
     def chat(self, conversation: str) -> Chat:
         return self.app.runtime.chat(AGENT, conversation)
@@ -92,6 +93,8 @@ class Process:
     def drain(self, *, at_once: bool) -> None:
         now = self._around.loop.now
         self.cut_at = min(self.cut_at or now + GRACE, now if at_once else now + GRACE)
+        if self._stopping.is_set() or at_once:
+            self.serve(lambda: self.app.runtime.hand_over(at_once=at_once))
         self._stopping.set()
 
     def kill(self) -> None:

@@ -11,6 +11,7 @@ from tests.simulation.link import CALLS
 
 TOOLS = ("plain", "idempotent", "reconciled", "streaming", "thread", "gated", "client")
 VOCABULARIES = ("ai-sdk", "ag-ui", "pi")
+_FAVOURED = ("", "", "", "", "fail", "fail", "crash", "drain", "lapse", "lose", "reject", "refuse", "raise")
 
 Script = tuple[tuple[str, ...], ...]
 """The tools that each step calls. A step with no call follows the last."""
@@ -44,8 +45,10 @@ class Scenario(NamedTuple):
     """Every attempt fails after one token, also once the faults have stopped."""
     attentive: bool = True
     """A person answers every question in the end."""
-    hooked: bool = False
-    """The agent has an `on_turn_end`."""
+    hook_is_down: bool = False
+    """Every call of `on_turn_end` fails, also once the faults have stopped."""
+    earlier_turns: int = 0
+    """How many turns each conversation has had, with no fault, when the run begins."""
     slow_to_cancel: bool = False
     """A cancelled tool takes a step to clean up."""
     newer: bool = False
@@ -54,6 +57,10 @@ class Scenario(NamedTuple):
     """A value of this size is cut out of its row and stored once."""
     slow_calls: tuple[str, ...] = CALLS
     """The store's calls that take two steps. The others are answered at once."""
+    favoured: str = ""
+    """A fault that a seed chooses whenever it can, one time in eight."""
+    cuts_tools: bool = False
+    """A seed also favours the loss of a node that is running a tool."""
     skews: tuple[float, ...] = (0.0, 0.0, 0.0)
     terse: bool = False
     """A step's text comes in two pieces instead of four, and a call comes whole."""
@@ -75,7 +82,7 @@ def draw(random: Random) -> Scenario:
     return Scenario(
         policy,
         script=tuple(tuple(random.choices(tools, k=pick((1, 2, 2, 3)))) for _ in range(pick((0, 1, 1, 1, 2)))),
-        upgrade=_draw_upgrade(random, policy, naive=naive) if chance() < 0.0 else None,
+        upgrade=_draw_upgrade(random, policy, naive=naive) if chance() < 0.35 else None,
         nodes=nodes,
         shared=nodes > 1 or chance() < 0.25,
         conversations=pick((1, 1, 1, 2, 3)),
@@ -85,11 +92,14 @@ def draw(random: Random) -> Scenario:
         insists=chance() < 0.6,
         broken=chance() < 0.02,
         attentive=chance() < 0.7,
-        hooked=chance() < 0.0,
+        hook_is_down=chance() < 0.02,
+        earlier_turns=pick((0, 0, 0, 0, 1, 2, 3)),
         slow_to_cancel=chance() < 0.5,
-        newer=chance() < 0.0,
+        newer=nodes > 1 and chance() < 0.12,
         payload_bytes=pick((40, payloads.LARGE, payloads.LARGE)),
         slow_calls=tuple(call for call in CALLS if call == "write" or chance() < 0.4),
+        favoured=pick(_FAVOURED),
+        cuts_tools=chance() < 0.3,
         skews=(0.0, pick((0.0, -300.0, 2.0)), pick((0.0, 300.0))),
         terse=chance() < 0.5,
     )
@@ -108,11 +118,15 @@ def _draw_policy(random: Random, *, producer: bool, naive: bool) -> Policy:
         on_tool_error=pick(("stop", "continue")),
         budget=pick((Budget(), Budget(), Budget(interruptions=3, crashes=2, errors=2))),
         max_queued=pick((2, 16)),
+        delivers_turn_ends=random.random() < 0.5,
+        checkpoint_turns=pick((1, 1, 2, 32)),
     )
 
 
 def _draw_upgrade(random: Random, policy: Policy, *, naive: bool) -> Release:
     policy = evolve(policy, codec=random.choice(VOCABULARIES))
+    if random.random() < 0.15:
+        policy = evolve(policy, delivers_turn_ends=not policy.delivers_turn_ends)
     if not naive and policy.continuation in ("restart", "prefill") and random.random() < 0.15:
         policy = evolve(policy, source="model" if policy.source == "producer" else "producer")
     # A producer that starts from the top is known by asking for the same calls again, so it must not rename them.

@@ -6,23 +6,21 @@ from typing import NamedTuple
 
 from tests.simulation.scenario import Scenario, draw
 from tests.simulation.users import ASKS, CALLS, Step
-from tests.simulation.verdict import check_folds, settle
+from tests.simulation.verdict import check_folds, come_to_rest, settle
 from tests.simulation.watch import Trace
 from tests.simulation.world import World
 
 _ASK_WEIGHTS = {"send": 7, "forge": 2, "stop": 3}
 _STARVED = ("", "", "read", "write", "hear", "work", "work", "ack", "notify", "claim", "deliver")
-_FAVOURED = ("", "", "", "", "fail", "fail", "crash", "drain", "lapse", "lose", "reject", "refuse", "raise")
 
 
 class Mix(NamedTuple):
-    """Each seed has its own, so that some are stormy, some crowded, and some starve one step or favour one fault."""
+    """Each seed has its own, so that some are stormy, some crowded, and some starve one kind of step."""
 
     faults: float
     moves: float
     asks: float
     starved: str
-    favoured: str
 
 
 def scenario_of(seed: int) -> Scenario:
@@ -38,11 +36,11 @@ def simulate(seed: int, trace: Trace | None = None) -> Counter[str]:
         moves=random.choice((0.05, 0.12)),
         asks=random.choice((0.01, 0.04, 0.08)),
         starved=random.choice(_STARVED),
-        favoured=random.choice(_FAVOURED),
     )
     if trace:
         trace(_describe(scenario))
     with World(scenario, seed, trace) as world:
+        _have_earlier_turns(world)
         for at in range(0, len(world.users.seats), scenario.tabs + scenario.readers):
             world.do(("connect", at, 0, True))
             world.do(("ask", at, "send"))
@@ -57,12 +55,20 @@ def simulate(seed: int, trace: Trace | None = None) -> Counter[str]:
         return +world.counts
 
 
+def _have_earlier_turns(world: World) -> None:
+    for _ in range(world.scenario.earlier_turns):
+        for conversation in world.audits:
+            world.do(("call", conversation, 0, "send"))
+        come_to_rest(world)
+    if world.scenario.earlier_turns:
+        world.do(("crash", 0))  # so that the run begins with a load
+
+
 def _choose(world: World, random: Random, mix: Mix) -> Step | None:
-    if random.random() < 0.12:
-        # Few attempts are asked to continue, so every seed favours the fault that only they can have.
-        favoured = [step for step in world.faults() if step[0] in (mix.favoured, "stray")]
-        if favoured:
-            return random.choice(favoured)
+    if random.random() < 1 / 8:
+        timely = _timely_faults(world)
+        if timely:
+            return random.choice(timely)
     roll = random.random()
     if roll < mix.faults:
         return random.choice(world.faults())
@@ -81,6 +87,17 @@ def _choose(world: World, random: Random, mix: Mix) -> Step | None:
     if step[0] == mix.starved and random.random() < 0.8:
         return None
     return (*step, random.choice((1, 1, 2, 4))) if step[0] == "produce" else step
+
+
+def _timely_faults(world: World) -> list[Step]:
+    """The scenario's favourite, and those that matter only at moments too short for blind chance."""
+    at_work = [process.node for process in world.processes if process.tools] if world.scenario.cuts_tools else []
+
+    def is_timely(step: Step) -> bool:
+        cuts_a_tool = step[0] in ("crash", "drain", "lapse") and step[1] in at_work
+        return cuts_a_tool or step[0] in (world.scenario.favoured, "stray")
+
+    return list(filter(is_timely, world.faults()))
 
 
 def _ask(world: World, random: Random) -> Step | None:

@@ -113,8 +113,9 @@ class Database:
 class Handle:
     """What each call of `Store` does at the instant that it reaches the database."""
 
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, name: str) -> None:
         self._database = database
+        self.name = name
         self.leased = True
         """False once the other nodes take this one for dead."""
 

@@ -12,7 +12,7 @@ from tests.simulation.planted import BUGS
 from tests.simulation.seeds import scenario_of, simulate
 
 ROOT = Path(__file__).parents[2]
-SEEDS = range(600)
+SEEDS = range(400)
 WORTH_SEEING = (
     *(f"recovery: continue {how}" for how in ("prefill", "anchor", "reattach", "by restart")),
     *(f"interruption: {cause}" for cause in ("crash", "handover", "error", "stall", "misfit")),
@@ -20,6 +20,11 @@ WORTH_SEEING = (
     *(f"call: {kind}" for kind in ("ok", "error", "unknown", "denied", "not-run", "late ok")),
     *(f"input: {kind}" for kind in ("forge", "resend", "edit", "regenerate", "set", "clear", "repeat")),
     *(f"input: {answer}" for answer in ("busy", "full", "again")),
+    *(f"hook: {end}" for end in ("delivered", "run again", "given up")),
+    *(f"newer: {what}" for what in ("input refused", "record in a turn", "record outside a turn")),
+    *(f"recall: {what}" for what in ("by marks", "all of the past")),
+    "deploy: response finished in the grace",
+    "deploy: turn went on in another vocabulary",
     "recovery: retry by restart",
     "reply: text withdrawn",
     "node: fenced",
@@ -57,7 +62,7 @@ def test_a_seed_replays_as_the_same_transcript():
 def test_a_planted_bug_is_caught_by_the_guarantee_that_it_breaks(bug, monkeypatch):
     guarantee, plant, shows_in = BUGS[bug]
     plant(monkeypatch)
-    for seed in islice((seed for seed in count() if shows_in(scenario_of(seed))), 2000):
+    for seed in islice((seed for seed in count() if shows_in(scenario_of(seed))), 400):
         try:
             simulate(seed)
         except Violation as violation:

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from perdure.adapters import Chat, Refused
+from perdure.adapters import Chat, Refused, ShuttingDown
 from perdure.core.text import Json, dumps
 from perdure.core.wire.checks import text_message
 from perdure.storage import StoreUnavailable
@@ -61,6 +61,8 @@ class Users:
                 steps += [("connect", at, serving[pick % len(serving)], pick % 5 > 0)] * 3
             elif serving and self._audits[seat.conversation].runs:
                 steps += [("follow", at, serving[pick % len(serving)], pick)] * 3
+        for conversation in self._audits if serving else ():
+            steps.append(("browse", conversation, serving[pick % len(serving)], pick // 3))
         return steps
 
     # Viewers
@@ -95,6 +97,27 @@ class Users:
             requests = [*self._audits[conversation].runs][-2:]
             reader = Reader(requests[-1 if pick % 4 else 0])
         self.links[at] = Stream(process, conversation, reader, over_http=pick % 7 > 1)
+
+    def browse(self, conversation: str, node: int, pick: int = 0) -> None:
+        """Server code reads a page of the history, or the ledger, which takes all of the past."""
+        process = self._processes[node]
+        audit = self._audits[conversation]
+        places = [None, *audit.transcript]
+        before = places[pick // 12 % len(places)]
+        limit = 1 + pick % 3
+
+        async def look(chat: Chat) -> None:
+            if pick % 4 == 3:
+                await chat.calls()
+                return
+            try:
+                page = await chat.messages(before=before, limit=limit)
+            except LookupError:
+                audit.check_missing(before)
+            else:
+                audit.check_page(page, before, limit)
+
+        _run_server_code(process, conversation, "a page", look)
 
     # Inputs
 
@@ -172,16 +195,21 @@ class Users:
         return what, id, request, text_message(name, id if what == "edit" else "Hello")
 
     def _call(self, node: int, conversation: str, id: str, ask: Callable[[Chat], Awaitable[object]]) -> None:
-        process = self._processes[node]
-
-        async def call() -> None:
+        async def call(chat: Chat) -> None:
             next_id.set(id)
-            process.callers.append(id)
-            with suppress(StoreUnavailable):
-                with suppress(Refused):
-                    await ask(process.chat(conversation))
-                if id not in self._audits[conversation].receipts:
-                    raise Violation(1, f"{id} was acknowledged before it was stored")
-            process.callers.remove(id)
+            with suppress(Refused):
+                await ask(chat)
+            if id not in self._audits[conversation].receipts:
+                raise Violation(1, f"{id} was acknowledged before it was stored")
 
-        process.serve(call)
+        _run_server_code(self._processes[node], conversation, id, call)
+
+
+def _run_server_code(process: Process, conversation: str, what: str, code: Callable[[Chat], Awaitable[None]]) -> None:
+    async def run() -> None:
+        process.callers.append(what)
+        with suppress(StoreUnavailable, ShuttingDown):
+            await code(process.chat(conversation))
+        process.callers.remove(what)
+
+    process.serve(run)

@@ -6,6 +6,7 @@ from typing import Any
 from perdure.adapters import Chat
 from perdure.core import Conversation
 from perdure.core import events as e
+from perdure.core.state.fold import State
 from tests.simulation.agents import AGENT
 from tests.simulation.connections import Socket
 from tests.simulation.oracles.audit import Audit
@@ -16,6 +17,8 @@ from tests.simulation.world import World
 MAX_STEPS = 5000
 WAITS = (0.01, 0.7, 1.1, 5.0, 31.0, 31.0, 130.0, 700.0, 3700.0)
 """How time passes while nothing is due or stored. The first two always do, for the frames that are sent on a timer."""
+OFFER_SECONDS = 10.0
+"""A turn that no node can read goes from one to another. In a longer leap each would forget how long it has waited."""
 
 
 def settle(world: World) -> None:
@@ -48,13 +51,14 @@ def come_to_rest(world: World) -> None:
         elif asking and waited == 2:
             world.do(("answer", asking[0], count % world.scenario.nodes))
             waited += 1
+        elif any(audit.waits_for_a_newer_node for audit in world.audits.values()):
+            world.do(("tick", OFFER_SECONDS))
         else:
             try:
                 return _check_at_rest(world)
             except Violation:
                 if waited == len(WAITS):
                     raise
-            world.counts["settling: long timer needed"] += WAITS[waited] == 130.0
             world.do(("tick", WAITS[waited]))
             waited += 1
         if world.writes > writes:
@@ -89,30 +93,34 @@ def _check_process(process: Process) -> None:
 
 
 def check_folds(world: World) -> None:
-    """A fresh fold of the stored log must equal the state of every node that is level with it."""
+    """A fold of the whole log must equal the state of each node that is level with it, wherever its load began."""
     for process in world.processes:
         for name, core in process.cores.items():
             log = world.log((AGENT, name))
             if not core.committed == core.head == log.head:
                 continue
             fresh = Conversation(AGENT, name, core.policy)
-            fresh.handle(e.Learned(world.now(), log.read(0)))
-            pairs = zip(_essence(core), _essence(fresh), strict=False)
+            fresh.handle(e.Learned(world.now(), log.whole(log.rows)))
+            pairs = zip(_essence(core.state, core.state), _essence(fresh.state, core.state), strict=False)
             differences = [(has, folds) for has, folds in pairs if has != folds]
             if differences:
                 raise Violation(0, f"the state of {process.name} and a fresh fold of the log differ: {differences}")
 
 
-def _essence(core: Conversation) -> list[object]:
-    """All the state that a decision can rest on."""
-    state = core.state
-    essence = [state.status, core.messages(), state.archive, state.barred, state.call_ids, [*state.runs]]
-    for turn in state.turns.values():
-        essence += [turn.phase, turn.spent, turn.ledger.entries, turn.attempts, turn.run.ending]
+def _essence(state: State, loaded: State) -> list[object]:
+    """All the state that a decision can rest on, as far as it is in the memory of `loaded`."""
+    transcript = state.transcript
+    essence = [state.status, state.barred, state.debts.open, transcript.branch, transcript.count]
+    essence += [transcript.in_memory[number] for number in loaded.transcript.in_memory]
+    if not loaded.base:
+        essence += [transcript.archived, state.call_ids, [*state.runs]]
+    for turn in map(state.turns.get, loaded.turns):
+        essence += [turn.phase, turn.ledger.entries, turn.attempts, turn.run.ending]
     turn = state.active
     if turn:
         essence += [turn.reply.chunks(), turn.reply.revision, turn.step_offset, turn.cursor, turn.interruption]
         essence += [turn.high_water, turn.resume_wanted, turn.continuation, turn.recovering, [*turn.ledger.open]]
+        essence += [turn.spent, turn.foreign, turn.codec]
     return essence
 
 
@@ -121,10 +129,21 @@ def _check_cold_node(world: World, conversation: str) -> None:
     audit = world.audits[conversation]
 
     async def look(chat: Chat) -> None:
+        await _check_pages(chat, audit)
         await _check_history(chat, audit)
         await _check_ledger(chat, audit)
 
     served(world, conversation, look)
+
+
+async def _check_pages(chat: Chat, audit: Audit) -> None:
+    messages = await chat.messages(limit=2)
+    page = messages
+    while page and len(messages) <= len(audit.listing()):
+        page = await chat.messages(before=page[0]["id"], limit=2)
+        messages = page + messages
+    if audit.check_listed(messages) != audit.listing():
+        raise Violation(7, f"a new node's pages hold {messages}, and the history is {audit.listing()}")
 
 
 async def _check_history(chat: Chat, audit: Audit) -> None:

@@ -9,7 +9,7 @@ from pytest import MonkeyPatch
 from perdure.core import Conversation
 from perdure.core import commands as c
 from perdure.core import events as e
-from perdure.core.log import Append
+from perdure.core.log import Append, Recall
 from tests.simulation.loop import machine
 from tests.simulation.oracles.tape import Violation
 from tests.simulation.pauses import Injected
@@ -26,12 +26,17 @@ def watch_cores(patch: MonkeyPatch, trace: Trace | None) -> None:
             return handle(core, event)
         process.cores[core.name] = core
         process.counts["node: fenced"] += isinstance(event, e.Fenced)
+        if isinstance(event, e.Recalled):
+            process.counts[f"recall: {'by marks' if event.recall.spans else 'all of the past'}"] += 1
         if trace:
             trace(f"    {process.name} {core.name} < {_describe_event(event)}")
         with process.watched():
             commands = handle(core, event)
             if isinstance(event, e.ViewerLeft) and any(isinstance(command, Append) for command in commands):
                 raise Violation(5, "a disconnect changed the log")
+        for id in process.audits[core.name].asked:
+            if id not in process.inputs and core.awaits(id):
+                process.inputs[id] = core.name
         for command in commands if trace else ():
             for line in _describe_command(command):
                 trace(f"    {process.name} {core.name} > {line}")
@@ -49,7 +54,8 @@ def watch_logs(patch: MonkeyPatch, failures: list[BaseException]) -> None:
             error = error.exceptions[0]
         process = machine.get()
         logs_an_exception = "traceback" in getattr(record, "fields", ())
-        if logs_an_exception and error and not isinstance(error, Injected) and not process.dead:
+        # A leap of the clock can make a hook time out.
+        if logs_an_exception and error and not isinstance(error, Injected | TimeoutError) and not process.dead:
             failures.append(error)
 
     patch.setattr(logging.getLogger("perdure"), "handle", handle)
@@ -57,7 +63,7 @@ def watch_logs(patch: MonkeyPatch, failures: list[BaseException]) -> None:
 
 def _describe_event(event: e.Event) -> str:
     match event:
-        case e.Learned() | e.Acquired():
+        case e.Learned() | e.Acquired() | e.Recalled():
             return f"{type(event).__name__} rows {[row.seq for row in event.rows]}"
         case _:
             return str(event)
@@ -74,7 +80,7 @@ def _describe_command(command: c.Command) -> list[str]:
             return [f"StartAttempt {command.attempt} {command.action} {command.strategy} {command.prefix!r}"]
         case c.RunTool():
             return [f"RunTool {tuple(command.key)} {command.call.name} reconcile={command.reconcile}"]
-        case c.Route() | c.Acknowledge() | c.Close() | c.WakeAt() | c.CancelAttempt() | c.CancelTool():
+        case Recall() | c.Route() | c.Acknowledge() | c.Close() | c.WakeAt() | c.CancelAttempt() | c.CancelTool():
             return [str(command)]
         case _:
             return [type(command).__name__]

@@ -12,8 +12,11 @@ from pytest import MonkeyPatch
 
 from perdure.core.log import Append
 from perdure.storage import Key, payloads
+from tests.simulation.agents import AGENT
 from tests.simulation.loop import Loop
-from tests.simulation.oracles.audit import Audit
+from tests.simulation.newcomer import Newcomer
+from tests.simulation.oracles.audit import NOVELTY, Audit
+from tests.simulation.oracles.turns import Author
 from tests.simulation.process import Process, Surroundings
 from tests.simulation.scenario import Scenario
 from tests.simulation.store import Database, Handle
@@ -87,8 +90,6 @@ class World(Database):
                 self.loop.run()
         if self._around.failures:
             raise self._around.failures[0]
-        for socket in self.users.sockets().values():
-            socket.count_inputs()
 
     # What can happen
 
@@ -120,6 +121,9 @@ class World(Database):
                 steps += [("lapse", node)] * (6 if process.frozen or process.link.cut else 3)
             if not process.frozen:
                 steps += process.pauses.steps(node, faults=True)
+        for (_, conversation), log in self.logs.items() if self.scenario.newer else ():
+            steps += [("newer_input", conversation)] * 2
+            steps += [] if log.has_live_owner else [("newer_record", conversation)] * 12
         return steps
 
     # Steps
@@ -167,21 +171,31 @@ class World(Database):
         self.processes[node].link.changed.clear()
 
     def expire(self) -> None:
-        Handle(self).expire(0)
+        Handle(self, "sweeper").expire(0)
+
+    def newer_input(self, conversation: str) -> None:
+        Newcomer(self).post_input((AGENT, conversation), self.users.new_input(conversation, NOVELTY))
+
+    def newer_record(self, conversation: str) -> None:
+        Newcomer(self).write_record((AGENT, conversation))
 
     # The database's side of the oracles
 
     def on_claim(self, by: Handle, key: Key) -> None:
-        self.audits[key[1]].writer = self._process(by).name
+        self.audits[key[1]].writer = by.name
         self._authors.pop(key, None)
         self.counts["store: claimed with mail"] += bool(self.logs[key].inbox)
 
     def on_write(self, by: Handle, key: Key, append: Append) -> None:
         if not append.rows:
             return
+        audit = self.audits[key[1]]
         author = self._process(by)
-        with author.watched():
-            self.audits[key[1]].stored(self.scenario.policy, author.author, append, self.counts)
+        if author is None:
+            audit.stored(self.scenario.policy, Author(by.name), append, self.counts)
+        else:
+            with author.watched():
+                audit.stored(self.scenario.policy, author.author, append, self.counts)
         self.writes += 1
         self.counts["store: posted input taken"] += len(append.consumed)
         self._authors[key] = by
@@ -194,7 +208,7 @@ class World(Database):
 
     def on_release(self, by: Handle, key: Key) -> None:
         process = self._process(by)
-        if process.closing and self._authors.get(key) is by and not process.gave_up:
+        if process and process.closing and self._authors.get(key) is by and not process.gave_up:
             self.audits[key[1]].handed_over = True
         self._prompt()
 
@@ -203,8 +217,8 @@ class World(Database):
         for turn in self.audits[key[1]].turns.values():
             turn.expired = bool(turn.outcome)
 
-    def _process(self, link: Handle) -> Process:
-        return next(process for process in self.processes if process.link is link)
+    def _process(self, link: Handle) -> Process | None:
+        return next((process for process in self.processes if process.link is link), None)
 
     def _prompt(self) -> None:
         for process in self.processes:

@@ -1,6 +1,7 @@
 """One conversation, as the rows in the store tell it. Each write, and all that a client is shown, is checked here."""
 
 from collections import Counter
+from itertools import dropwhile
 from typing import NamedTuple
 
 from msgspec.json import decode
@@ -16,8 +17,19 @@ from tests.simulation.oracles.turns import Author, StoredTurn
 
 FORGED = "FORGED"
 """Clients put this in every message that they have no right to write."""
+NOVELTY = "novelty"
+"""The tag of an input, and of a record, that only a newer version knows."""
 CUTS = ("regenerate", "edit", "set", "clear")
-_OF_THE_ACTIVE_TURN = ("attempted", "progressed", "planned", "withdrawn", "interrupted", "paused", "ended")
+_TURN_RECORDS = (
+    "attempted",
+    "progressed",
+    "planned",
+    "withdrawn",
+    "interrupted",
+    "callstarted",
+    "paused",
+    "ended",
+)
 
 Listing = list[tuple[str, Shown | None]]
 """Each message's id, and for a reply what it shows."""
@@ -66,6 +78,9 @@ class Audit:
         self.handed_over = False
         self._histories: list[list[str]] = []
         """The transcript as each turn found it."""
+        self._listings: list[list[str]] = [[]]
+        """The ids that the history has had."""
+        self._has_novelty = False
         self._attempts = 0
         self._changes: list[Change] = []
 
@@ -85,10 +100,11 @@ class Audit:
             if row["is"] == "output":
                 self._current(row).add_output(row["offset"], lines)
                 continue
-            if row["is"] in _OF_THE_ACTIVE_TURN:
+            if row["is"] in _TURN_RECORDS:
                 self._current(row).apply(policy, author, row, counts)
             self._apply(policy, author, row, counts)
             self._file_passed()
+            self._note_listing()
         for change in self._changes:
             raise Violation(change.guarantee, f"{change.what}, and nobody asked for that")
         self.handed_over = self.handed_over and not self.active
@@ -125,6 +141,15 @@ class Audit:
                 self._clear()
             case "owed" | "tried" | "done":
                 self.outbox.apply(row, counts)
+            case "checkpointed":
+                counts["store: checkpoint written"] += 1
+                if self._has_novelty:
+                    raise Violation(0, "a checkpoint hides a record of a newer version")
+            case "novelty":
+                counts[f"newer: record {'in' if self.active else 'outside'} a turn"] += 1
+                self._has_novelty = True
+                if self.active:
+                    self.turns[self.active].foreign = True
 
     def _current(self, row: Json) -> StoredTurn:
         if self.active is None:
@@ -144,6 +169,10 @@ class Audit:
                 raise Violation(change.guarantee, f"{change.what} for the input {id}, which was a {meant}")
         if meant == "stop" and not is_repeat and request in self.runs and not self.turn_of(request).outcome:
             raise Violation(5, f"{request} goes on after its stop was stored")
+        if meant == NOVELTY:
+            counts["newer: input refused"] += 1
+            if "refusal" not in row:
+                raise Violation(1, f"the input {id} was acknowledged by a node that cannot read it")
         counts[f"input: {'again' if is_repeat else row.get('refusal', meant)}"] += 1
         self._changes = []
         self.receipts.append(id)
@@ -201,11 +230,21 @@ class Audit:
         while self.active is None and self.queue and self.turns[self.queue[0]].outcome:
             self.transcript += filter(None, [self.turns[self.queue.pop(0)].message])
 
+    def _note_listing(self) -> None:
+        ids = self._listed_ids(with_reply=self.paused)
+        if ids != self._listings[-1]:
+            self._listings.append(ids)
+
+    def _listed_ids(self, *, with_reply: bool) -> list[str]:
+        unfinished = [self.active if with_reply else None, *(self.turns[id].message for id in self.queue)]
+        return [*self.transcript, *filter(None, unfinished)]
+
     def _clear(self) -> None:
         self._changes.append(Change(7, ("clear",), "the history was cleared"))
         self.transcript = []
         self.removed = []
         self.queue = []
+        self._has_novelty = False
         self.outbox.cleared()
         for turn in self.turns.values():
             turn.cleared = True
@@ -269,6 +308,22 @@ class Audit:
                 self.turns[id].check_shown(shown_by(message))
         return listed
 
+    def check_page(self, messages: list[Json], before: str | None, limit: int) -> None:
+        """A page is cut from the history as it was at one moment."""
+        ids = [id for id, _ in self.check_listed(messages)]
+        for listing in self._listings:
+            if before is None and ids == listing[-limit:]:
+                return
+            if before in listing and ids == listing[: listing.index(before)][-limit:]:
+                return
+        raise Violation(7, f"the {limit} messages before {before} were never {ids}")
+
+    def check_missing(self, id: str | None) -> None:
+        """A client was told that the history no longer has a message."""
+        listings = dropwhile(lambda listing: id not in listing, self._listings)
+        if all(id in listing for listing in listings):
+            raise Violation(1, f"a client was told that {id} is gone before that was stored")
+
     def check_end(self, request: str, outcome: str | None, tape: Tape | None) -> None:
         """A client was told that a run is over, and perhaps how. `tape` is what it read of it, if anything."""
         if request in self.reused:
@@ -291,6 +346,10 @@ class Audit:
 
     # The end
 
+    @property
+    def waits_for_a_newer_node(self) -> bool:
+        return self.active is not None and self.turns[self.active].foreign and not self.paused
+
     def check_at_rest(self) -> None:
         queued = [id for id in self.queue if not self.turns[id].outcome]
         if queued or (self.active and not (self.paused and self.calls.questions)):
@@ -302,5 +361,5 @@ class Audit:
 
     def listing(self) -> Listing:
         """The messages that every client should have, once all is quiet."""
-        ids = [*self.transcript, *filter(None, [self.active, *(self.turns[id].message for id in self.queue)])]
+        ids = self._listed_ids(with_reply=True)
         return [(id, shown(self.turns[id].tape) if id in self.turns else None) for id in ids]

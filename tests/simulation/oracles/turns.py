@@ -18,6 +18,7 @@ class Author(NamedTuple):
 
     name: str
     source: str = "model"
+    vocabulary: str = "ai-sdk"
     hooked: bool = False
     patient: bool = False
     """It is shutting down on a shared store, and still has time to let a model's response end."""
@@ -40,6 +41,10 @@ class StoredTurn:
         """Like `crashes`, since its last progress."""
         self.doomed = False
         """The world gave it a cause to fail, such as a permanent error."""
+        self.foreign = False
+        """A newer version has written a record into it."""
+        self.started_calls_for: list[str] = []
+        """For each start of a call, whether a model or a producer was behind it."""
         self.attempted = False
         """Whether an attempt is on record, with no end."""
         self.responding = False
@@ -55,14 +60,20 @@ class StoredTurn:
             record(self.tape, self.codec, decode(line))
 
     def apply(self, policy: Policy, author: Author, row: Json, counts: Counter[str]) -> None:
+        if self.foreign and row["is"] in ("attempted", "callstarted"):
+            raise Violation(4, "a turn went on past a record that its node cannot read")
         match row["is"]:
+            case "callstarted":
+                self.started_calls_for.append(author.source)
             case "attempted":
                 self.attempted = True
+                counts["deploy: turn went on in another vocabulary"] += author.vocabulary != self.vocabulary
                 if row["action"] != "step":
                     counts[f"recovery: {row['action']} {row.get('strategy', 'by restart')}"] += 1
             case "progressed":
                 self._note_progress()
             case "planned":
+                counts["deploy: response finished in the grace"] += author.patient and self.responding
                 self.steps += 1
                 self._note_progress()
                 self._end_attempt()
@@ -73,7 +84,8 @@ class StoredTurn:
                 counts[f"interruption: {row['cause']}"] += 1
                 self._interrupt(policy, author, row["cause"])
             case "ended":
-                self._check_outcome(policy, row)
+                counts["deploy: response finished in the grace"] += author.patient and self.responding
+                self._check_outcome(policy, author, row)
                 self._check_message(row["message"] or {"parts": []}, whole=row["outcome"] == "completed")
 
     def check_shown(self, seen: Shown) -> None:
@@ -106,9 +118,11 @@ class StoredTurn:
         self.errors += cause in ("error", "stall")
         if self.interruptions > policy.budget.interruptions:
             raise Violation(3, f"the turn went on past its budget, to {self.interruptions} interruptions")
+        if cause == "handover" and author.patient and self.responding and author.source == "model":
+            raise Violation(5, "a shutdown cut a response that had time to finish")
         self._end_attempt()
 
-    def _check_outcome(self, policy: Policy, row: Json) -> None:
+    def _check_outcome(self, policy: Policy, author: Author, row: Json) -> None:
         if row["outcome"] != "failed":
             return
         if not row.get("reason"):
@@ -116,7 +130,8 @@ class StoredTurn:
         budget = policy.budget
         spent = self.interruptions >= budget.interruptions or self.crashes >= budget.crashes
         limited = self.steps >= policy.max_steps or len(shown(self.tape)[0]) >= policy.max_reply_chars
-        if not (self.doomed or spent or self.errors >= budget.errors or limited):
+        changed_source = any(source != author.source for source in self.started_calls_for)
+        if not (self.doomed or self.foreign or changed_source or spent or self.errors >= budget.errors or limited):
             raise Violation(3, f"a turn was given up within its budget: {row['reason']}")
 
     def _check_message(self, message: Json, *, whole: bool) -> None:
