@@ -1,28 +1,23 @@
 """A store that the release wrote, up to a SIGKILL, opens whole. `scenes.py` says what each conversation holds."""
 
 import pytest
+import trio
 
 from perdure.core.prompt import text_of
+from perdure.storage import open_store
 from tests.releases import stores
-from tests.releases.agents import AFTER_THE_CUT, BEFORE_THE_CUT
+from tests.releases.agents import AFTER_THE_CUT, BEFORE_THE_CUT, VOCABULARIES
 from tests.releases.upgraded import upgrade
 from tests.support.server import until
 
 WHOLE_SENTENCE = BEFORE_THE_CUT + AFTER_THE_CUT
-SETTLED = [
-    "finished",
-    "expired",
-    "regenerated",
-    "edited",
-    "imported",
-    "cleared",
-    "cleared-and-used",
-    "attachment",
-    "long",
-]
+SETTLED = ["finished", "expired", "regenerated", "edited", "imported", "cleared", "cleared-and-used", "attachment"]
 DEPLOYS = {
     "sqlite": ("sqlite", 0),
+    "sqlite, next vocabulary": ("sqlite", 1),
+    "sqlite, previous vocabulary": ("sqlite", 2),
     "postgres": ("postgres", 0),
+    "postgres, next vocabulary": ("postgres", 1),
 }
 
 
@@ -137,3 +132,37 @@ def test_the_same_conversations_are_listed(upgraded):
         listed = upgraded.call(upgraded.runtime.conversations, agent)
         # Another test writes to the one that was left empty.
         assert {summary.name for summary in listed} - {"cleared"} == set(conversations) - {"cleared"}
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+def test_a_long_conversation_gets_a_checkpoint_and_reopens_whole_from_it(kind, request, tmp_path):
+    url = restore(kind, request, tmp_path)
+    with upgrade(kind, url) as upgraded:
+        for scene in upgraded.scenes("long"):
+            assert scene.read() == scene.as_released
+            scene.say("one")
+            scene.say("two")
+
+    for vocabulary in VOCABULARIES:
+        loaded, kept = trio.run(first_rows, url, (f"model-{vocabulary}", "long"))
+        assert loaded.seq > kept.seq, "a load still starts at the first row"
+
+    with upgrade(kind, url, shift=1) as upgraded:
+        for scene in upgraded.scenes("long"):
+            read = scene.read()
+            *old, one, _, two, _ = read["messages"]
+            assert read | {"messages": old} == scene.as_released
+            assert [text_of(one), text_of(two)] == ["one", "two"]
+            assert scene.send("a repeat starts nothing", request=scene.requests[0]) == scene.requests[0]
+            assert_a_new_turn_sees_the_history(scene)
+
+            scene.say({"id": "m1", "role": "user", "parts": [{"type": "text", "text": "edited"}]})
+            assert [text_of(message) for message in scene.messages()[::2]] == ["number 0", "edited"]
+            assert all(message in scene.archived() for message in old[2:])
+            assert scene.effects_since == []
+
+
+async def first_rows(url, key):
+    """The first row of a load, and the first that is stored."""
+    async with open_store(url, observer=True) as store:
+        return (await store.read({key: 0}))[key][0], (await store.read_kept(key))[0]

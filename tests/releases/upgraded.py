@@ -92,10 +92,15 @@ class Scene:
         return [(tool, key) for *conversation, tool, key in effects if conversation == self._key]
 
 
+def _shape(message):
+    """Only some vocabularies mark steps, and a released turn with no chunk yet takes the agent's new vocabulary."""
+    return [(part["type"], part.get("state")) for part in message["parts"] if part["type"] != "step-start"]
+
+
 def _outline(read):
     return {
         "messages": [(message["id"], message["role"], text_of(message)) for message in read["messages"]],
-        "parts": [[(part["type"], part.get("state")) for part in message["parts"]] for message in read["messages"]],
+        "parts": [_shape(message) for message in read["messages"]],
         "archived": read["archived"],
         "calls": [(call["turn"], call["name"], call["arguments"], call["state"]) for call in read["calls"]],
         "results": {request: (result["outcome"], result["usage"]) for request, result in read["results"].items()},
