@@ -16,6 +16,7 @@ from tests.chaos.run import run
 @click.option("--conversations", default=50)
 @click.option("--faults", default=200)
 @click.option("--lease", default=2.0, help="The nodes' --lease, which bounds the failover from a frozen one.")
+@click.option("--checkpoint-turns", default=3, help="Turns between checkpoints. Few, so that faults meet many.")
 @click.option("--patience", default=60.0, help="Seconds after the last fault until a turn counts as stuck.")
 @click.option("--plant", type=click.Choice(list(PLANTS)), help="A bug to plant, to see a check fail.")
 def main(**settings):

@@ -4,10 +4,11 @@ import itertools
 import os
 
 import anyio
+from attrs import evolve
 
 from perdure.adapters import Agent, tool
 from perdure.adapters.models import Call, ScriptedModel
-from tests.chaos.audit import STEP_TOKENS, Token
+from tests.chaos.audit import STEP_TOKENS, HookRun, Token
 from tests.chaos.plants import PLANTS
 
 RATE = 10
@@ -35,7 +36,9 @@ def script(request):
     """Talk and call both tools, ask for the charge once more if it failed, then talk."""
     order = next(message for message in reversed(request.messages) if message["role"] == "user")["parts"][0]["text"]
     charges = [part for message in request.reply for part in message["parts"] if part["type"] == "tool-charge"]
-    step, said, call = len(charges), request.prefix.split(), next(_calls)
+    step = len(charges)
+    said = request.prefix.split()
+    call = next(_calls)
     fresh = [str(Token(order, step, place, os.getpid(), call)) for place in range(len(said), STEP_TOKENS)]
     text = " ".join(said + fresh) + " "
     if step == 0 or (step == 1 and charges[0]["state"] != "output-available"):
@@ -43,7 +46,20 @@ def script(request):
     return text
 
 
-agent = Agent("chaos", model=ScriptedModel(script, rate=RATE), tools=[charge, look_up])
+async def notify(result):
+    """Takes long enough for faults to strike inside it."""
+    note(HookRun("began", result.turn, result.idempotency_key))
+    await anyio.sleep(0.4)
+    note(HookRun("returned", result.turn, result.idempotency_key))
 
-if plant := os.environ.get("CHAOS_PLANT"):
-    PLANTS[plant]()
+
+def note(run):
+    with open(os.environ["CHAOS_HOOKS"], "a") as hooks:
+        hooks.write(f"{run}\n")
+
+
+agent = Agent("chaos", model=ScriptedModel(script, rate=RATE), tools=[charge, look_up], on_turn_end=notify)
+agent.policy = evolve(agent.policy, checkpoint_turns=int(os.environ["CHAOS_CHECKPOINT_TURNS"]))
+
+if os.environ["CHAOS_PLANT"]:
+    PLANTS[os.environ["CHAOS_PLANT"]]()

@@ -1,4 +1,4 @@
-"""Compares what viewers saw, what the store holds and what the tools did."""
+"""Compares what viewers saw, what the store holds, and what the tools and the hook did."""
 
 from collections import Counter, defaultdict
 from itertools import pairwise
@@ -27,6 +27,22 @@ class Token(NamedTuple):
         return cls(order, *map(int, numbers))
 
 
+class HookRun(NamedTuple):
+    """A line that `on_turn_end` writes."""
+
+    stage: str
+    """Either "began" or "returned"."""
+    turn: str
+    key: str
+
+    def __str__(self):
+        return "\t".join(self)
+
+    @classmethod
+    def parse(cls, line):
+        return cls(*line.split("\t"))
+
+
 class Fault(NamedTuple):
     kind: str
     at: float
@@ -50,7 +66,8 @@ class Viewing:
 
 def count_tokens(replies, viewings):
     """(lost, duplicated). `replies` has the stored tokens of each turn that completed."""
-    lost = duplicated = 0
+    lost = 0
+    duplicated = 0
     for tokens in replies.values():
         places = Counter((token.step, token.place) for token in tokens)
         steps = max([2, *(token.step + 1 for token in tokens)])
@@ -58,8 +75,9 @@ def count_tokens(replies, viewings):
         duplicated += len(tokens) - len(places)
     for viewing in viewings:
         lost += viewing.ended and not viewing.tokens
-        if not viewing.tokens or (stored := replies.get(viewing.tokens[0].order)) is None:
+        if not viewing.tokens or viewing.tokens[0].order not in replies:
             continue
+        stored = replies[viewing.tokens[0].order]
         seen = list(dict.fromkeys(viewing.tokens))
         duplicated += len(viewing.tokens) - len(seen)
         due = stored if viewing.ended else stored[: len(seen)]
@@ -69,6 +87,23 @@ def count_tokens(replies, viewings):
 
 def count_repeats(effects):
     return len(effects) - len(set(effects))
+
+
+def unreported(turns, runs):
+    """The turns for which no run of the hook has returned."""
+    return set(turns) - {run.turn for run in runs if run.stage == "returned"}
+
+
+def count_wrong_keys(runs):
+    """Each turn must have one key, and each key one turn."""
+    pairs = {(run.turn, run.key) for run in runs}
+    turns = {turn for turn, _ in pairs}
+    keys = {key for _, key in pairs}
+    return (len(pairs) - len(turns)) + (len(pairs) - len(keys))
+
+
+def count_reruns(runs):
+    return count_repeats([run.turn for run in runs if run.stage == "began"])
 
 
 def tokens_in(message):

@@ -1,30 +1,37 @@
 """Bugs to plant in the nodes, one for each check, to show that it can fail."""
 
 import itertools
+import os
 
 import anyio
+from msgspec.structs import replace
 
+from perdure.adapters import TurnResult
 from perdure.adapters.runtime.node import Node
 from perdure.adapters.runtime.outlet import Outlet
 from perdure.core.commands import Send
-from perdure.core.journal import Journal
-from perdure.core.turn import calls
+from perdure.core.gate import Gate
+from perdure.core.state.records import Done
+from perdure.core.turn import calls, checkpoints, terms
+from perdure.core.turn.outbox import Outbox
 from perdure.storage.postgres.store import PostgresStore
 
 
 def send_before_commit():
-    flush, commit = Journal.flush, PostgresStore.commit
+    end_event = Gate.end_event
+    commit = PostgresStore.commit
 
     async def slow_commit(store, writes):
         await anyio.sleep(0.1)
         return await commit(store, writes)
 
-    Journal.flush = lambda journal: journal.revoke(lambda command: isinstance(command, Send)) + flush(journal)
+    Gate.end_event = lambda gate, head: gate.revoke(Send) + end_event(gate, head)
     PostgresStore.commit = slow_commit
 
 
 def send_twice():
-    send, sends = Outlet.send, itertools.count()
+    send = Outlet.send
+    sends = itertools.count()
 
     def stutter(outlet, frames):
         deltas = [frame for frame in frames[-1:] if b"text-delta" in frame]
@@ -39,14 +46,49 @@ def send_no_token():
 
 
 def rerun_cut_tools():
-    decide = calls.after_interruption
-    calls.after_interruption = lambda **_: decide(idempotent=True, reconcilable=False)
+    calls.after_interruption = lambda **_: "rerun"
+    terms.objection = lambda run, offer: None
 
 
 def never_adopt():
     Node._adopt = lambda node, orphans: anyio.sleep(0)
 
 
+def forget_cut_hooks():
+    owe_end = Outbox.owe_end
+
+    def settle_at_once(outbox, turn):
+        owe_end(outbox, turn)
+        for debt in list(outbox._state.debts.open):
+            outbox._writer.write(Done(debt, outbox._clock.now))
+
+    Outbox.owe_end = settle_at_once
+
+
+def key_hooks_by_process():
+    TurnResult.idempotency_key = property(lambda result: f"{result.turn}-{os.getpid()}")
+
+
+def never_checkpoint():
+    checkpoints.is_due = lambda state, policy: False
+
+
+def checkpoint_no_history():
+    checkpoint = checkpoints.checkpoint
+    checkpoints.checkpoint = lambda state, now: replace(checkpoint(state, now), branch=[])
+
+
 PLANTS = {
-    plant.__name__: plant for plant in (send_before_commit, send_twice, send_no_token, rerun_cut_tools, never_adopt)
+    plant.__name__: plant
+    for plant in (
+        send_before_commit,
+        send_twice,
+        send_no_token,
+        rerun_cut_tools,
+        never_adopt,
+        forget_cut_hooks,
+        key_hooks_by_process,
+        never_checkpoint,
+        checkpoint_no_history,
+    )
 }

@@ -2,7 +2,18 @@
 
 import pytest
 
-from tests.chaos.audit import STEP_TOKENS, Token, Viewing, count_repeats, count_tokens, is_p99, percentile
+from tests.chaos.audit import (
+    STEP_TOKENS,
+    HookRun,
+    Token,
+    Viewing,
+    count_repeats,
+    count_tokens,
+    count_wrong_keys,
+    is_p99,
+    percentile,
+    unreported,
+)
 from tests.chaos.run import run
 
 REPLY = [Token("order", step, place, 1, 0) for step in range(2) for place in range(STEP_TOKENS)]
@@ -10,10 +21,11 @@ REPLY = [Token("order", step, place, 1, 0) for step in range(2) for place in ran
 
 @pytest.mark.usefixtures("postgres")
 def test_one_fault_of_each_kind_loses_repeats_and_strands_nothing():
-    report = run(conversations=5, faults=4, lease=1.0)
+    report = run(conversations=5, faults=4, lease=1.0, checkpoint_turns=1)
     assert not any(report.failures.values()), report
     assert len(report.counts["faults"]) == 4
     assert report.counts["interruptions"]
+    assert report.counts["totals"]["conversations that load from a checkpoint"] > 0
     assert report.counts["totals"]["tokens seen"] >= report.counts["totals"]["tokens stored"] > 0
 
 
@@ -37,6 +49,24 @@ def test_the_audit_counts_lost_and_duplicated_tokens(stored, seen, ended, expect
 
 def test_the_audit_counts_repeated_effects():
     assert count_repeats(["a", "b", "a"]) == 1
+
+
+def test_the_audit_finds_turns_whose_hook_never_returned():
+    runs = [HookRun("began", "whole", "1"), HookRun("returned", "whole", "1"), HookRun("began", "cut", "2")]
+    assert unreported(["whole", "cut", "missed"], runs) == {"cut", "missed"}
+
+
+@pytest.mark.parametrize(
+    ("turn", "key", "expected"),
+    [
+        pytest.param("a", "1", 0, id="the same key again"),
+        pytest.param("b", "2", 0, id="another turn with another key"),
+        pytest.param("a", "2", 1, id="a key that changed"),
+        pytest.param("b", "1", 1, id="a key that two turns share"),
+    ],
+)
+def test_the_audit_counts_wrong_hook_keys(turn, key, expected):
+    assert count_wrong_keys([HookRun("began", "a", "1"), HookRun("began", turn, key)]) == expected
 
 
 def test_a_p99_that_is_wrong_or_missing_is_noticed_whatever_its_value():

@@ -37,19 +37,26 @@ class Audience:
         await asyncio.sleep(self._random.uniform(0, 3))
         async with httpx2.AsyncClient(trust_env=False, verify=False, timeout=None) as http:
             for number in itertools.takewhile(lambda _: not self.leaving, itertools.count()):
-                self.orders.append(order := f"{conversation}-{number}")
+                order = f"{conversation}-{number}"
+                self.orders.append(order)
                 self.last_orders[conversation] = order
                 await self._turn(http, conversation, order)
 
     async def _turn(self, http, conversation, order):
-        method, path, body = "POST", "", {"id": conversation, "messages": [user(order)], "trigger": "submit-message"}
+        method = "POST"
+        path = ""
+        body = {"id": conversation, "messages": [user(order)], "trigger": "submit-message"}
         while True:
             url = f"{self._random.choice(self._nodes).url}/api/chaos/chat{path}"
             with suppress(httpx2.TransportError):
                 async with http.stream(method, url, json=body) as response:
                     assert response.status_code in (200, 503), (response.status_code, await response.aread())
                     if response.status_code == 200:
-                        method, path, body, viewing = "GET", f"/{conversation}/stream", None, self._viewing()
+                        # The message is stored, so from now on a broken link is mended by resuming.
+                        method = "GET"
+                        path = f"/{conversation}/stream"
+                        body = None
+                        viewing = self._viewing()
                         async for line in response.aiter_lines():
                             if line == "data: [DONE]":
                                 viewing.ended = True
@@ -93,6 +100,7 @@ class Audience:
         return self.viewings[-1]
 
     def _take(self, viewing, line):
-        if (chunk := json.loads(line))["type"] == "text-delta":
+        chunk = json.loads(line)
+        if chunk["type"] == "text-delta":
             viewing.add(chunk["delta"], time.monotonic())
             self.busiest = viewing.tokens[-1].pid if viewing.tokens else self.busiest
