@@ -20,7 +20,7 @@ from perdure.core import needs
 from perdure.core.backlog import Ask, Backlog, Mail, TakeOver
 from perdure.core.clock import Clock
 from perdure.core.gate import Gate
-from perdure.core.inputs import Input, LateResult, Submit, parse_input
+from perdure.core.inputs import Input, LateResult, Submit, Unreadable, parse_input
 from perdure.core.log import Row
 from perdure.core.policy import Policy
 from perdure.core.receipts import Receipts
@@ -261,6 +261,8 @@ class Conversation:
                     self._admission.admit(item.input)
                     self._writer.consume(item.input.id)
                     self._receipts.acknowledge()
+                    if isinstance(item.input, Unreadable):
+                        self._handover.could_not_read_an_input()
                 case TakeOver() if self.owned:
                     self._lifecycle.take_over(item.cut)
                 case Mail() | TakeOver():

@@ -40,6 +40,7 @@ class Writer:
     def __init__(self, state: State) -> None:
         self.state = state
         self._append: Append | None = None
+        self._wrote_a_record = False
         self._applied: list[Applied] = []
         self._small: _SmallRows | None = None
         self._stored_status: Status = state.status
@@ -53,6 +54,7 @@ class Writer:
         if isinstance(as_read, r.Foreign):
             raise ValueError(f"a {type(record).__name__} record would not load again")
         append = self._add(row)
+        self._wrote_a_record = True
         self._small = None
         if isinstance(record, r.Checkpointed):
             append.marks += state.new_marks()
@@ -68,13 +70,12 @@ class Writer:
             append.base = self._base() or append.base
 
     def output(self, turn: Turn, chunks: Iterable[Chunk], cursor: Json | None = None) -> None:
-        """Add to the reply. This is `write(Output)` without the round trip through JSON."""
+        """Add to the reply. This is `write(Output)` for every token, so it folds the chunks before it encodes them."""
         reply = turn.reply
         start = reply.offset
-        if not turn.extend(chunks, cursor):
+        if not self.state.fold_output(turn, chunks, cursor):
             return
-        seq = self.state.head + 1
-        self.state.skip_to(seq)
+        seq = self.state.head
         small = self._small
         if small and seq - small.seq > PACK_ROWS:
             packed = [dumps(chunk) for chunk in reply.chunks(small.offset)]
@@ -124,7 +125,8 @@ class Writer:
         if append is None:
             return None
         self._append = None
-        if any(row.kept for row in append.rows):
+        if self._wrote_a_record:
+            self._wrote_a_record = False
             self._add_changes(append)
         return append
 

@@ -17,14 +17,17 @@ from perdure.storage.loops import asyncio_loop
 
 @asynccontextmanager
 async def detached(context: AbstractAsyncContextManager[object]) -> AsyncIterator[None]:
-    """If the block is cancelled, so is `context`. An error of `context` is raised on entering or on leaving."""
+    """If the block is cancelled, so is `context`. If `context` fails, the block is cancelled and that is raised."""
     scope = anyio.CancelScope()
     entered = anyio.Event()
     leave = anyio.Event()
     gone = anyio.Event()
     errors: list[Exception] = []
+    holder = asyncio.current_task() if asyncio_loop() else None
+    interrupted = False
 
     async def hold() -> None:
+        nonlocal interrupted
         try:
             with scope:
                 async with context:
@@ -32,6 +35,8 @@ async def detached(context: AbstractAsyncContextManager[object]) -> AsyncIterato
                     await leave.wait()
         except Exception as error:
             errors.append(error)
+            if holder and entered.is_set() and not leave.is_set():
+                interrupted = holder.cancel()
         finally:
             entered.set()
             gone.set()
@@ -43,6 +48,9 @@ async def detached(context: AbstractAsyncContextManager[object]) -> AsyncIterato
             yield
         leave.set()
         await gone.wait()
+    except asyncio.CancelledError:
+        if not (holder and interrupted) or holder.uncancel():
+            raise
     finally:
         scope.cancel()
         with anyio.CancelScope(shield=True):

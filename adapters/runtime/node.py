@@ -24,6 +24,7 @@ from perdure.storage import Key, StoreUnavailable
 RECHECK_SECONDS = 1.0
 """Notices are only hints, so conversations with viewers are read again this often."""
 STORE_WATCH_SECONDS = 0.25
+UNSERVED_SECONDS = 30.0
 HANDOVER_SECONDS = 5.0
 """How long a shutdown waits for its last commit, once the grace is over."""
 HANDOVER_POLL_SECONDS = 0.005
@@ -67,9 +68,16 @@ class Node:
             raise
 
     async def _warn_of_unserved(self) -> None:
-        unserved = await persistently(lambda: self._store.unserved(self._agents))
-        for agent, count in unserved.items():
-            log(logging.WARNING, "turns that no agent serves", agent=agent, conversations=count)
+        """In a rolling deploy they appear only once the last old node has left, so one look is not enough."""
+        known: dict[str, int] = {}
+        while True:
+            unserved = await persistently(lambda: self._store.unserved(self._agents))
+            for agent, count in unserved.items() - known.items():
+                log(logging.WARNING, "turns that no agent serves", agent=agent, conversations=count)
+            known = unserved
+            if not self._store.shared:
+                return
+            await anyio.sleep(UNSERVED_SECONDS)
 
     # Rooms
 

@@ -19,7 +19,7 @@ MAX_RETRY_SECONDS = 0.5
 
 
 class ShuttingDown(RuntimeError):
-    """The runtime has handed its conversations over, or has closed. Ask another node, or a new runtime."""
+    """The runtime has handed its conversations over, or has closed. An input that was on its way may still be taken."""
 
     def __init__(self) -> None:
         super().__init__("This runtime has handed its conversations over, or has closed.")

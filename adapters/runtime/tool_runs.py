@@ -61,10 +61,10 @@ class ToolRuns:
         """A call that the model made, with the terms on which it may run."""
         tools = (await self._settings.of(turn)).tools
         call = Call(asked.id, asked.name, asked.arguments)
-        offer = await self._offer(tools.get(call.name), call, turn)
-        return terms.assign(call, offer, tools, turn)
+        tool_terms = await self._terms(tools.get(call.name), call, turn)
+        return terms.assign(call, tool_terms, tools, turn)
 
-    async def _offer(self, tool: Tool | None, call: Call, turn: Submitted) -> terms.Offer | None:
+    async def _terms(self, tool: Tool | None, call: Call, turn: Submitted) -> terms.ToolTerms | None:
         if tool is None:
             return None
         try:
@@ -72,17 +72,17 @@ class ToolRuns:
             gated = tool.needs_approval
             if callable(gated):
                 gated = await call_hook(gated, **bind(gated, arguments, self._context(turn, call, "")))
-            return terms.Offer(
+            return terms.ToolTerms(
                 client=tool.client,
                 idempotent=tool.idempotent,
                 reconcilable=tool.reconcile is not None,
                 needs_approval=bool(gated),
             )
         except ToolError as error:
-            return terms.Offer(invalid=str(error))
+            return terms.ToolTerms(invalid=str(error))
         except Exception as error:  # from a validator or `needs_approval`: asking the model again would not mend it
             log_exception("checking a call failed", error, **named(self._host, turn.turn), tool=call.name)
-            return terms.Offer(invalid=f"Not run: checking the call failed with {type(error).__name__}.")
+            return terms.ToolTerms(invalid=f"Not run: checking the call failed with {type(error).__name__}.")
 
     async def effect(self, attempt: str, tool: Tool, arguments: Mapping[str, Any], call_id: str) -> Any:
         """`Turn.run_tool`."""
@@ -163,7 +163,7 @@ class ToolRuns:
             raise _Refused(INTERRUPTED)  # the producer stopped waiting before the start was committed
         tool = (await self._settings.of(command.turn)).tools.get(command.call.name)
         if command.inherited or tool is None:
-            objection = terms.objection(command, await self._offer(tool, command.call, command.turn))
+            objection = terms.objection(command, await self._terms(tool, command.call, command.turn))
             if objection:
                 raise _Refused(objection)
         assert tool

@@ -14,7 +14,7 @@ from attrs import define
 from msgspec import Raw
 
 from perdure.core.codecs import codec_named
-from perdure.core.codecs.codec import Codec
+from perdure.core.codecs.codec import Chunk, Codec
 from perdure.core.log import Mark, Recall, Row, Status
 from perdure.core.state import marks
 from perdure.core.state import records as r
@@ -94,7 +94,7 @@ class State:
         return self.active.run if self.active and self.active.phase != "paused" else None
 
     @property
-    def waiting(self) -> list[Turn]:
+    def to_run(self) -> list[Turn]:
         """The queued turns that will run. A passed one stays in the queue only to keep its message's place."""
         return [turn for turn in self.queue if turn.phase == "queued"]
 
@@ -146,7 +146,7 @@ class State:
         """Stand-ins for the rows that this process will never read, as a clearing or a checkpoint came first."""
         missed: list[r.Record] = []
         if isinstance(record, r.Cleared):
-            missed += [r.Passed(turn.id, record.at, "stopped") for turn in self.waiting]
+            missed += [r.Passed(turn.id, record.at, "stopped") for turn in self.to_run]
             if self.active:
                 missed.append(r.Ended(record.at, "stopped", self.active.reply.offset, Raw(b"null")))
         if isinstance(record, r.Cleared | r.Checkpointed):
@@ -164,9 +164,12 @@ class State:
             self.since.kept_bytes += len(row.body)
         self.apply(row.seq, record, lines)
 
-    def skip_to(self, seq: int) -> None:
-        """Count an `Output` row whose chunks `Turn.extend` has applied already."""
-        self.head = seq
+    def fold_output(self, turn: Turn, chunks: Iterable[Chunk], cursor: Json | None) -> bool:
+        """Apply an `Output` that is not encoded yet. Returns whether it adds anything, and so is the next row."""
+        adds = turn.extend(chunks, cursor)
+        if adds:
+            self.head += 1
+        return adds
 
     def apply(self, seq: int, record: r.Record | r.Foreign, lines: bytes = b"") -> None:
         """Apply a record. One that is about a turn that is not here follows a foreign one, and is passed over."""
@@ -191,7 +194,7 @@ class State:
             case r.Cleared():
                 self._empty()
             case r.Checkpointed():
-                self.since = SinceCheckpoint(seq, record.messages)
+                self.since = SinceCheckpoint(seq, record.messages, turns=len(self.queue))
                 self.has_foreign_rows |= record.version > r.CHECKPOINT_VERSION
             case r.Foreign():
                 self.has_foreign_rows = True

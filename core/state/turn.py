@@ -157,7 +157,7 @@ class Turn:
         self.whole = False
 
     def extend(self, chunks: Iterable[Chunk], cursor: Json | None) -> bool:
-        """Apply an `Output` before it is encoded. Returns whether it adds anything, and so must be stored."""
+        """Returns whether that added anything."""
         start = self.reply.offset
         self.reply.extend(chunks)
         if self.reply.offset == start and cursor is None:

@@ -104,7 +104,7 @@ class Admission:
     def _make_room(self, submit: i.Submit) -> r.Receipt | None:
         """Apply the overlap policy. Returns the refusal, if the message is not taken."""
         policy = self._policy
-        waiting = self._state.waiting
+        waiting = self._state.to_run
         if policy.overlap == "latest":
             for turn in waiting:
                 self._writer.write(r.Passed(turn.id, self._clock.now, "skipped"))

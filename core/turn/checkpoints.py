@@ -9,15 +9,16 @@ RECEIPTS_KEPT = 128
 
 
 def is_due(state: State, policy: Policy) -> bool:
-    if state.active or len(state.waiting) < len(state.queue):
+    if state.active or len(state.to_run) < len(state.queue):
         return False  # it carries no turn that has begun or been passed
     if state.has_foreign_rows:
         return False  # it would hide, from a newer node, a record that it knows nothing of
     if state.debts.rows:
         return False  # it would keep a copy of the last trace of an erased turn
-    if state.transcript.count == state.since.first_message and not state.since.turns:
+    if state.transcript.count == state.since.first_message and state.since.turns == len(state.queue):
         return False
-    return state.since.turns >= policy.checkpoint_turns or state.since.kept_bytes >= policy.checkpoint_bytes
+    finished_turns = state.since.turns - len(state.queue)
+    return finished_turns >= policy.checkpoint_turns or state.since.kept_bytes >= policy.checkpoint_bytes
 
 
 def checkpoint(state: State, now: float) -> r.Checkpointed:

@@ -1,13 +1,15 @@
-"""When the owner gives a conversation up: because its process is shutting down, or because it cannot read the turn.
+"""When the owner gives a conversation up: because its process is shutting down, or because it is too old for it.
 
 **A shutdown** should cost nothing, so the turn is handed over where nothing has to be done twice. Running tools and
 deliveries always finish first. Given time, so does the response under way:
 
 - A model's step ends with its response. The next owner runs the calls that it planned.
-- A producer's step ends when the side effects that its response asked for have results, since only the producer
-  itself can ask for them. They are started during the first half of the time, so that they have the rest to finish.
+- A producer's step ends when the calls that its reply shows have their results, since only the producer itself can ask
+  for them. They are started during the first half of the time, so that they have the rest to finish. A producer that
+  shows no calls has no steps that we know of, and runs on.
 
-**A foreign turn** is offered to the other nodes again and again, and failed if none of them takes it.
+**What only a newer node can do** is offered to the other nodes again and again: a foreign turn, an input that could not
+be read, a debt of an unknown kind. A foreign turn that was under way is failed if none of them takes it.
 """
 
 from attrs import frozen
@@ -37,9 +39,9 @@ class _Leaving:
 
 @frozen
 class _Offered:
-    """A foreign turn that has been left to others since a time, and how far the log had come."""
+    """Since when the conversation has been left to others, with which turn, and how far its log had come."""
 
-    turn: str
+    turn: Turn | None
     since: float
     head: int
 
@@ -53,6 +55,7 @@ class Handover:
         self._leaving: _Leaving | None = None
         self._offered: _Offered | None = None
         self._acquired_at = 0.0
+        self._refused_an_input = False
 
     @property
     def draining(self) -> bool:
@@ -67,12 +70,14 @@ class Handover:
         if self._offered and self._offered.head != self._state.head:
             self._offered = None  # another node has worked on the conversation since
 
+    def could_not_read_an_input(self) -> None:
+        self._refused_an_input = True
+
     def release(self) -> c.Release | None:
         """The command that gives the conversation up, if that is due."""
         if self._leaving:
             return self._shut_down(self._leaving)
-        run = self._state.streaming
-        return self._offer(run.turn) if run and run.turn.foreign else None
+        return self._offer() if self._needs_a_newer_node() else None
 
     # A shutdown
 
@@ -94,23 +99,35 @@ class Handover:
         return lifecycle.calls.running or bool(lifecycle.outbox.trying)
 
     def _is_between_steps(self, turn: Turn) -> bool:
-        """Whether a producer is about to get the last result that it waits for."""
-        return self._gate.holds(c.SettleEffect) and turn.reply.unsettled.keys() <= unshown_effects(turn).keys()
+        """Whether a producer is about to get the results of the calls that it has shown, and so can go on from them."""
+        shown = turn.reply.unsettled.keys()
+        return bool(shown) and self._gate.holds(c.SettleEffect) and shown <= unshown_effects(turn).keys()
 
-    # A foreign turn
+    # What only a newer node can do
 
     def fail_if_unwanted(self) -> None:
-        turn = self._state.active
+        run = self._state.streaming
         offered = self._offered
-        if turn and offered and offered.turn == turn.id and self._clock.now >= offered.since + FOREIGN_PATIENCE:
-            self._lifecycle.end(turn, "failed", FOREIGN)
+        if run and offered and offered.turn is run.turn and self._clock.now >= offered.since + FOREIGN_PATIENCE:
+            self._lifecycle.end(run.turn, "failed", FOREIGN)
 
-    def _offer(self, turn: Turn) -> c.Release | None:
+    def _needs_a_newer_node(self) -> bool:
+        state = self._state
+        if state.active and state.active.foreign:
+            return True
+        if state.streaming or state.queue:
+            return False
+        return self._refused_an_input or self._lifecycle.outbox.has_foreign_debt_due
+
+    def _offer(self) -> c.Release | None:
         now = self._clock.now
         is_at_work = self._gate.committed < self._state.head or self._lifecycle.outbox.trying
         if now < self._acquired_at + FOREIGN_KEPT or is_at_work:
             self._clock.wake(now + FOREIGN_KEPT)
             return None
-        since = self._offered.since if self._offered and self._offered.turn == turn.id else now
-        self._offered = _Offered(turn.id, since, self._state.head)
+        run = self._state.streaming
+        turn = run.turn if run else None
+        since = self._offered.since if self._offered and self._offered.turn is turn else now
+        self._offered = _Offered(turn, since, self._state.head)
+        self._refused_an_input = False
         return c.Release(leave_for=FOREIGN_LEFT)

@@ -86,7 +86,7 @@ class Lifecycle:
                 self._writer.write(r.Began(state.queue[0].id, self._clock.now))
             return state.active is not None
         if turn.phase == "paused":
-            user_moved_on = bool(state.waiting)
+            user_moved_on = bool(state.to_run)
             if user_moved_on:
                 self.end(turn, "completed")
             return user_moved_on

@@ -35,6 +35,10 @@ class Outbox:
         self.trying: set[str] = set()
         """The debts that this process is delivering now."""
 
+    @property
+    def has_foreign_debt_due(self) -> bool:
+        return any(debt.kind != TURN_END and debt.due <= self._clock.now for debt in self._state.debts.open.values())
+
     def owe_end(self, turn: Turn) -> None:
         """The first try is made at once, while the reply is still there even if a clearing follows."""
         debt = r.Owed(f"{turn.id}-end", TURN_END, turn.id, self._clock.now)
@@ -44,10 +48,12 @@ class Outbox:
     def advance(self) -> Recall | None:
         """Try what is due. Returns what must be recalled before the rest can be."""
         for debt in list(self._state.debts.open.values()):
-            if debt.id in self.trying or debt.kind != TURN_END:
+            if debt.id in self.trying:
                 continue
             if self._clock.now < debt.due:
                 self._clock.wake(debt.due)
+            elif debt.kind != TURN_END:
+                continue
             elif debt.tries >= MAX_TRIES:
                 self._give_up(debt)
             else:
@@ -66,11 +72,15 @@ class Outbox:
             self._give_up(debt)
 
     def outliving(self) -> list[r.Owed]:
-        """The open debts, as they must be written again after a clearing: each with the account of its turn."""
+        """The open debts, as they must be written again after a clearing: each with the account of its turn.
+
+        The client wrote the turn's `fields`, so they are erased with its messages.
+        """
         debts = []
         for debt in self._state.debts.open.values():
             turn = self._state.turns.get(debt.turn)
-            debts.append(replace(debt, account=turn.account()) if turn and turn.run.ending else debt)
+            account = replace(turn.account(), fields={}) if turn and turn.run.ending else debt.account
+            debts.append(replace(debt, account=account))
         return debts
 
     def _try(self, debt: r.Owed) -> None:

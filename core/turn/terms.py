@@ -18,7 +18,7 @@ from perdure.core.wire.checks import BadRequest, json_object
 
 
 @frozen(kw_only=True)
-class Offer:
+class ToolTerms:
     """What one of the agent's tools says to one call."""
 
     client: bool = False
@@ -29,17 +29,17 @@ class Offer:
     """Why it does not take these arguments."""
 
 
-def assign(call: Call, offer: Offer | None, tools: Collection[str], turn: Submitted) -> Call:
-    """A model's call with its terms. `offer` is None if none of the agent's `tools` has its name."""
-    if offer and offer.invalid:
-        return replace(call, invalid=offer.invalid)
-    if offer:
+def assign(call: Call, tool: ToolTerms | None, tools: Collection[str], turn: Submitted) -> Call:
+    """A model's call with its terms. `tool` is None if none of the agent's `tools` has its name."""
+    if tool and tool.invalid:
+        return replace(call, invalid=tool.invalid)
+    if tool:
         return replace(
             call,
-            runner="client" if offer.client else "server",
-            approval="needed" if offer.needs_approval else "",
-            idempotent=offer.idempotent,
-            reconcilable=offer.reconcilable,
+            runner="client" if tool.client else "server",
+            approval="needed" if tool.needs_approval else "",
+            idempotent=tool.idempotent,
+            reconcilable=tool.reconcilable,
         )
     client_tools = [given["name"] for given in turn.client_tools]
     if call.name not in client_tools:
@@ -52,18 +52,18 @@ def assign(call: Call, offer: Offer | None, tools: Collection[str], turn: Submit
     return replace(call, runner="client")
 
 
-def objection(run: RunTool, offer: Offer | None) -> str | None:
+def objection(run: RunTool, tool: ToolTerms | None) -> str | None:
     """Why today's tool must not be given a call that another process planned, if it must not."""
     name = run.call.name
-    if offer is None or offer.client:
+    if tool is None or tool.client:
         return f"Not run: the tool {name!r} is no longer available."
-    if offer.invalid:
-        return f"Not run: the tool {name!r} has changed. {offer.invalid}"
+    if tool.invalid:
+        return f"Not run: the tool {name!r} has changed. {tool.invalid}"
     if run.reconcile:
-        return None if offer.reconcilable else f"The tool {name!r} can no longer look for its result."
+        return None if tool.reconcilable else f"The tool {name!r} can no longer look for its result."
     if run.started_before:
-        return None if offer.idempotent else f"The tool {name!r} is no longer idempotent."
-    if offer.needs_approval and not run.call.approval:
+        return None if tool.idempotent else f"The tool {name!r} is no longer idempotent."
+    if tool.needs_approval and not run.call.approval:
         return f"Not run: the tool {name!r} now needs approval. Call it again to ask for that."
     return None
 

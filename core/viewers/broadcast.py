@@ -15,7 +15,7 @@ from perdure.core.state.turn import Run
 from perdure.core.viewers import replay
 from perdure.core.viewers.audience import Audience
 from perdure.core.viewers.handshake import Handshake
-from perdure.core.viewers.replay import Place, Retraction, named
+from perdure.core.viewers.replay import Reached, Retraction, named
 from perdure.core.viewers.sockets import Greeted, Idle, Live, Probing, Socket
 from perdure.core.wire import cloudflare as f
 from perdure.core.writer import Applied
@@ -28,17 +28,21 @@ class Broadcast:
         self._codec = state.codec
         self._audience = audience
         self._handshake = handshake
-        self._live: tuple[Run, Place] | None = None
+        self._live: tuple[Run, Reached] | None = None
         """The run that live sockets are getting, and how far they have got."""
         self._told_recovering = False
 
     def start(self) -> None:
         """The first socket is about to open. Nothing was heard while there was none."""
         run = replay.showing(self._state)
-        self._live = (run, Place(run.turn.reply, run.extent)) if run else None
+        self._live = (run, Reached(run.turn.reply, run.extent)) if run else None
         self._told_recovering = self._is_recovering
 
     def hear(self, applied: Sequence[Applied]) -> None:
+        only_the_reply_grew = not applied and not self._told_recovering
+        if self._live and only_the_reply_grew:
+            self._advance(self._live[0])
+            return
         for change in applied:
             self._hear(change)
         was_live = self._live is not None
@@ -94,7 +98,8 @@ class Broadcast:
         if start < stop:
             _, lines = reply.encoded(start, stop)
             self._audience.send_live(lines)
-        self._live = (run, Place(reply, stop))
+        place.reply = reply
+        place.offset = stop
 
     def _show(self, run: Run) -> None:
         """The run has something to show for the first time. Sockets that are listening get it all live."""
@@ -116,7 +121,7 @@ class Broadcast:
             begin = self._codec.begin(named(self._conversation, run))
             reply = run.turn.reply.chunks(needed.start, needed.stop)
             audience.send_chunks(listeners, head, [*begin, *needed.snapshot, *reply])
-        self._live = (run, Place(run.turn.reply, run.extent))
+        self._live = (run, Reached(run.turn.reply, run.extent))
 
     def _retract(self, run: Run, retraction: Retraction) -> None:
         for socket in self._audience.sockets.values():

@@ -164,7 +164,7 @@ class Handshake:
         if shown and not awaits_receipt:
             self.offer(socket, shown, probe)
             return
-        coming = state.streaming or next((turn.run for turn in state.waiting), None)
+        coming = state.streaming or next((turn.run for turn in state.to_run), None)
         if coming or awaits_receipt:
             self._say_pending(socket, probe, coming.request if coming else None)
             return

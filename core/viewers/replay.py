@@ -1,8 +1,6 @@
 """What a viewer needs, to get from what it holds to where a run is now. Sockets and streams share this."""
 
-from typing import NamedTuple
-
-from attrs import frozen
+from attrs import define, frozen
 
 from perdure.core.codecs.codec import Chunk, Ending, Role, RunIds
 from perdure.core.events import Holds
@@ -23,7 +21,8 @@ class Replay:
     stop: int
 
 
-class Place(NamedTuple):
+@define
+class Reached:
     """How far a viewer has been sent a reply, and in which revision."""
 
     reply: Reply
@@ -66,7 +65,7 @@ def replay(state: State, run: Run, holds: Holds) -> Replay | None:
     return Replay(codec.snapshot(state.history_at(turn, run.start), may_have_seen) or [], run.start, run.extent)
 
 
-def retraction(state: State, turn: Turn, place: Place) -> Retraction | None:
+def retraction(state: State, turn: Turn, place: Reached) -> Retraction | None:
     """What a viewer must take back, if any of what it was sent has been withdrawn since."""
     cuts = turn.reply.cuts[place.reply.revision :]
     if not cuts or place.offset <= min(cuts):

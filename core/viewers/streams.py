@@ -17,7 +17,7 @@ from perdure.core.gate import Gate
 from perdure.core.state.fold import State
 from perdure.core.state.turn import Run
 from perdure.core.text import dumps
-from perdure.core.viewers.replay import Place, ending, named, replay, retraction
+from perdure.core.viewers.replay import Reached, ending, named, replay, retraction
 from perdure.core.wire import sse
 
 EXPIRED = "This reply can no longer be replayed. Load the conversation's messages instead."
@@ -30,7 +30,7 @@ class _Stream:
     run: Run
     alias: str | None
     holds: Holds
-    place: Place | None = None
+    place: Reached | None = None
     """None until it has been caught up."""
     translator: Translator | None = None
     """For a turn in a vocabulary that the agent no longer speaks."""
@@ -55,7 +55,7 @@ class Streams:
         if cursor is None:
             self._send(stream, self._codec.begin(named(self._conversation, run, event.alias)), "begin")
         elif _still_holds(cursor, run):
-            stream.place = Place(run.turn.reply, cursor.offset)
+            stream.place = Reached(run.turn.reply, cursor.offset)
         else:
             stream.holds = "unknown"
         self._advance([stream])
@@ -92,7 +92,7 @@ class Streams:
             if start is not None:
                 alike.setdefault((stream.run, stream.dialect, start), []).append(stream)
         for (run, _, start), group in alike.items():
-            place = Place(run.turn.reply, run.extent)
+            place = Reached(run.turn.reply, run.extent)
             if start < place.offset:
                 self._send_reply(group, start, place.offset)
             for stream in group:

@@ -95,11 +95,12 @@ def test_a_debt_outlives_a_clear_without_the_reply_and_leaves_no_trace_once_done
     rig.crash()
     rig.wait(1)
     first, again = rig.all(c.Deliver)
-    assert (again.debt, again.account, again.message) == (first.debt, first.account, None)
+    assert (again.debt, again.account.caller, again.message) == (first.debt, "ada", None)
+    assert b"private" not in b"".join(row.body for row in rig.rows)
     answer(rig, ok=True)
     stored = b"".join(row.body for row in rig.rows)
     assert b"secret" not in stored
-    assert b"private" not in stored
+    assert b"ada" not in stored
 
 
 def test_a_shutdown_waits_for_a_delivery_unless_it_is_forced():
