@@ -33,6 +33,7 @@ class Calls:
         self._gate = gate
         self._clock = clock
         self._patience = policy.stall_timeout
+        self._source = policy.source
         self._scheduler: Scheduler[CallKey] = Scheduler(on_error=policy.on_tool_error)
         self._tickets: dict[CallKey, int] = {}
         self._enrolled = False
@@ -125,6 +126,8 @@ class Calls:
     def _start(self, entry: Entry) -> None:
         if entry.call.invalid:
             self._finish(entry, Result("error", error=entry.call.invalid))
+        elif self._source == "producer" and not entry.is_effect:  # a model planned it, before a deploy
+            self._finish(entry, not_run(results.AGENT_CHANGED))
         elif entry.call.name in self._state.barred:
             self._finish(entry, not_run(results.BARRED))
         else:

@@ -16,6 +16,7 @@ BARRED = (
     "Not run: an earlier call of this tool has an unknown outcome, so it is refused until the user's next message. "
     "Ask the user how to go on."
 )
+AGENT_CHANGED = "Not run: the agent has changed. Call it again."
 SKIPPED = "Not run, because an earlier call failed."
 STARVED = "Not run, because an earlier call that timed out is still at work."
 UNFINISHED = "Not run: the turn ended first."

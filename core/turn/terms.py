@@ -63,6 +63,8 @@ def objection(run: RunTool, tool: ToolTerms | None) -> str | None:
         return None if tool.reconcilable else f"The tool {name!r} can no longer look for its result."
     if run.started_before:
         return None if tool.idempotent else f"The tool {name!r} is no longer idempotent."
+    if run.call.idempotent and not tool.idempotent:  # or a run that is cut would be repeated, by the stored terms
+        return f"Not run: the tool {name!r} has changed. Call it again."
     if tool.needs_approval and not run.call.approval:
         return f"Not run: the tool {name!r} now needs approval. Call it again to ask for that."
     return None

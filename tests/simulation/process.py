@@ -20,7 +20,7 @@ from tests.simulation.scenario import Scenario
 from tests.simulation.store import Database
 
 GRACE = 25.0
-WRITE_TRIES = 1
+WRITE_TRIES = 3
 
 
 class Surroundings(NamedTuple):
@@ -53,6 +53,8 @@ class Process:
         self.cut_at: float | None = None
         """Once it is shutting down: from when on it may cut the work that it has under way."""
         self.cores: dict[str, Conversation] = {}
+        self.alarms: dict[str, float] = {}
+        """When each core has asked to be woken."""
         self.attempts: list[str] = []
         """The conversation of each attempt that runs."""
         self.tools: list[tuple[str, int | None]] = []

@@ -6,7 +6,7 @@ import pytest
 
 from perdure.adapters import Chat
 from perdure.core.policy import Policy
-from tests.simulation.scenario import Scenario
+from tests.simulation.scenario import Release, Scenario
 from tests.simulation.verdict import served, settle
 from tests.simulation.world import World
 
@@ -162,3 +162,18 @@ def test_nobody_is_told_that_something_is_gone_before_the_clear_is_stored(begun,
     play(world, ("call", "c0", 0, "clear"), reading, ("crash", 0))
     settle(world)
     assert world.audits["c0"].transcript == ["c0-a000", "a000"]
+
+
+def test_a_call_that_was_planned_as_idempotent_is_not_started_by_a_tool_that_is_not(begun):
+    world = begun("idempotent", upgrade=Release(Policy(source="model"), "idempotence"))
+    play(world, ("drain", 0), *RESPOND, ("notify", 1), ("commit", 1))
+    assert not world.processes[1].tools
+    settle(world)
+    assert world.audits["c0"].ledger() == [("a000", "call", ["not-run"])]
+
+
+def test_a_producer_goes_on_with_a_turn_whose_calls_a_model_had_only_planned(begun):
+    world = begun("plain", upgrade=Release(Policy(source="producer")))
+    play(world, ("drain", 0), *RESPOND, ("notify", 1))
+    settle(world)
+    assert world.audits["c0"].turns["a000"].outcome == "completed"

@@ -162,7 +162,13 @@ class Users:
 
     def answer(self, conversation: str, node: int, pick: int = 1) -> None:
         """A person answers one of the open questions, through a tab if the node has one."""
-        questions = [*self._audits[conversation].calls.questions.values()]
+        audit = self._audits[conversation]
+        if audit.turns[audit.active].foreign and pick % 2:
+            self._call(
+                node, conversation, self.new_input(conversation, "stop"), Chat.stop
+            )  # no node here can take an answer
+            return
+        questions = [*audit.calls.questions.values()]
         call, decides = questions[pick % len(questions)]
         id = self.new_input(conversation, "answer")
         approved = pick % 5 > 0

@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Callable
+from math import inf
 
 from pytest import MonkeyPatch
 
@@ -32,8 +33,15 @@ def watch_cores(patch: MonkeyPatch, trace: Trace | None) -> None:
             trace(f"    {process.name} {core.name} < {_describe_event(event)}")
         with process.watched():
             commands = handle(core, event)
-            if isinstance(event, e.ViewerLeft) and any(isinstance(command, Append) for command in commands):
+            writes = any(isinstance(command, Append) for command in commands)
+            timer_is_due = event.now >= process.alarms.get(core.name, inf)
+            if isinstance(event, e.ViewerLeft) and writes and not timer_is_due:
                 raise Violation(5, "a disconnect changed the log")
+        if isinstance(event, e.Tick):
+            process.alarms.pop(core.name, None)
+        for command in commands:
+            if isinstance(command, c.WakeAt):
+                process.alarms[core.name] = command.time
         for id in process.audits[core.name].asked:
             if id not in process.inputs and core.awaits(id):
                 process.inputs[id] = core.name

@@ -260,7 +260,7 @@ class Audit:
             raise Violation(7, f"the model was shown {ids}, and the history is {self.transcript}")
         if self.active and process == self.writer:
             turn = self.turns[self.active]
-            turn.responding = turn.attempted
+            turn.responder = process if turn.attempted else None
         self._attempts += 1
         return self._attempts
 

@@ -47,8 +47,8 @@ class StoredTurn:
         """For each start of a call, whether a model or a producer was behind it."""
         self.attempted = False
         """Whether an attempt is on record, with no end."""
-        self.responding = False
-        """Whether the model was called for that attempt."""
+        self.responder: str | None = None
+        """The process that called the model for that attempt."""
 
     @property
     def codec(self) -> Codec:
@@ -73,7 +73,7 @@ class StoredTurn:
             case "progressed":
                 self._note_progress()
             case "planned":
-                counts["deploy: response finished in the grace"] += author.patient and self.responding
+                counts["deploy: response finished in the grace"] += self._may_finish_in_the_grace(author)
                 self.steps += 1
                 self._note_progress()
                 self._end_attempt()
@@ -84,7 +84,7 @@ class StoredTurn:
                 counts[f"interruption: {row['cause']}"] += 1
                 self._interrupt(policy, author, row["cause"])
             case "ended":
-                counts["deploy: response finished in the grace"] += author.patient and self.responding
+                counts["deploy: response finished in the grace"] += self._may_finish_in_the_grace(author)
                 self._check_outcome(policy, author, row)
                 self._check_message(row["message"] or {"parts": []}, whole=row["outcome"] == "completed")
 
@@ -97,13 +97,16 @@ class StoredTurn:
         if not set(seen_results) <= set(results):
             raise Violation(1, f"a client has the results {seen_results}, the store {results}")
 
+    def _may_finish_in_the_grace(self, author: Author) -> bool:
+        return author.patient and self.responder == author.name
+
     def _note_progress(self) -> None:
         self.crashes = 0
         self.errors = 0
 
     def _end_attempt(self) -> None:
         self.attempted = False
-        self.responding = False
+        self.responder = None
 
     def _withdraw(self, offset: int) -> None:
         text, results = shown(self.tape)
@@ -118,7 +121,7 @@ class StoredTurn:
         self.errors += cause in ("error", "stall")
         if self.interruptions > policy.budget.interruptions:
             raise Violation(3, f"the turn went on past its budget, to {self.interruptions} interruptions")
-        if cause == "handover" and author.patient and self.responding and author.source == "model":
+        if cause == "handover" and self._may_finish_in_the_grace(author) and author.source == "model":
             raise Violation(5, "a shutdown cut a response that had time to finish")
         self._end_attempt()
 
