@@ -6,10 +6,12 @@ input, which is never changed.
 
 import re
 from collections.abc import Iterable
+from typing import Any
 
 import msgspec
 
 from perdure.core.codecs.draft import is_call, is_settled, tool_name
+from perdure.core.model import PROVIDER_ITEM
 from perdure.core.text import Json, loads
 
 CUT_TAGS = ("<cut>", "</cut>")
@@ -59,7 +61,7 @@ def steps(message: Json) -> list[list[Json]]:
     """The parts of an assistant message, grouped by the model response that they came from.
 
     Results are sent between responses, so text or reasoning after a call of ours begins a step even with no
-    `step-start`. A step with no text, file or call is left out: providers refuse reasoning that leads nowhere.
+    `step-start`. A step with nothing but reasoning is left out: providers refuse reasoning that leads nowhere.
     """
     found: list[list[Json]] = [[]]
     awaits_results = False
@@ -92,6 +94,34 @@ def is_our_call(part: Json) -> bool:
     return is_call(part) and not part.get("providerExecuted")
 
 
+def is_provider_item(part: Json) -> bool:
+    return bool(part["type"] == f"data-{PROVIDER_ITEM}")
+
+
+def split_files(output: Any) -> tuple[Any, list[Json]]:
+    """A tool's output with a few words in place of each `File` in it, and those files, which are file parts.
+
+    Only a data URL counts. A tool may pass on JSON from anywhere, and that must not make a provider fetch a link.
+    """
+    files: list[Json] = []
+
+    def without_files(value: Any) -> Any:
+        match value:
+            case {"type": "file", "mediaType": str(media_type), "url": str(url)} if url.startswith("data:"):
+                files.append(value)
+                return f"[File {len(files)}: {value.get('filename') or media_type}]"
+            case dict():
+                return {key: without_files(item) for key, item in value.items()}
+            case list():
+                return [without_files(item) for item in value]
+        return value
+
+    try:
+        return without_files(output), files
+    except RecursionError:
+        return output, []
+
+
 class _CallIds:
     """The first call with an id keeps it, so a growing history keeps its ids and the provider's prompt cache."""
 
@@ -111,7 +141,7 @@ def _has_content(part: Json) -> bool:
     kind = part["type"]
     if kind == "text":
         return bool(part["text"]) and not part["text"].isspace()
-    return kind == "file" or is_call(part)
+    return kind == "file" or is_call(part) or is_provider_item(part)
 
 
 def _named(part: Json) -> Json:

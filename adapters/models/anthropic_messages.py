@@ -19,7 +19,7 @@ from perdure.adapters.models.body import (
 )
 from perdure.adapters.models.calls import PendingCall, PendingCalls, count
 from perdure.adapters.models.endpoint import ANTHROPIC, Endpoint, OnEndpoint, continuation_refusal
-from perdure.adapters.models.failures import from_event
+from perdure.adapters.models.failures import Reported
 from perdure.adapters.models.model import ModelError, checked_strategy
 from perdure.adapters.models.sse import Decoder
 from perdure.core.codecs.draft import is_call, tool_name
@@ -62,6 +62,7 @@ class Anthropic(OnEndpoint):
         if importlib.util.find_spec("anthropic") is None:
             raise ImportError("the Anthropic model needs its SDK: install perdure[anthropic]")
         self.model = model
+        self.name = model
         self.continuation = checked_strategy(continuation, "anchor", "prefill", "restart")
         self._settings = {"max_tokens": max_tokens, **checked_settings(settings)}
         if parallel_tool_calls is not None:
@@ -185,6 +186,7 @@ class _Delta(Struct, gc=False):
 
 
 class _Message(Struct, gc=False):
+    model: str | None = None
     usage: Json | None = None
 
 
@@ -214,6 +216,7 @@ class _Reader:
     def __init__(self) -> None:
         self.whole = False
         self._reason = ""
+        self._model: str | None = None
         self._usage: Json = {}
         self._calls = PendingCalls()
         self._blocks: dict[int, Json] = {}
@@ -236,7 +239,9 @@ class _Reader:
         if kind == "content_block_stop":
             return self._stop(event.index)
         if kind == "error" or event.error:
-            raise from_event(event.error)
+            raise Reported(event.error)
+        if event.message:
+            self._model = event.message.model
         self._note_usage(event.message.usage if event.message else event.usage)
         if delta and delta.stop_reason:
             self._note_stop_reason(delta.stop_reason)
@@ -252,10 +257,12 @@ class _Reader:
         return self._calls.finish(
             _REASONS.get(self._reason, "other"),
             self._reason,
+            self._model,
             input_tokens=input_tokens,
             output_tokens=count(usage, "output_tokens"),
             reasoning_tokens=count(usage, "output_tokens_details", "thinking_tokens"),
             cached_tokens=cache_read,
+            cache_write_tokens=cache_written,
         )
 
     def _note_usage(self, usage: Json | None) -> None:

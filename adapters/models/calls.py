@@ -29,7 +29,9 @@ class PendingCalls:
         self.all.append(call)
         return call
 
-    def finish(self, reason: FinishReason, raw_reason: str, **usage: int | None) -> list[ModelEvent]:
+    def finish(
+        self, reason: FinishReason, raw_reason: str, model: str | None = None, **usage: int | None
+    ) -> list[ModelEvent]:
         """The calls and the `Finish`. No arguments mean `{}` only if the model was not cut short of writing them."""
         ended_itself = reason in ("stop", "tool-calls")
         events: list[ModelEvent] = []
@@ -41,7 +43,7 @@ class PendingCalls:
         if ended_itself:  # some providers say "stop" after a call
             reason = "tool-calls" if self.all else "stop"
         counts = {name: count for name, count in usage.items() if isinstance(count, int)}
-        return [*events, Finish(reason, counts, raw_reason)]
+        return [*events, Finish(reason, counts, raw_reason, model)]
 
 
 def count(usage: object, *path: str) -> int | None:

@@ -9,6 +9,7 @@ that ends before that yields no `Finish`, which tells the core that the response
 """
 
 import importlib
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any, Protocol, cast
@@ -16,10 +17,10 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 import anyio
 
 from perdure.adapters.models.clients import Clients, Sdk
-from perdure.adapters.models.failures import ProviderError, from_status
+from perdure.adapters.models.failures import Reported, from_status, secrets_in
 from perdure.adapters.models.model import ContinuationRefused, ModelError
 from perdure.adapters.models.sse import Splitter
-from perdure.core.model import ModelEvent
+from perdure.core.model import KeepAlive, ModelEvent
 from perdure.core.request import ModelRequest
 from perdure.core.text import Json, dumps, loads
 
@@ -32,7 +33,10 @@ ANTHROPIC = Sdk("anthropic", "AsyncAnthropic", "AnthropicError", "ANTHROPIC_API_
 # Usage can follow the finish reason, and only a body read to its end leaves a connection fit for reuse.
 TRAILER_SECONDS = 1
 
-Refusal = Callable[[ProviderError], bool]
+# Bytes that hold no output are a sign of life, but not worth reporting this soon after another.
+KEEP_ALIVE_SECONDS = 0.05
+
+CannotContinue = Callable[[ModelError], bool]
 """Whether an error means that the provider will not continue this way."""
 
 
@@ -59,7 +63,7 @@ class Endpoint:
             self._options["security"] = {"bearer_auth": True}  # or an admin key in the environment could be sent
 
     async def stream(
-        self, path: str, body: Json | None, reader: Reader, refusal: Refusal | None
+        self, path: str, body: Json | None, reader: Reader, cannot_continue: CannotContinue | None
     ) -> AsyncGenerator[ModelEvent, None]:
         """POST `body`, or GET if there is none."""
         split = Splitter().feed
@@ -68,18 +72,24 @@ class Endpoint:
         try:
             async with self.open(path, body) as response, aclosing(response.aiter_bytes()) as chunks:
                 chunk: bytes | None = b""
+                heard = time.monotonic()
                 while chunk is not None:
                     try:
                         chunk = await (_trailer(chunks) if reader.whole else anext(chunks, None))
                     except Exception as error:
                         raise _lost(error) from None
+                    now = time.monotonic()
                     for data in split(b"\n" if chunk is None else chunk):  # some servers omit the last blank line
                         had_events = True
                         for event in read(data):
+                            heard = now
                             yield event
-        except ProviderError as error:
-            if refusal and refusal(error):
-                raise ContinuationRefused(error.cause) from None
+                    if chunk and now - heard > KEEP_ALIVE_SECONDS and not reader.whole:
+                        heard = now
+                        yield KeepAlive()
+        except ModelError as error:
+            if cannot_continue and error.detail and cannot_continue(error):
+                raise ContinuationRefused(error.cause, detail=error.detail) from None
             raise
         if reader.whole:
             for event in reader.finish():
@@ -94,12 +104,14 @@ class Endpoint:
                 client = await stack.enter_async_context(self.clients.lend())
                 response = await self._send(client, path, body)
             except Exception as error:
-                failure = self._failure(error)
-                if failure:
-                    raise failure from None
+                known = self._failure(error)
+                if known:
+                    raise known from None
                 raise
             try:
                 yield response
+            except Reported as event:
+                raise from_status(None, response.headers, event.error, secrets_in(response.request.headers)) from None
             finally:
                 with anyio.CancelScope(shield=True):
                     await response.aclose()
@@ -128,7 +140,8 @@ class Endpoint:
         names = self.clients.sdk
         sdk = importlib.import_module(names.module)
         if isinstance(error, sdk.APIStatusError):
-            return from_status(error.status_code, error.response.headers, error.body)
+            response = error.response
+            return from_status(error.status_code, response.headers, error.body, secrets_in(response.request.headers))
         if isinstance(error, (sdk.APIConnectionError, httpx2.TransportError)):
             return _lost(error.__cause__ or error)
         # With no credentials, one SDK raises its own error and the other a TypeError.
@@ -151,11 +164,15 @@ class OnEndpoint:
         await self._endpoint.clients.aclose()
 
 
-def continuation_refusal(request: ModelRequest) -> Refusal | None:
+def continuation_refusal(request: ModelRequest) -> CannotContinue | None:
     """A provider that calls a prefill or an anchor request invalid is taken to refuse that way of continuing."""
     if request.continuation in ("prefill", "anchor"):
-        return lambda error: error.status in (400, 422)
+        return lambda error: status_of(error) in (400, 422) and error.refusal != "too-long" and not error.transient
     return None
+
+
+def status_of(error: ModelError) -> int | None:
+    return error.detail.status if error.detail else None
 
 
 async def _trailer(chunks: AsyncIterator[bytes]) -> bytes | None:

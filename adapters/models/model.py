@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator
 from typing import Protocol
 
-from perdure.core.model import ModelEvent, Strategy
+from perdure.core.model import ModelEvent, ProviderDetail, Refusal, Strategy
 from perdure.core.request import ModelRequest
 
 
@@ -16,17 +16,38 @@ class Model(Protocol):
 
 
 class ModelError(Exception):
-    """A failed model call or producer. Clients are shown `cause`, so it holds no key, prompt or provider text."""
+    """A failed model call or producer. Clients are shown `cause`, so it holds no key, prompt or provider text.
 
-    def __init__(self, cause: str, *, transient: bool = False, retry_after: float | None = None) -> None:
+    `refusal` is set if leaner messages may be accepted, and `window` if the error names the context's size in tokens.
+    `detail` is what the provider said, for the operator.
+    """
+
+    def __init__(
+        self,
+        cause: str,
+        *,
+        transient: bool = False,
+        retry_after: float | None = None,
+        refusal: Refusal | None = None,
+        window: int | None = None,
+        detail: ProviderDetail | None = None,
+    ) -> None:
         super().__init__(cause)
         self.cause = cause
         self.transient = transient
         self.retry_after = retry_after
+        self.refusal = refusal
+        self.window = window
+        self.detail = detail
 
 
 class ContinuationRefused(ModelError):
     """The provider will not continue this way. The step is generated again, at no cost to the budget."""
+
+
+def name_of(model: Model) -> str:
+    """A model's `name`, which is optional, or else that of its class."""
+    return str(getattr(model, "name", None) or type(model).__name__)
 
 
 def checked_strategy(continuation: Strategy, *offered: Strategy) -> Strategy:

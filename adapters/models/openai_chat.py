@@ -16,7 +16,7 @@ from perdure.adapters.models.body import (
 )
 from perdure.adapters.models.calls import PendingCall, PendingCalls, count
 from perdure.adapters.models.endpoint import OPENAI, Endpoint, OnEndpoint, continuation_refusal
-from perdure.adapters.models.failures import from_event
+from perdure.adapters.models.failures import Reported
 from perdure.adapters.models.model import ModelError, checked_strategy
 from perdure.adapters.models.sse import Decoder
 from perdure.core.codecs.draft import tool_name
@@ -66,6 +66,7 @@ class OpenAIChat(OnEndpoint):
         client: "AsyncOpenAI | None" = None,
     ) -> None:
         self.model = model
+        self.name = model
         self.continuation = checked_strategy(continuation, "anchor", "prefill", "restart")
         if (prefill_settings or prefill_message) and continuation != "prefill":
             raise ValueError(f'prefill_settings and prefill_message need continuation="prefill", not {continuation!r}')
@@ -181,6 +182,7 @@ class _Choice(Struct, gc=False):
 
 class _Chunk(Struct, gc=False):
     choices: list[_Choice] | None = None
+    model: str | None = None
     usage: Json | None = None
     error: Any = None
 
@@ -202,6 +204,7 @@ class _Reader:
     def __init__(self) -> None:
         self.whole = False
         self._reason = ""
+        self._model: str | None = None
         self._usage: Json | None = None
         self._reasoning: Json = {}
         """The data for the open reasoning block, if there is one."""
@@ -218,8 +221,9 @@ class _Reader:
             return ()
         chunk = _decode(data)
         if chunk.error:
-            raise from_event(chunk.error)
+            raise Reported(chunk.error)
         self._usage = chunk.usage or self._usage
+        self._model = chunk.model or self._model
         if not chunk.choices:
             return ()
         choice = chunk.choices[0]
@@ -237,10 +241,12 @@ class _Reader:
         yield from self._calls.finish(
             _REASONS.get(self._reason, "other"),
             self._reason,
+            self._model,
             input_tokens=count(self._usage, "prompt_tokens"),
             output_tokens=count(self._usage, "completion_tokens"),
             reasoning_tokens=count(self._usage, "completion_tokens_details", "reasoning_tokens"),
             cached_tokens=count(self._usage, "prompt_tokens_details", "cached_tokens"),
+            cache_write_tokens=count(self._usage, "prompt_tokens_details", "cache_write_tokens"),
         )
 
     def _note_finish_reason(self, reason: str) -> None:

@@ -17,8 +17,8 @@ from perdure.adapters.models.body import (
     with_settings,
 )
 from perdure.adapters.models.calls import PendingCall, PendingCalls, count
-from perdure.adapters.models.endpoint import OPENAI, Endpoint, OnEndpoint, continuation_refusal
-from perdure.adapters.models.failures import ProviderError, from_event
+from perdure.adapters.models.endpoint import OPENAI, Endpoint, OnEndpoint, continuation_refusal, status_of
+from perdure.adapters.models.failures import Reported
 from perdure.adapters.models.model import ContinuationRefused, ModelError, checked_strategy
 from perdure.adapters.models.sse import Decoder
 from perdure.core.codecs.draft import tool_name
@@ -84,6 +84,7 @@ class OpenAIResponses(OnEndpoint):
         if continuation == "reattach" and not background:
             raise ValueError('continuation="reattach" needs background=True: only a background response is replayed')
         self.model = model
+        self.name = model
         self.continuation = checked_strategy(continuation, "anchor", "reattach", "restart")
         self._background = background
         self._settings = {"parallel_tool_calls": parallel_tool_calls, **checked_settings(settings)}
@@ -111,8 +112,8 @@ class OpenAIResponses(OnEndpoint):
                     pass
         except TimeoutError:
             raise ModelError("the provider did not answer the cancellation", transient=True) from None
-        except ProviderError as error:
-            if error.status not in _GONE:
+        except ModelError as error:
+            if status_of(error) not in _GONE:
                 raise
 
     async def _reattach(self, cursor: Json) -> AsyncGenerator[ModelEvent, None]:
@@ -128,9 +129,9 @@ def _path(cursor: Json) -> str:
     return f"/responses/{urllib.parse.quote(cursor['response'], safe='')}"
 
 
-def _is_beyond_replay(error: ProviderError) -> bool:
+def _is_beyond_replay(error: ModelError) -> bool:
     """The response is gone, or it failed, and every replay would end in that same failure."""
-    return error.status in _GONE or (error.status is None and error.transient)
+    return status_of(error) in _GONE or (status_of(error) is None and error.transient)
 
 
 # The request
@@ -225,6 +226,7 @@ def _call_item(part: Json) -> Json:
 
 class _Response(Struct, gc=False):
     id: str = ""
+    model: str | None = None
     usage: Json | None = None
     error: Any = None
     incomplete_details: Json | None = None
@@ -239,6 +241,8 @@ class _Event(Struct, gc=False):
     item: Json | None = None
     response: _Response | None = None
     code: Any = None
+    message: Any = None
+    param: Any = None
     error: Any = None
 
 
@@ -257,6 +261,7 @@ class _Reader:
     def __init__(self) -> None:
         self.whole = False
         self._reason = ""
+        self._model: str | None = None
         self._usage: Json | None = None
         self._calls = PendingCalls()
         self._call_at: dict[int, PendingCall] = {}
@@ -273,10 +278,12 @@ class _Reader:
         return self._calls.finish(
             _REASONS.get(self._reason, "other"),
             self._reason,
+            self._model,
             input_tokens=count(self._usage, "input_tokens"),
             output_tokens=count(self._usage, "output_tokens"),
             reasoning_tokens=count(self._usage, "output_tokens_details", "reasoning_tokens"),
             cached_tokens=count(self._usage, "input_tokens_details", "cached_tokens"),
+            cache_write_tokens=count(self._usage, "input_tokens_details", "cache_write_tokens"),
         )
 
     def _translate(self, event: _Event) -> list[ModelEvent]:
@@ -300,11 +307,12 @@ class _Reader:
                 self.whole = True
                 self._reason = str(reason)
                 self._usage = response.usage
+                self._model = response.model
                 return self._end_reasoning({})
             case "response.failed" | "response.cancelled":
-                raise from_event(event.response and event.response.error)
+                raise Reported(event.response and event.response.error)
             case _ if event.type == "error" or event.error:
-                raise from_event(event.error or {"code": event.code})
+                raise Reported(event.error or {"code": event.code, "message": event.message, "param": event.param})
         return []
 
     def _begin(self, index: int, item: Json) -> list[ModelEvent]:

@@ -56,6 +56,8 @@ class ScriptedModel:
     `rate` is in tokens a second. A token is a word with its trailing whitespace, or one CJK character.
     """
 
+    name = "scripted"
+
     def __init__(self, script: Script, *, rate: float | None = None, continuation: Strategy = "prefill") -> None:
         if rate is not None and not rate > 0:
             raise ValueError(f"rate must be above 0 tokens a second, or None for no limit, not {rate!r}")

@@ -53,6 +53,8 @@ Sense: TypeAlias = tuple[Role, Lane, str]
 NO_LANE: Lane = ("", "")
 NO_SENSE: Sense = (Role.OTHER, NO_LANE, "")
 
+_DOCUMENT_TYPES = {"pdf": "application/pdf", "txt": "text/plain", "md": "text/markdown", "csv": "text/csv"}
+
 _encode = msgspec.json.Encoder().encode
 
 
@@ -204,6 +206,40 @@ class Codec(ABC):
     @abstractmethod
     def metadata(self, metadata: Json) -> list[Chunk]:
         """Add to the message's metadata."""
+
+    def part(self, part: Json) -> list[Chunk]:
+        """Add a source, file or data part, given as the message holds it. By default these are left out."""
+        return []
+
+    def source(
+        self,
+        id: str,
+        *,
+        url: str | None = None,
+        title: str | None = None,
+        filename: str | None = None,
+        data: Json | None = None,
+    ) -> list[Chunk]:
+        """Cite a web page, or with no `url` a document. `data` becomes the part's `providerMetadata`."""
+        if url:
+            return self.part(given(type="source-url", sourceId=id, url=url, title=title, providerMetadata=data or None))
+        extension = (filename or "").rpartition(".")[2].lower()
+        document = given(
+            type="source-document",
+            sourceId=id,
+            mediaType=_DOCUMENT_TYPES.get(extension, "application/octet-stream"),
+            title=title or filename or "Document",
+            filename=filename,
+            providerMetadata=data or None,
+        )
+        return self.part(document)
+
+    def file(self, url: str, media_type: str, data: Json | None = None) -> list[Chunk]:
+        return self.part(given(type="file", mediaType=media_type, url=url, providerMetadata=data or None))
+
+    def data(self, name: str, value: Any, id: str | None = None, *, transient: bool = False) -> list[Chunk]:
+        """A `data-{name}` part, which replaces an earlier one with its `id`. A transient one is not in the message."""
+        return self.part({"type": f"data-{name}", **given(id=id), "data": value, **given(transient=transient or None)})
 
     # Writing for one viewer. None of this is logged.
 

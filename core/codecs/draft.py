@@ -67,6 +67,12 @@ def is_call(part: Json) -> bool:
     return kind.startswith("tool-") or kind == "dynamic-tool"
 
 
+def stands_alone(part: Json) -> bool:
+    """Whether a part is a source, a file or data, each of which arrives in one chunk."""
+    kind: str = part["type"]
+    return kind in ("source-url", "source-document", "file") or kind.startswith("data-")
+
+
 def is_settled(part: Json) -> bool:
     """Whether a part is a tool call with a final output, an error or a denial."""
     return part.get("state") in ("output-available", "output-error", "output-denied") and not part.get("preliminary")
@@ -145,6 +151,22 @@ class Draft:
 
     def add(self, part: Json) -> None:
         self._parts.append(part)
+
+    def add_whole(self, part: Json) -> None:
+        """Add a copy of a source, file or data part. A data part replaces the one that has its type and id."""
+        if not stands_alone(part):
+            raise TypeError(f"a {part['type']} part cannot be added whole")
+        if part.get("transient"):
+            return
+        name = (part["type"], part.get("id"))
+        earlier = None if part.get("id") is None else self.recall(name)
+        if earlier:
+            earlier["data"] = part["data"]
+            return
+        part = dict(part)
+        part.pop("toolCallId", None)  # clients take any part with that field for a call
+        self.remember(name, part)
+        self.add(part)
 
     def remember(self, name: Hashable, part: Json) -> None:
         """Let `recall` find a part for as long as it is in the message."""

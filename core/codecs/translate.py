@@ -1,14 +1,14 @@
 """Rewrites one reply's chunks in another vocabulary.
 
 A turn ends in the vocabulary that it was asked in, even if a deploy has changed the agent's since. For that one turn,
-what the new producer yields and what the new clients read must be translated. Text, reasoning, calls, steps and
-metadata carry over. Parts that only one vocabulary has, such as the AI SDK's data parts, do not.
+what the new producer yields and what the new clients read must be translated. Text, reasoning, calls, steps,
+metadata, sources, files and new data parts carry over. What only one vocabulary has, such as AG-UI's state, does not.
 """
 
 from collections.abc import Iterable
 
 from perdure.core.codecs.codec import Chunk, Codec, Role
-from perdure.core.codecs.draft import Draft, Lane, is_settled, tool_name
+from perdure.core.codecs.draft import Draft, Lane, is_settled, stands_alone, tool_name
 from perdure.core.text import Json, dumps
 
 
@@ -28,6 +28,7 @@ class Translator:
         """The calls whose input is not yet whole, and whether each has had a delta."""
         self._whole: set[str] = set()
         self._metadata: Json | None = None
+        self._parts_seen = 0
 
     def translate(self, chunks: Iterable[Chunk]) -> list[Chunk]:
         return [translated for chunk in chunks for translated in self._translate(chunk)]
@@ -44,7 +45,7 @@ class Translator:
             return self._target.step_start()
         if role is Role.STEP_END:
             return self._target.step_end()
-        return self._new_metadata()
+        return self._new_parts() + self._new_metadata()
 
     def _prose(self, role: Role, lane: Lane, text: str) -> list[Chunk]:
         kind, _ = lane
@@ -91,12 +92,22 @@ class Translator:
         by_provider = bool(part.get("providerExecuted"))
         return arguments + self._target.call_end(id, tool_name(part), input, data, provider_executed=by_provider)
 
+    def _new_parts(self) -> list[Chunk]:
+        parts = self._draft.partial().parts
+        new = [part for part in parts[self._parts_seen :] if stands_alone(part)]
+        self._parts_seen = len(parts)
+        return [chunk for part in new for chunk in self._target.part(_without_marks(part))]
+
     def _new_metadata(self) -> list[Chunk]:
         metadata = self._draft.message("").get("metadata")
         if not isinstance(metadata, dict) or metadata == self._metadata:
             return []
         self._metadata = metadata
         return self._target.metadata(metadata)
+
+
+def _without_marks(part: Json) -> Json:
+    return {name: value for name, value in part.items() if name != "agUi"}
 
 
 def news_of_call(codec: Codec, id: str, part: Json) -> list[Chunk]:

@@ -1,7 +1,8 @@
 """Writes a model's events as chunks of the turn's vocabulary.
 
-Text and reasoning each stream in a lane, and one closes when anything else begins. A call's arguments are shown as
-they arrive, but the call is made whole only at the response's end, when its terms are known.
+Text and reasoning each stream in a lane, and one closes when anything else begins. A citation is the exception, since
+it can come in mid-sentence. A call's arguments are shown as they arrive, but the call is made whole only at the
+response's end, when its terms are known.
 """
 
 import re
@@ -61,10 +62,13 @@ class FromModel:
         self._resumes = resumes
         self._lane = lane
         self._lanes = 0
+        self._sources = 0
         self._calls: dict[int, _Streamed] = {}
         self.cursor: Json | None = None
 
     def take(self, events: Sequence[m.ModelEvent]) -> list[Chunk]:
+        if events and all(isinstance(event, m.KeepAlive) for event in events):
+            return []  # the step does not begin until it has something in it
         chunks = self._opening
         self._opening = []
         try:
@@ -105,6 +109,9 @@ class FromModel:
         match event:
             case str():
                 self._stream(chunks, "text", event)
+            case m.TextEnd():
+                if self._lane and self._lane[0] == "text":
+                    self._close(chunks, event.data)
             case m.Reasoning():
                 self._stream(chunks, "reasoning", event.text)
             case m.ReasoningEnd():
@@ -124,7 +131,17 @@ class FromModel:
                 chunks.append(codec.delta(("tool", id), dumps(event.input).decode()))
                 chunks += codec.call_end(id, event.name, event.input, event.data, provider_executed=True)
                 chunks += codec.output(id, event.name, loads(dumps(event.output)))
-            case m.Finish() | m.Checkpoint():
+            case m.ProviderItem():
+                self._close(chunks)
+                chunks += codec.data(m.PROVIDER_ITEM, loads(dumps(event.data)))
+            case m.Source():
+                id = f"{self._stem}-source-{self._sources}"
+                self._sources += 1
+                chunks += codec.source(id, url=event.url, title=event.title, filename=event.filename, data=event.data)
+            case m.File():
+                self._close(chunks)
+                chunks += codec.file(event["url"], event["mediaType"])
+            case m.Finish() | m.Checkpoint() | m.KeepAlive():
                 pass
             case _:
                 raise InvalidEvent(

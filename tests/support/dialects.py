@@ -6,7 +6,7 @@ import re
 from perdure.adapters.models import Call, Finish
 
 SIGNATURE = "c2lnbmVk+/=="
-USAGE = {"input_tokens": 11, "output_tokens": 7, "reasoning_tokens": 3, "cached_tokens": 5}
+USAGE = {"input_tokens": 11, "output_tokens": 7, "reasoning_tokens": 3, "cached_tokens": 5, "cache_write_tokens": 2}
 
 
 def tokens(text):
@@ -48,7 +48,10 @@ class Chat:
 
     def finish(self, finish: Finish):
         yield self._chunk({}, finish.raw_reason or finish.reason.replace("-", "_"))
-        details = {"prompt_tokens_details": {"cached_tokens": 5}, "completion_tokens_details": {"reasoning_tokens": 3}}
+        details = {
+            "prompt_tokens_details": {"cached_tokens": 5, "cache_write_tokens": 2},
+            "completion_tokens_details": {"reasoning_tokens": 3},
+        }
         yield {"choices": [], "usage": {"prompt_tokens": 11, "completion_tokens": 7, **details}}
         yield b"data: [DONE]\n\n"
 
@@ -198,7 +201,10 @@ class Responses:
 
     def finish(self, finish):
         yield from self._close()
-        details = {"input_tokens_details": {"cached_tokens": 5}, "output_tokens_details": {"reasoning_tokens": 3}}
+        details = {
+            "input_tokens_details": {"cached_tokens": 5, "cache_write_tokens": 2},
+            "output_tokens_details": {"reasoning_tokens": 3},
+        }
         reason = finish.raw_reason or {"length": "max_output_tokens", "content-filter": "content_filter"}.get(
             finish.reason
         )

@@ -10,6 +10,7 @@ from perdure.core.codecs.ag_ui.fold import (
     APPROVAL_RESPONSE,
     CALL_NEWS,
     METADATA,
+    PART,
     PRELIMINARY_OUTPUT,
     result_fields,
 )
@@ -133,6 +134,9 @@ class AGUICodec(Codec):
 
     def metadata(self, metadata: Json) -> list[Chunk]:
         return _custom(METADATA, metadata)
+
+    def part(self, part: Json) -> list[Chunk]:
+        return _custom(PART, part)
 
     def begin(self, run: RunIds) -> list[Chunk]:
         return [{"type": "RUN_STARTED", "threadId": run.conversation, "runId": run.request}]

@@ -24,6 +24,7 @@ from perdure.core.text import Json, dumps
 
 # AG-UI has no events for these, so they travel as CUSTOM events, which leave a client's messages as they are.
 METADATA = "perdure.metadata"
+PART = "perdure.part"
 APPROVAL_REQUEST = "perdure.approval-request"
 APPROVAL_RESPONSE = "perdure.approval-response"
 PRELIMINARY_OUTPUT = "perdure.preliminary-output"
@@ -31,6 +32,8 @@ CALL_NEWS = (APPROVAL_REQUEST, APPROVAL_RESPONSE, PRELIMINARY_OUTPUT)
 """The CUSTOM events whose `value` has a `toolCallId`."""
 
 _USUAL_ROLES = ("assistant", "reasoning")
+_FROM_A_MODEL = ("file", "data-provider-item")
+"""Like text, these parts show that a new response has begun."""
 
 
 def result_fields(state: str, value: Any) -> Json:
@@ -200,6 +203,10 @@ def _custom(draft: Draft, event: Json) -> None:
     value = event["value"]
     if name == METADATA:
         draft.add_metadata(value)
+    elif name == PART:
+        if draft.step_has_result and value["type"] in _FROM_A_MODEL:
+            draft.start_step()
+        draft.add_whole(value)
     elif name == APPROVAL_REQUEST:
         _whole_call(draft, value["toolCallId"])
         draft.ask(value["toolCallId"], {"id": value["approvalId"]})

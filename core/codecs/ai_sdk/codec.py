@@ -130,6 +130,9 @@ class AISDKCodec(Codec):
     def metadata(self, metadata: Json) -> list[Chunk]:
         return [{"type": "message-metadata", "messageMetadata": metadata}]
 
+    def part(self, part: Json) -> list[Chunk]:
+        return [part]
+
     def begin(self, run: RunIds) -> list[Chunk]:
         return [{"type": "start", "messageId": run.message}]
 

@@ -210,17 +210,8 @@ def _metadata(draft: Draft, chunk: Json) -> None:
 
 def _data_part(draft: Draft, chunk: Json) -> None:
     """A `data-*` chunk adds a part, or replaces the data of the part with its type and id."""
-    if not chunk["type"].startswith("data-") or chunk.get("transient"):
-        return
-    name = (chunk["type"], chunk.get("id"))
-    part = None if chunk.get("id") is None else draft.recall(name)
-    if part:
-        part["data"] = chunk["data"]
-    else:
-        part = dict(chunk)
-        part.pop("toolCallId", None)  # clients take any part with that field for a call
-        draft.remember(name, part)
-        draft.add(part)
+    if chunk["type"].startswith("data-"):
+        draft.add_whole(chunk)
 
 
 _FOLDERS: dict[str, Folder] = {

@@ -117,6 +117,9 @@ class PiCodec(Codec):
     def metadata(self, metadata: Json) -> list[Chunk]:
         return [{"type": "message_metadata", "metadata": metadata}]
 
+    def part(self, part: Json) -> list[Chunk]:
+        return [{"type": "message_part", "part": part}]
+
     def begin(self, run: RunIds) -> list[Chunk]:
         return [{"type": "agent_start"}]
 

@@ -150,8 +150,9 @@ _FOLDERS: dict[str, Folder] = {
     "tool_execution_start": _executed,
     "tool_execution_update": _execution_update,
     "tool_execution_end": _execution_end,
-    # pi has no events for these three, so they are our own.
+    # pi has no events for these four, so they are our own.
     "tool_approval_request": _approval_request,
     "tool_approval_response": _approval_response,
+    "message_part": lambda draft, event: draft.add_whole(event["part"]),
     "message_metadata": lambda draft, event: draft.add_metadata(event["metadata"]),
 }

@@ -1,6 +1,6 @@
 """Messages to send, and ways to look at what a model streams."""
 
-from perdure.adapters.models import Checkpoint, ModelError, ModelRequest, Reasoning, ReasoningEnd, ToolCall
+from perdure.adapters.models import Checkpoint, KeepAlive, ModelError, ModelRequest, Reasoning, ReasoningEnd, ToolCall
 from perdure.core.prompt import repair
 
 STEP = {"type": "step-start"}
@@ -28,14 +28,15 @@ def ask(*messages, **options):
 
 
 async def collect(model, request=None):
-    return [event async for event in model.stream(request or ask())]
+    return [event async for event in model.stream(request or ask()) if event != KeepAlive()]
 
 
 async def until_failure(model, request=None):
     events = []
     try:
         async for event in model.stream(request or ask()):
-            events.append(event)
+            if event != KeepAlive():
+                events.append(event)
     except ModelError as error:
         return events, error
     raise AssertionError(f"no failure in {events}")
