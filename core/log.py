@@ -36,6 +36,28 @@ class Span(NamedTuple):
     last: str
 
 
+class Listing(NamedTuple):
+    """What a store keeps of a conversation beside its log, to list it without loading it."""
+
+    owner: str | None = None
+    """The person whose conversation it is. The store's other methods mean a node by this word."""
+    title: str | None = None
+    metadata: bytes = b"{}"
+
+
+class Usage(NamedTuple):
+    """One model request, for a store to add up. It outlives the conversation."""
+
+    at: float
+    model: str
+    estimated: bool = False
+    input_tokens: int = 0
+    output_tokens: int = 0
+    reasoning_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+
+
 @frozen
 class Recall:
     """Read part of what the load left out, then report `Recalled`."""
@@ -64,6 +86,10 @@ class Append:
     marks: list[Mark] = Factory(list)
     due: float | None = None
     """If set: from this Unix time on, the conversation needs an owner whatever its status. Infinity means never."""
+    listing: Listing | None = None
+    """If set: it replaces the conversation's listing."""
+    usage: list[Usage] = Factory(list)
+    """Filed once, under the owner that this append leaves the conversation with, or else the one that it had."""
 
     @property
     def erased_below(self) -> int:
@@ -72,7 +98,7 @@ class Append:
 
     @property
     def only_adds_rows(self) -> bool:
-        if self.status or self.drops or self.consumed or self.marks:
+        if self.status or self.drops or self.consumed or self.marks or self.listing or self.usage:
             return False
         return self.floor is None and self.base is None and self.due is None
 
@@ -86,3 +112,5 @@ class Append:
         self.base = later.base or self.base
         self.marks += later.marks
         self.due = self.due if later.due is None else later.due
+        self.listing = later.listing or self.listing
+        self.usage += later.usage

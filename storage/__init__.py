@@ -1,6 +1,31 @@
 """Where the logs live: the store contract, and SQLite and Postgres behind it."""
 
-from perdure.storage.store import Claim, Found, Key, News, Store, StoreError, StoreUnavailable, Summary, Write
+from perdure.storage.store import (
+    Claim,
+    Found,
+    Key,
+    News,
+    Recency,
+    Store,
+    StoreError,
+    StoreUnavailable,
+    Summary,
+    Sums,
+    Write,
+)
 from perdure.storage.urls import open_store
 
-__all__ = ["Claim", "Found", "Key", "News", "Store", "StoreError", "StoreUnavailable", "Summary", "Write", "open_store"]
+__all__ = [
+    "Claim",
+    "Found",
+    "Key",
+    "News",
+    "Recency",
+    "Store",
+    "StoreError",
+    "StoreUnavailable",
+    "Summary",
+    "Sums",
+    "Write",
+    "open_store",
+]

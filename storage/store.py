@@ -3,15 +3,17 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
-from attrs import Factory, define, frozen
+from attrs import Factory, define, field, frozen
 
-from perdure.core.log import Append, Mark, Row, Span, Status
+from perdure.core.log import Append, Mark, Row, Span, Status, Usage
+from perdure.core.text import Json, loads, mend
 
 Key: TypeAlias = tuple[str, str]
 """An agent's name and a conversation's name. Neither holds a control character."""
 
 CLOSED = "The store is closed. Use it inside `async with open_store(...)`."
 READ_ONLY = "This store was opened as an observer, which can only read."
+MOST_TOKENS = 2**31 - 1
 
 
 class StoreError(Exception):
@@ -61,6 +63,28 @@ class Summary:
     status: Status
     updated_at: float
     """When the status last changed or a turn last began, in Unix time."""
+    owner: str | None = None
+    title: str | None = None
+    metadata: Json = field(factory=dict, hash=False)
+
+
+class Recency(NamedTuple):
+    """A place in the order of `Store.recent`. The name breaks ties, which every group commit makes."""
+
+    updated_at: float
+    name: str
+
+
+class Sums(NamedTuple):
+    """What one model's requests add up to."""
+
+    requests: int
+    estimated_requests: int
+    input_tokens: int
+    output_tokens: int
+    reasoning_tokens: int
+    cache_read_tokens: int
+    cache_write_tokens: int
 
 
 class Store(Protocol):
@@ -130,6 +154,31 @@ class Store(Protocol):
 
     async def conversations(self, agent: str | None, *, after: Key | None = None, limit: int = 100) -> list[Summary]:
         """A page of the conversations that are not empty, ordered by key."""
+
+    async def recent(self, agent: str, owner: str | None, after: Recency | None, limit: int) -> list[Summary]:
+        """A page of one owner's conversations that are not empty, or of everyone's, the most recent first."""
+
+    async def belonging_to(self, owner: str, after: Key, limit: int) -> list[Summary]:
+        """A page of one owner's conversations with every agent, also the empty ones, ordered by key."""
+
+    async def usage(self, agent: str, owner: str | None, since: float, until: float) -> dict[str, Sums]:
+        """For each model, the sums of one owner's requests, or of everyone's, with `since <= at < until`."""
+
+    async def erase_usage(self, owner: str) -> None:
+        """Delete one owner's requests to every agent, as thoroughly as a user's deletion does rows."""
+
+
+def summary(
+    agent: str, name: str, status: Status, at: float, owner: str | None, title: str | None, metadata: str | None
+) -> Summary:
+    """From the columns of the table `conversations`."""
+    return Summary(agent, name, status, at, owner, title, loads(metadata or "{}"))
+
+
+def storable(usage: Usage) -> Usage:
+    """Providers choose these values. One that fits no column must not keep the rest of its write from the log."""
+    at, model, estimated, *counts = usage
+    return Usage(at, mend(model).replace("\0", ""), estimated, *(min(max(0, count), MOST_TOKENS) for count in counts))
 
 
 def first_key(agent: str | None, after: Key | None) -> Key:

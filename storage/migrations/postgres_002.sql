@@ -67,6 +67,33 @@ ALTER TABLE perdure.conversations
     ADD COLUMN due_at float8;  -- in Unix time; null means never
 CREATE INDEX due ON perdure.conversations (due_at) WHERE due_at IS NOT NULL;
 
+-- `belongs_to` is the person whose conversation it is. `owner` is the node that writes it.
+ALTER TABLE perdure.conversations
+    ADD COLUMN belongs_to text COLLATE "C",
+    ADD COLUMN title text,
+    ADD COLUMN metadata text;  -- a JSON object; jsonb would refuse a NUL in it
+CREATE INDEX belonging ON perdure.conversations (belongs_to, agent, name) WHERE belongs_to IS NOT NULL;
+CREATE INDEX recent ON perdure.conversations (agent, updated_at, name) WHERE status <> 'empty';
+CREATE INDEX recent_of_owner ON perdure.conversations (belongs_to, agent, updated_at, name)
+    WHERE status <> 'empty' AND belongs_to IS NOT NULL;
+
+-- One row for each model request. It names no conversation, and outlives its own.
+CREATE TABLE perdure.usage (
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,  -- logical replication needs a key to pass a deletion on
+    agent text COLLATE "C" NOT NULL,
+    belongs_to text COLLATE "C",
+    at float8 NOT NULL,
+    model text NOT NULL,
+    estimated boolean NOT NULL,
+    input_tokens integer NOT NULL,
+    output_tokens integer NOT NULL,
+    reasoning_tokens integer NOT NULL,
+    cache_read_tokens integer NOT NULL,
+    cache_write_tokens integer NOT NULL
+);
+CREATE INDEX usage_of_agent ON perdure.usage (agent, at);
+CREATE INDEX usage_of_owner ON perdure.usage (belongs_to, agent, at) WHERE belongs_to IS NOT NULL;
+
 CREATE TABLE perdure.marks (
     conversation bigint NOT NULL,
     name bytea NOT NULL,
@@ -202,7 +229,7 @@ BEGIN
     FOR change IN
         SELECT * FROM jsonb_to_recordset(changes) AS (
             id bigint, last bigint, status text, floor bigint, base bigint, due float8, cuts jsonb, payloads jsonb,
-            marks jsonb, drops jsonb, erased_below bigint, consumed text[]
+            marks jsonb, drops jsonb, erased_below bigint, consumed text[], listing text[], usage jsonb
         )
         WHERE id <> ALL (stale)
     LOOP
@@ -221,9 +248,24 @@ BEGIN
             ),
             call = this_call
         WHERE id = change.id AND coalesce(change.last > sealed, this_call > call)
-        RETURNING agent, name INTO target;
+        RETURNING agent, name, belongs_to INTO target;
         CONTINUE WHEN NOT FOUND;  -- a repeat
 
+        IF change.listing IS NOT NULL THEN
+            UPDATE perdure.conversations
+            SET belongs_to = change.listing[1], title = change.listing[2], metadata = change.listing[3]
+            WHERE id = change.id;
+        END IF;
+        IF change.usage IS NOT NULL THEN
+            INSERT INTO perdure.usage (
+                agent, belongs_to, at, model, estimated,
+                input_tokens, output_tokens, reasoning_tokens, cache_read_tokens, cache_write_tokens
+            )
+            SELECT target.agent, coalesce(change.listing[1], target.belongs_to),
+                (u -> 0)::float8, u ->> 1, (u -> 2)::boolean,
+                (u -> 3)::integer, (u -> 4)::integer, (u -> 5)::integer, (u -> 6)::integer, (u -> 7)::integer
+            FROM jsonb_array_elements(change.usage) u;
+        END IF;
         IF change.cuts IS NOT NULL THEN
             PERFORM perdure.add_payloads(change.id, change.cuts, change.payloads, bodies);
         END IF;

@@ -10,6 +10,30 @@ ALTER TABLE conversations ADD COLUMN base INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE conversations ADD COLUMN due_at REAL;  -- in Unix time; null means never
 CREATE INDEX due ON conversations (due_at) WHERE due_at IS NOT NULL;
 
+ALTER TABLE conversations ADD COLUMN belongs_to TEXT;
+ALTER TABLE conversations ADD COLUMN title TEXT;
+ALTER TABLE conversations ADD COLUMN metadata TEXT;  -- a JSON object
+CREATE INDEX belonging ON conversations (belongs_to, agent, name) WHERE belongs_to IS NOT NULL;
+CREATE INDEX recent ON conversations (agent, updated_at, name) WHERE status <> 'empty';
+CREATE INDEX recent_of_owner ON conversations (belongs_to, agent, updated_at, name)
+    WHERE status <> 'empty' AND belongs_to IS NOT NULL;
+
+-- One row for each model request. It names no conversation, and outlives its own.
+CREATE TABLE usage (
+    agent TEXT NOT NULL,
+    belongs_to TEXT,
+    at REAL NOT NULL,
+    model TEXT NOT NULL,
+    estimated INTEGER NOT NULL,
+    input_tokens INTEGER NOT NULL,
+    output_tokens INTEGER NOT NULL,
+    reasoning_tokens INTEGER NOT NULL,
+    cache_read_tokens INTEGER NOT NULL,
+    cache_write_tokens INTEGER NOT NULL
+);
+CREATE INDEX usage_of_agent ON usage (agent, at);
+CREATE INDEX usage_of_owner ON usage (belongs_to, agent, at) WHERE belongs_to IS NOT NULL;
+
 CREATE TABLE marks (
     conversation INTEGER NOT NULL,
     name BLOB NOT NULL,

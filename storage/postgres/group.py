@@ -10,9 +10,10 @@ from operator import itemgetter
 import msgspec
 from attrs import Factory, define
 
-from perdure.core.log import Append, Row, Status
+from perdure.core.log import Append, Row, Status, Usage
 from perdure.storage import payloads
 from perdure.storage.postgres.statements import array
+from perdure.storage.store import storable
 
 NO_ROWS = [Row(0, False, b"")]
 """Stands in for the rows of a write that has none, so that its epoch is still checked."""
@@ -53,6 +54,9 @@ class Change(msgspec.Struct, omit_defaults=True):
     drops: list[tuple[int, int]] = []
     erased_below: int = 0
     consumed: list[str] = []
+    listing: tuple[str | None, str | None, str] | None = None
+    """The owner, the title and the metadata."""
+    usage: list[Usage] = []
 
 
 class Group:
@@ -113,6 +117,7 @@ class Group:
 
 def _describe(id: int, append: Append) -> Change:
     latest_marks = {mark.name: mark for mark in append.marks}
+    listing = append.listing
     return Change(
         id=id,
         last=append.rows[-1].seq if append.rows else None,
@@ -124,4 +129,6 @@ def _describe(id: int, append: Append) -> Change:
         drops=append.drops,
         erased_below=append.erased_below,
         consumed=append.consumed,
+        listing=(listing.owner, listing.title, listing.metadata.decode()) if listing else None,
+        usage=[storable(request) for request in append.usage],
     )

@@ -97,10 +97,28 @@ WHERE agent <> ALL ($1) AND NOT EXISTS (
 )
 GROUP BY agent
 """
-PAGE = """
-SELECT agent, name, status, extract(epoch FROM updated_at)::float8 FROM perdure.conversations
-WHERE status <> 'empty' AND {start} ORDER BY agent, name LIMIT $3
+SUMMARIES = """
+SELECT agent, name, status, extract(epoch FROM updated_at)::float8, belongs_to, title, metadata
+FROM perdure.conversations
 """
+PAGE = SUMMARIES + "WHERE status <> 'empty' AND {start} ORDER BY agent, name LIMIT $3"
+BELONGING_TO = SUMMARIES + "WHERE belongs_to = $1 AND (agent, name) > ($2, $3) ORDER BY agent, name LIMIT $4"
+# A float8 has room for a time's microseconds, so a page starts exactly where the last one ended.
+RECENT = f"""{SUMMARIES}
+WHERE {{whose}} AND agent = $2 AND status <> 'empty' AND (updated_at, name) < (to_timestamp($3::float8), $4)
+ORDER BY updated_at DESC, name DESC LIMIT $5
+"""
+USAGE = """
+SELECT model, count(*), count(*) FILTER (WHERE estimated), sum(input_tokens), sum(output_tokens),
+    sum(reasoning_tokens), sum(cache_read_tokens), sum(cache_write_tokens)
+FROM perdure.usage WHERE {whose} AND agent = $2 AND at >= $3 AND at < $4 GROUP BY model
+"""
+ERASE_USAGE = "DELETE FROM perdure.usage WHERE belongs_to = $1 AND (SELECT true FROM perdure.sign($2))"
+
+
+def whose(owner: str | None) -> str:
+    """Two statements rather than one with an OR, so that each has a plan for its own index."""
+    return "$1::text IS NULL" if owner is None else "belongs_to = $1"
 
 
 def array(values: Sequence[int]) -> str:

@@ -8,6 +8,7 @@ asyncpg needs asyncio, so every statement runs through `_run`: on the caller's l
 """
 
 import asyncio
+import math
 import ssl
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Mapping, Sequence
@@ -35,11 +36,14 @@ from perdure.storage.store import (
     Found,
     Key,
     News,
+    Recency,
     Store,
     StoreError,
     Summary,
+    Sums,
     Write,
     first_key,
+    summary,
 )
 
 T = TypeVar("T")
@@ -308,8 +312,26 @@ class PostgresStore:
         if agent is not None and first[0] != agent:
             return []
         start = "(agent, name) >= ($1, $2)" if agent is None else "agent = $1 AND name >= $2"
-        page = await self._run(self._queries.fetch(sql.PAGE.format(start=start), *first, limit))
-        return [Summary(*columns) for columns in page]
+        return await self._page(sql.PAGE.format(start=start), *first, limit)
+
+    async def recent(self, agent: str, owner: str | None, after: Recency | None, limit: int) -> list[Summary]:
+        start = after or Recency(math.inf, "")
+        return await self._page(sql.RECENT.format(whose=sql.whose(owner)), owner, agent, *start, limit)
+
+    async def belonging_to(self, owner: str, after: Key, limit: int) -> list[Summary]:
+        return await self._page(sql.BELONGING_TO, owner, *after, limit)
+
+    async def _page(self, statement: str, *arguments: object) -> list[Summary]:
+        return [summary(*columns) for columns in await self._run(self._queries.fetch(statement, *arguments))]
+
+    async def usage(self, agent: str, owner: str | None, since: float, until: float) -> dict[str, Sums]:
+        statement = sql.USAGE.format(whose=sql.whose(owner))
+        found = await self._run(self._queries.fetch(statement, owner, agent, since, until))
+        return {model: Sums(*sums) for model, *sums in found}
+
+    async def erase_usage(self, owner: str) -> None:
+        node = self._node
+        await self._run(self._queries.fetch(sql.ERASE_USAGE, owner, node))
 
 
 def _columns(keys: Collection[Key]) -> tuple[list[str], list[str]]:

@@ -8,7 +8,7 @@ from perdure.core.log import Append, Row
 from perdure.storage import payloads
 from perdure.storage.sqlite.database import Database
 from perdure.storage.sqlite.journal import Journal
-from perdure.storage.store import Key
+from perdure.storage.store import Key, storable
 
 # Each statement is for `Database.run_many`. Its comment names the given columns.
 
@@ -28,6 +28,16 @@ FROM {given} WHERE id = column1
 SET_BASE = "UPDATE conversations SET base = column2 FROM {given} WHERE id = column1"
 # id, due time
 SET_DUE = "UPDATE conversations SET due_at = column2 FROM {given} WHERE id = column1"
+# id, owner, title, metadata
+SET_LISTING = """
+UPDATE conversations SET belongs_to = column2, title = column3, metadata = column4 FROM {given} WHERE id = column1
+"""
+# id, the owner that the write names, and the fields of `Usage`
+ADD_USAGE = """
+INSERT INTO usage
+SELECT agent, coalesce(column2, belongs_to), column3, column4, column5, column6, column7, column8, column9, column10
+FROM {given} CROSS JOIN conversations ON id = column1
+"""
 # id, low, high
 DROP_ROWS = """
 DELETE FROM log WHERE rowid IN (
@@ -58,6 +68,7 @@ class Direct(NamedTuple):
 def apply(database: Database, journal: Journal, writes: list[Direct]) -> None:
     """Call inside a transaction. Each step is one statement for the whole group."""
     _update_conversations(database, writes)
+    _add_usage_and_listings(database, writes)
     _add_rows(database, journal, writes)
     marks = [(write.id, name.encode(), seq, note) for write in writes for name, seq, note in write.append.marks]
     database.run_many(ADD_MARKS, marks)
@@ -85,6 +96,19 @@ def _update_conversations(database: Database, writes: list[Direct]) -> None:
     database.run_many(SET_STATUS_AND_FLOOR, statuses)
     database.run_many(SET_BASE, bases)
     database.run_many(SET_DUE, dues)
+
+
+def _add_usage_and_listings(database: Database, writes: list[Direct]) -> None:
+    usage: list[tuple[object, ...]] = []
+    listings: list[tuple[object, ...]] = []
+    for write in writes:
+        listing = write.append.listing
+        owner = listing.owner if listing else None
+        usage += [(write.id, owner, *storable(request)) for request in write.append.usage]
+        if listing:
+            listings.append((write.id, owner, listing.title, listing.metadata.decode()))
+    database.run_many(ADD_USAGE, usage)  # first, while an owner that the write takes away is still there
+    database.run_many(SET_LISTING, listings)
 
 
 def _add_rows(database: Database, journal: Journal, writes: list[Direct]) -> None:

@@ -8,7 +8,7 @@ from perdure.core.log import Mark, Row, Span
 from perdure.storage import payloads
 from perdure.storage.sqlite.database import Database
 from perdure.storage.sqlite.journal import Journal
-from perdure.storage.store import Found, Key, StoreError, Summary, first_key
+from perdure.storage.store import Found, Key, StoreError
 
 READ_ALONE = 64 << 10
 """A body of this size is not selected with the others, as hexadecimal text, but afterwards by its rowid."""
@@ -92,20 +92,6 @@ class Reader:
             for _, agent, name, body in sorted(selected):
                 found.setdefault((agent, name), []).append(self._body("inbox", body))
         return found
-
-    def conversations(self, agent: str | None, after: Key | None, limit: int) -> list[Summary]:
-        first = first_key(agent, after)
-        if agent is not None and first[0] != agent:
-            return []
-        start = "(agent, name) >= (?, ?)" if agent is None else "agent = ? AND name >= ?"
-        page = self._database.select(
-            "agent, name, status, updated_at",
-            f"(SELECT * FROM conversations INDEXED BY listed WHERE status <> 'empty' AND {start} "
-            "ORDER BY agent, name LIMIT ?)",
-            *first,
-            limit,
-        )
-        return [Summary(*columns) for columns in sorted(page)]
 
     def with_mail(self) -> set[Key]:
         return self._keys("inbox")

@@ -13,12 +13,26 @@ import anyio
 
 from perdure.core.log import Row, Span
 from perdure.storage.bulletin import Bulletin
+from perdure.storage.sqlite import lists
 from perdure.storage.sqlite.address import file_of
 from perdure.storage.sqlite.database import Database, explain
 from perdure.storage.sqlite.reader import Reader
 from perdure.storage.sqlite.thread import NoThread, StoreThread
 from perdure.storage.sqlite.writer import Writer
-from perdure.storage.store import CLOSED, READ_ONLY, Claim, Found, Key, News, Store, StoreError, Summary, Write
+from perdure.storage.store import (
+    CLOSED,
+    READ_ONLY,
+    Claim,
+    Found,
+    Key,
+    News,
+    Recency,
+    Store,
+    StoreError,
+    Summary,
+    Sums,
+    Write,
+)
 
 T = TypeVar("T")
 
@@ -38,6 +52,7 @@ class SqliteStore:
     shared = False
     reachable = True
     outages = 0
+    _database: Database
     _reader: Reader
 
     def __init__(self, path: str | None) -> None:
@@ -51,6 +66,7 @@ class SqliteStore:
     async def open(self, observer: bool) -> None:
         def job() -> None:
             database = Database(self._path, observer)
+            self._database = database
             self._closing.callback(database.close)
             if observer:
                 self._reader = Reader(database, journal=None)
@@ -137,4 +153,16 @@ class SqliteStore:
             total += deleted
 
     async def conversations(self, agent: str | None, *, after: Key | None = None, limit: int = 100) -> list[Summary]:
-        return await self._run(lambda: self._reader.conversations(agent, after, limit))
+        return await self._run(lambda: lists.by_key(self._database, agent, after, limit))
+
+    async def recent(self, agent: str, owner: str | None, after: Recency | None, limit: int) -> list[Summary]:
+        return await self._run(lambda: lists.recent(self._database, agent, owner, after, limit))
+
+    async def belonging_to(self, owner: str, after: Key, limit: int) -> list[Summary]:
+        return await self._run(lambda: lists.belonging_to(self._database, owner, after, limit))
+
+    async def usage(self, agent: str, owner: str | None, since: float, until: float) -> dict[str, Sums]:
+        return await self._run(lambda: lists.usage(self._database, agent, owner, since, until))
+
+    async def erase_usage(self, owner: str) -> None:
+        await self._run(lambda: self._writer.erase_usage(owner))

@@ -130,6 +130,10 @@ class Writer:
         self._database.rebuild_if_small()
         self._wal_holds_erased = not self._database.empty_wal()
 
+    def erase_usage(self, owner: str) -> None:
+        self._database.run("DELETE FROM usage WHERE belongs_to = ?", owner)
+        self._scrub()
+
     def post(self, key: Key, id: str, body: bytes) -> None:
         self._database.insert_large(POST, [(*key, id, body)])
 

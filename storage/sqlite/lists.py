@@ -1,0 +1,50 @@
+"""Questions about many conversations at once. Each names the index that answers it."""
+
+from perdure.storage.sqlite.database import Database
+from perdure.storage.store import Key, Recency, Summary, Sums, first_key, summary
+
+# JSON would round a time to 15 digits, and the next page must start at exactly that time.
+SUMMARY = "agent, name, status, quote(updated_at), belongs_to, title, metadata"
+SUMS = """
+SELECT model, count(*), sum(estimated), sum(input_tokens), sum(output_tokens), sum(reasoning_tokens),
+    sum(cache_read_tokens), sum(cache_write_tokens)
+FROM usage INDEXED BY {whose} AND agent = ? AND at >= ? AND at < ? GROUP BY model
+"""
+
+
+def by_key(database: Database, agent: str | None, after: Key | None, limit: int) -> list[Summary]:
+    first = first_key(agent, after)
+    if agent is not None and first[0] != agent:
+        return []
+    start = "(agent, name) >= (?, ?)" if agent is None else "agent = ? AND name >= ?"
+    page = _page(database, f"listed WHERE status <> 'empty' AND {start} ORDER BY agent, name", *first, limit)
+    return sorted(page, key=_key)
+
+
+def recent(database: Database, agent: str, owner: str | None, after: Recency | None, limit: int) -> list[Summary]:
+    whose = "recent WHERE ? IS NULL" if owner is None else "recent_of_owner WHERE belongs_to = ?"
+    rest = "status <> 'empty' AND agent = ? AND (updated_at, name) < (?, ?) ORDER BY updated_at DESC, name DESC"
+    start = after or Recency(float("inf"), "")
+    page = _page(database, f"{whose} AND {rest}", owner, agent, *start, limit)
+    return sorted(page, key=lambda one: (one.updated_at, one.name), reverse=True)
+
+
+def belonging_to(database: Database, owner: str, after: Key, limit: int) -> list[Summary]:
+    source = "belonging WHERE belongs_to = ? AND (agent, name) > (?, ?) ORDER BY agent, name"
+    return sorted(_page(database, source, owner, *after, limit), key=_key)
+
+
+def usage(database: Database, agent: str, owner: str | None, since: float, until: float) -> dict[str, Sums]:
+    whose = "usage_of_agent WHERE ? IS NULL" if owner is None else "usage_of_owner WHERE belongs_to = ?"
+    found = database.run(SUMS.format(whose=whose), owner, agent, since, until)
+    return {model: Sums(*sums) for model, *sums in found}
+
+
+def _page(database: Database, source: str, *parameters: object) -> list[Summary]:
+    """In any order. The last parameter is the limit."""
+    page = database.select(SUMMARY, f"(SELECT * FROM conversations INDEXED BY {source} LIMIT ?)", *parameters)
+    return [summary(agent, name, status, float(at), *listing) for agent, name, status, at, *listing in page]
+
+
+def _key(one: Summary) -> Key:
+    return one.agent, one.name
