@@ -3,12 +3,24 @@
 from perdure.adapters.agent import Agent
 from perdure.adapters.asgi.app import App
 from perdure.adapters.chat import Chat, Refused, StreamBroken
-from perdure.adapters.hooks import Access, CallRecord, CallSettings, Interruption, Recovery, Turn, TurnResult
+from perdure.adapters.directory import Totals
+from perdure.adapters.hooks import (
+    Access,
+    CallRecord,
+    CallSettings,
+    HistoryEntry,
+    Interruption,
+    Recovery,
+    Turn,
+    TurnResult,
+)
 from perdure.adapters.runtime.process import ShuttingDown
 from perdure.adapters.runtime.runtime import Runtime
 from perdure.adapters.runtime.standalone import TurnFailed
 from perdure.adapters.tools import OutcomeUnknown, Tool, ToolContext, ToolError, tool
 from perdure.core import Budget
+from perdure.core.state.records import Details
+from perdure.storage import Summary
 
 __all__ = [
     "Access",
@@ -18,6 +30,8 @@ __all__ = [
     "CallRecord",
     "CallSettings",
     "Chat",
+    "Details",
+    "HistoryEntry",
     "Interruption",
     "OutcomeUnknown",
     "Recovery",
@@ -25,9 +39,11 @@ __all__ = [
     "Runtime",
     "ShuttingDown",
     "StreamBroken",
+    "Summary",
     "Tool",
     "ToolContext",
     "ToolError",
+    "Totals",
     "Turn",
     "TurnFailed",
     "TurnResult",

@@ -7,21 +7,27 @@ from functools import partial
 from typing import Any, TypeVar
 
 from msgspec import UNSET, UnsetType
+from msgspec.structs import replace
 
-from perdure.adapters.hooks import CallRecord, TurnResult, call_record, turn_result
+from perdure.adapters.hooks import CallRecord, HistoryEntry, TurnResult, call_record, turn_result
 from perdure.adapters.runtime.node import Node
 from perdure.adapters.runtime.outlet import Outlet
+from perdure.adapters.runtime.room import Room
 from perdure.core import Conversation, needs
 from perdure.core import inputs as i
 from perdure.core.events import StreamOpened
+from perdure.core.log import Recall
 from perdure.core.policy import check_count, check_flag
 from perdure.core.scheduler import check_concurrency
+from perdure.core.state import relatives
 from perdure.core.state.fold import State
-from perdure.core.state.pages import Page
-from perdure.core.state.records import Receipt
+from perdure.core.state.pages import Listed, Page, listed
+from perdure.core.state.records import Details, Receipt
 from perdure.core.state.turn import Run
 from perdure.core.text import Json, dumps, loads
+from perdure.core.turn.admission import NOT_YOURS
 from perdure.core.wire.checks import check_id, checked_message, checked_user_message, shallow, text_message
+from perdure.core.wire.details import check_owner, checked_update
 from perdure.storage import Key
 
 T = TypeVar("T")
@@ -51,10 +57,39 @@ def stored_form(value: object, what: str) -> Any:
         raise TypeError(f"The {what} is stored with the turn, so it must be JSON: {error}") from None
 
 
+def check_admitted(state: State, user: str | None) -> None:
+    if not state.admits(user):
+        raise Refused(Receipt("", refusal="forbidden", reason=NOT_YOURS))
+
+
+async def read_as(user: str | None, room: Room, look: Callable[[Conversation], T], need: needs.Need | None = None) -> T:
+    """`Room.read`, with the user checked against the very state that is read."""
+
+    def checked_need(state: State) -> Recall | None:
+        check_admitted(state, user)
+        return need(state) if need else None
+
+    return await room.read(look, checked_need)
+
+
+async def ask_as(user: str | None, room: Room, input: i.Input) -> Receipt:
+    """`Room.ask`. The core decides who is admitted; the check here only keeps a stranger's receipts out of the log."""
+    check_admitted(room.core.state, user)
+    receipt = await room.ask(replace(input, user=user) if user else input)
+    if receipt.refusal:
+        raise Refused(receipt)
+    return receipt
+
+
 class Chat:
-    def __init__(self, node: Node, key: Key) -> None:
+    def __init__(self, node: Node, key: Key, user: str | None = None) -> None:
         self._node = node
         self._key = key
+        self._user = user
+
+    def as_user(self, user: str) -> "Chat":
+        """The conversation as a user meets it: a new one becomes theirs, and anyone else's raises `Refused`."""
+        return Chat(self._node, self._key, check_owner(user))
 
     async def send(
         self,
@@ -107,10 +142,11 @@ class Chat:
     async def follow(self, request: str | None = None) -> AsyncGenerator[Json, None]:
         """A run's chunks from its start to its end: those of `request`, or of the turn in progress, or the last."""
         async with self._node.room(self._key) as room:
-            followed = await room.read(partial(_to_follow, request), partial(needs.run, request=request))
+            need = partial(needs.run, request=request)
+            followed = await read_as(self._user, room, partial(_to_follow, request), need)
             outlet = Outlet()
             with room.viewer(outlet) as viewer:
-                room.handle(StreamOpened(room.process.now(), viewer, "chunks", followed, "request"))
+                room.handle(StreamOpened(room.process.now(), viewer, "chunks", followed, "request", user=self._user))
                 lines = await outlet.take()
                 while lines:
                     for line in lines:
@@ -138,14 +174,61 @@ class Chat:
 
         `limit` gives only the last so many, and `before` only those before the message with that id.
         """
-        if limit is not None:
-            check_count("limit", limit)
-        page = Page(before, limit)
+        page = _page(before, limit)
         bodies = await self._read(lambda core: page.read(core.state), partial(needs.page, wanted=page))
         return [loads(body) for body in bodies]
 
+    async def history(self, *, before: str | None = None, limit: int | None = None) -> list[HistoryEntry]:
+        """As `messages`, each with its time and how many versions it has."""
+        page = _page(before, limit)
+        found = await self._read(lambda core: page.listed(core.state), partial(needs.page, wanted=page))
+        return [_entry(message) for message in found]
+
+    async def versions(self, message_id: str) -> list[HistoryEntry]:
+        """A message and the others that a regenerate or an edit put in its place, oldest first."""
+        pick = partial(relatives.versions, message_id)
+        need = partial(needs.relatives, id=message_id, pick=pick)
+        return [_entry(message) for message in await self._read(partial(_picked, pick), need)]
+
+    async def switch(self, message_id: str, *, version: int | None = None) -> None:
+        """Make the newest branch through a message the history, or through that `version` of the message."""
+        if version is not None:
+            check_count("version", version)
+        await self._ask(i.Switch(new_id(), check_id(message_id, "message id"), version))
+
+    async def fork(self, name: str, *, at: str | None = None) -> "Chat":
+        """Copy the messages up to the one with the id `at`, or all, and the details into a new conversation."""
+        agent, _ = self._key
+        key = (agent, check_id(name, "conversation name"))
+        pick = partial(relatives.up_to, at)
+        need = partial(needs.relatives, id=at, pick=pick)
+        found, details = await self._read(lambda core: (_picked(pick, core), core.state.details), need)
+        if not found:
+            raise LookupError("This conversation has no finished message to fork at.")
+        messages = [loads(message.body) for message in found]
+        times = [message.at for message in found]
+        fork = i.Fork(new_id(), messages, times, details.title, details.metadata)
+        await Chat(self._node, key, details.owner)._ask(fork)
+        return Chat(self._node, key, self._user)
+
+    async def details(self) -> Details:
+        """Its `owner`, `title` and `metadata`."""
+        details: Details = loads(await self._read(lambda core: dumps(core.state.details)), Details)
+        return details
+
+    async def update(
+        self,
+        *,
+        owner: str | UnsetType = UNSET,
+        title: str | UnsetType | None = UNSET,
+        metadata: Json | UnsetType = UNSET,
+    ) -> None:
+        """Replace the details that are given. This creates the conversation if it is new."""
+        stored = UNSET if metadata is UNSET else stored_form(metadata, "metadata")
+        await self._ask(checked_update(new_id(), owner, title, stored))
+
     async def archived(self) -> list[Json]:
-        """The messages that a regenerate, an edit or `setMessages` removed."""
+        """The messages of the branches that were left by a regenerate, an edit, a switch or `setMessages`."""
         bodies = await self._read(lambda core: core.state.transcript.archive(), needs.everything)
         return [loads(body) for body in bodies]
 
@@ -163,19 +246,31 @@ class Chat:
         await self._ask(i.Import(new_id(), checked))
 
     async def delete(self) -> None:
-        """Stop any turn, and erase the messages, the archive and the ledger."""
+        """Stop any turn, and erase every branch, the ledger, the title and the metadata. The owner and usage stay."""
         await self._ask(i.Clear(new_id()))
 
-    async def _read(self, look: Callable[[Conversation], T], need: needs.Need) -> T:
+    async def _read(self, look: Callable[[Conversation], T], need: needs.Need | None = None) -> T:
         async with self._node.room(self._key) as room:
-            return await room.read(look, need)
+            return await read_as(self._user, room, look, need)
 
     async def _ask(self, input: i.Input) -> Receipt:
         async with self._node.room(self._key) as room:
-            receipt = await room.ask(input)
-        if receipt.refusal:
-            raise Refused(receipt)
-        return receipt
+            return await ask_as(self._user, room, input)
+
+
+def _page(before: str | None, limit: int | None) -> Page:
+    if limit is not None:
+        check_count("limit", limit)
+    return Page(before, limit)
+
+
+def _picked(pick: Callable[[State], list[int]], core: Conversation) -> list[Listed]:
+    state = core.state
+    return [listed(state, state.transcript.in_memory[number]) for number in pick(state)]
+
+
+def _entry(found: Listed) -> HistoryEntry:
+    return HistoryEntry(message=loads(found.body), created_at=found.at, version=found.version, versions=found.versions)
 
 
 def _run_named(state: State, request: str) -> Run:

@@ -68,11 +68,11 @@ def serve(
     _set_up_logs(log_level, log_format)
     inherited = supervisor.inherited_socket()
     agents = [agent for target in targets for agent in _load(target)]
-    unguarded = [agent.name for agent in agents if agent.authorize is None]
+    unguarded = [agent.name for agent in agents if agent.authorize is None and agent.user is None]
     if unguarded and not settings["open"] and (hosts or not is_loopback(host)):
         raise click.UsageError(
             f"Other machines could reach the agent {unguarded[0]!r}, which has no authorize hook. "
-            "Give it Agent(authorize=...), or pass --open to serve anyone."
+            "Give it Agent(user=...) or Agent(authorize=...), or pass --open to serve anyone."
         )
     if workers > 1 and inherited is None:
         if store.startswith("sqlite"):

@@ -55,6 +55,7 @@ class Definition:
         stall_timeout: float = 120.0,
         max_steps: int = 20,
         max_queued: int = 16,
+        user: Hook[Any, str | None] | None = None,
         authorize: Hook[Access, Any] | None = None,
         prepare_call: Hook[Turn, CallSettings | None] | None = None,
         on_recovery: Hook[Interruption, Recovery | None] | None = None,
@@ -66,6 +67,7 @@ class Definition:
             raise ValueError("Give an agent either model= or producer=.")
         check_model(model)
         check_function("producer", producer)
+        check_function("user", user)
         check_function("authorize", authorize)
         check_function("prepare_call", prepare_call)
         check_function("on_recovery", on_recovery)
@@ -85,6 +87,7 @@ class Definition:
         self.instructions = instructions
         self.tools = by_name(tools)
         self.tool_call_concurrency = tool_call_concurrency
+        self.user = user
         self.authorize = authorize
         self.prepare_call = prepare_call
         self.on_recovery = on_recovery

@@ -26,6 +26,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 Hook: TypeAlias = Callable[[T], R | Awaitable[R]]
 """Sync or async. A sync hook runs on the event loop, so it must not block."""
+Action: TypeAlias = Literal["connect", "read", "send", "stop", "update", "delete", "list", "usage", "erase", "metrics"]
 
 
 async def call_hook(hook: Callable[..., R | Awaitable[R]], /, *args: Any, **kwargs: Any) -> R:
@@ -131,11 +132,26 @@ class Access:
 
     agent: str
     conversation: str
-    """Empty for `metrics`."""
-    action: Literal["connect", "read", "send", "stop", "metrics"]
+    """Empty for `list`, `usage`, `erase` and `metrics`."""
+    action: Action
     """A WebSocket that may `connect` may read, send, stop and clear."""
     request: "HTTPConnection"
     """Starlette's view of it: `headers`, `cookies`, `query_params`, `client`."""
+    user: str | None = None
+    """What the `user` hook returned, if there is one."""
+
+
+@frozen(kw_only=True)
+class HistoryEntry:
+    """A message, with what its own form has no place for."""
+
+    message: Json
+    created_at: float
+    """In Unix seconds: when a user's message was taken, or a reply ended."""
+    version: int
+    """Which of the `versions` it is, counted from 1 and oldest first."""
+    versions: int
+    """How many messages a regenerate or an edit has put in this place, with the first."""
 
 
 @frozen(kw_only=True)

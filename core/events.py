@@ -101,6 +101,8 @@ class SocketOpened:
     caller: Any = None
     vocabulary: str | None = None
     """The vocabulary that the client reads, if it is known."""
+    user: str | None = None
+    """As on an input. The viewer is closed once the conversation does not admit them."""
 
 
 @define
@@ -126,6 +128,7 @@ class StreamOpened:
     """The id of the last event that it got."""
     alias: str | None = None
     """The client's own name for the run."""
+    user: str | None = None
 
 
 @define

@@ -15,7 +15,12 @@ from perdure.core.state.records import CallKey, Stored
 from perdure.core.text import Json
 
 
-class _Input(Stored, forbid_unknown_fields=True):
+class _OnBehalf(Stored, kw_only=True):
+    user: str | None = None
+    """Who asks, if conversations belong to people. It makes a new one theirs, and is refused in anyone else's."""
+
+
+class _Input(_OnBehalf, forbid_unknown_fields=True):
     id: str
 
 
@@ -64,6 +69,8 @@ class Submit(_Input, tag="submit"):
     concurrency: int | UnsetType | None = UNSET
     vocabulary: str = ""
     """The vocabulary that the asker reads. The node that takes the input fills it in."""
+    after: str | None = None
+    """The message that comes before this one in the client's copy."""
 
 
 class Respond(_Input, tag="respond"):
@@ -86,6 +93,34 @@ class Stop(_Input, tag="stop", forbid_unknown_fields=False):
 class Clear(_Input, tag="clear"):
     """Stop every turn, and erase the conversation."""
 
+    disown: bool = False
+    """Forget its owner too."""
+
+
+class Update(_Input, tag="update"):
+    """Change the details that are given."""
+
+    owner: str | UnsetType = UNSET
+    title: str | UnsetType | None = UNSET
+    metadata: Json | UnsetType = UNSET
+
+
+class Switch(_Input, tag="switch"):
+    """Make the newest branch through a message the transcript."""
+
+    message: str
+    version: int | None = None
+    """Take this version of the message, counted from 1. An edit may keep the id, so an id cannot always say which."""
+
+
+class Fork(_Input, tag="fork"):
+    """Fill an empty conversation with what was copied from another."""
+
+    messages: list[Json]
+    times: list[float]
+    title: str | None = None
+    metadata: Json = {}
+
 
 class SetMessages(_Input, tag="setmessages"):
     """A client's list. A string is a stored message's id; only a user's message can be given whole."""
@@ -106,7 +141,7 @@ class LateResult(_Input, tag="lateresult", forbid_unknown_fields=False):
     report: Report
 
 
-Input: TypeAlias = Submit | Respond | Stop | Clear | SetMessages | Import | LateResult
+Input: TypeAlias = Submit | Respond | Stop | Clear | Update | Switch | Fork | SetMessages | Import | LateResult
 
 
 class Unreadable(Struct):

@@ -31,11 +31,21 @@ def branch(state: State) -> Recall | None:
 def page(state: State, wanted: Page) -> Recall | None:
     if not state.base:
         return None
-    if wanted.before is not None and state.transcript.number(wanted.before) is None:
-        lookup = _look_up(state, [marks.by_id(wanted.before)])
-        if lookup:
-            return lookup
-    return _messages(state, *wanted.bounds(state))
+    return message(state, wanted.before) or _messages(state, *wanted.bounds(state))
+
+
+def message(state: State, id: str | None) -> Recall | None:
+    """The message that an id means. The index has only its last edit, and an earlier one may be on the branch."""
+    if state.transcript.off_branch(id):
+        return branch(state)
+    return _look_up(state, _unknown_message(state, id))
+
+
+def relatives(state: State, id: str | None, pick: Callable[[State], list[int]]) -> Recall | None:
+    """A message, and then the messages whose numbers `pick` finds from it."""
+    if not state.base:
+        return None
+    return message(state, id) or _numbered(state, [n for n in pick(state) if n not in state.transcript.in_memory])
 
 
 def turn(state: State, id: str) -> Recall | None:
@@ -66,7 +76,11 @@ def input(state: State, input: i.Input | i.Unreadable) -> Recall | None:
     """For the owner to act on an input."""
     if not state.base or input.id in state.receipts:
         return None
+    if isinstance(input, i.Unreadable) or not state.admits(input.user):
+        return None
     match input:
+        case i.Switch():
+            return everything(state)
         case i.Submit():
             return _submit(state, input)
         case i.Respond(request=str(request)):
@@ -84,10 +98,28 @@ def _submit(state: State, submit: i.Submit) -> Recall | None:
     """Most sends are new, which one lookup shows. One that names something old needs the turn behind it."""
     names = _unknown_request(state, submit.request)
     message_id = submit.message["id"] if submit.message else None
+    if (
+        _is_old(state, message_id)
+        or _is_old(state, submit.regenerate_after)
+        or state.transcript.off_branch(submit.after)
+    ):
+        return everything(state)
     for id in (message_id, submit.regenerate_after):
         if id is not None and id not in state.asked_by and id not in state.turns:
             names.append(marks.by_id(id))
-    return _if_known(state, names)
+    return _look_up(state, names + _unknown_message(state, submit.after)) or _if_known(state, names)
+
+
+def _is_old(state: State, id: str | None) -> bool:
+    """Whether an id means a message of the past, or of a branch that may lead there."""
+    transcript = state.transcript
+    number = transcript.number(id)
+    return number is not None and (transcript.in_memory[number].seq < state.base or not transcript.is_on_branch(number))
+
+
+def _unknown_message(state: State, id: str | None) -> list[str]:
+    is_known = state.transcript.number(id) is not None or id in state.turns or id in state.asked_by
+    return [] if id is None or is_known else [marks.by_id(id)]
 
 
 def _unknown_request(state: State, request: str) -> list[str]:
@@ -107,5 +139,8 @@ def _look_up(state: State, names: list[str]) -> Recall | None:
 
 
 def _messages(state: State, start: int, stop: int | None) -> Recall | None:
-    absent = state.transcript.absent(start, stop)
+    return _numbered(state, state.transcript.absent(start, stop))
+
+
+def _numbered(state: State, absent: list[int]) -> Recall | None:
     return Recall(state.base, marks.spans_of(absent)) if absent else None

@@ -9,7 +9,7 @@ from math import inf
 from typing import NamedTuple
 
 from perdure.core.codecs.codec import Chunk
-from perdure.core.log import Append, Row, Status
+from perdure.core.log import Append, Listing, Row, Status
 from perdure.core.state import records as r
 from perdure.core.state.fold import State
 from perdure.core.state.turn import Run, Turn
@@ -45,6 +45,7 @@ class Writer:
         self._small: _SmallRows | None = None
         self._stored_status: Status = state.status
         self._stored_due = inf
+        self._stored_details = state.details
 
     def write(self, record: r.Record) -> None:
         state = self.state
@@ -110,6 +111,7 @@ class Writer:
         """The store is in step with the state now, so only changes from here on need telling."""
         self._stored_status = self.state.status
         self._stored_due = self.state.debts.due
+        self._stored_details = self.state.details
         self._small = None
 
     def take_applied(self) -> list[Applied]:
@@ -138,6 +140,10 @@ class Writer:
         if state.debts.due != self._stored_due:
             self._stored_due = state.debts.due
             append.due = state.debts.due
+        details = state.details
+        if details is not self._stored_details:
+            self._stored_details = details
+            append.listing = Listing(details.owner, details.title, dumps(details.metadata))
 
     def _base(self) -> int | None:
         """The last checkpoint, if a load may begin there. The latest turn stays in a load, for clients to resume."""

@@ -1,4 +1,4 @@
-"""Who may reach the server: the `Host` and `Origin` checks, and `authorize`."""
+"""Who may reach the server: the `Host` and `Origin` checks, and the hooks `user` and `authorize`."""
 
 import ipaddress
 import logging
@@ -13,6 +13,8 @@ from starlette.requests import HTTPConnection
 from perdure.adapters.chat import stored_form
 from perdure.adapters.hooks import Access, Hook, call_hook
 from perdure.adapters.telemetry import log, log_exception
+from perdure.core.turn.admission import NOT_YOURS
+from perdure.core.wire.details import check_owner
 
 _PROXIED = ("forwarded", "x-forwarded-for", "x-real-ip")
 _UNCHECKED = "The server could not check this request."
@@ -58,26 +60,44 @@ class Guard:
     async def identify(self, authorize: Hook[Access, Any] | None, access: Access) -> Any:
         """The caller's identity. With no hook there is none, and only this machine is served."""
         if authorize is None:
-            if not self.open and not self._is_local(access.request):
+            if not self.open and not is_local(access.request):
                 raise HTTPException(403, "With no authorize hook only this machine is served. Add one, or use --open.")
             return None
-        try:
-            caller = await call_hook(authorize, access)
-            allowed = bool(caller)
-        except HTTPException:
-            raise
-        except Exception as error:
-            log_exception("authorize failed", error, agent=access.agent, conversation=access.conversation)
-            raise HTTPException(500, _UNCHECKED) from None
-        if not allowed:
-            raise HTTPException(403, "You are not allowed to use this conversation.")
+        caller = await _ask("authorize", authorize, access, agent=access.agent, conversation=access.conversation)
+        if caller is None:
+            raise HTTPException(403, NOT_YOURS if access.conversation else "You are not allowed to do this.")
         try:
             return stored_form(caller, "identity that authorize returns")
         except (TypeError, ValueError) as error:
             log(logging.ERROR, "authorize failed", agent=access.agent, reason=str(error))
             raise HTTPException(500, _UNCHECKED) from None
 
-    def _is_local(self, connection: HTTPConnection) -> bool:
-        peer = connection.client.host if connection.client else None
-        proxied = any(header in connection.headers for header in _PROXIED)
-        return is_loopback(peer) and is_loopback(_hostname(f"//{connection.headers.get('host', '')}")) and not proxied
+
+async def user_of(hook: Hook[HTTPConnection, str | None], connection: HTTPConnection, agent: str) -> str:
+    user = await _ask("user", hook, connection, agent=agent)
+    if user is None:
+        raise HTTPException(401, "Log in first.")
+    try:
+        return check_owner(user)
+    except (TypeError, ValueError):
+        reason = f"It must return None or an id of 1 to 256 printable characters, and gave a {type(user).__name__}."
+        log(logging.ERROR, "user failed", agent=agent, reason=reason)
+        raise HTTPException(500, _UNCHECKED) from None
+
+
+async def _ask(name: str, hook: Hook[Any, Any], argument: object, **where: str) -> Any:
+    """What a hook returns, or None if that is false."""
+    try:
+        return await call_hook(hook, argument) or None
+    except HTTPException:
+        raise
+    except Exception as error:
+        log_exception(f"{name} failed", error, **where)
+        raise HTTPException(500, _UNCHECKED) from None
+
+
+def is_local(connection: HTTPConnection) -> bool:
+    peer = connection.client.host if connection.client else None
+    # With only `proxy_pass`, nginx adds no header and rewrites `Host`. But it speaks HTTP/1.0, as no browser does.
+    proxied = connection.scope.get("http_version") == "1.0" or any(name in connection.headers for name in _PROXIED)
+    return is_loopback(peer) and is_loopback(_hostname(f"//{connection.headers.get('host', '')}")) and not proxied

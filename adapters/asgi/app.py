@@ -12,17 +12,22 @@ from starlette.types import Receive, Scope, Send
 
 from perdure.adapters.agent import Agent
 from perdure.adapters.asgi.access import Guard
+from perdure.adapters.asgi.conversations import ConversationRoutes
+from perdure.adapters.asgi.door import Door
 from perdure.adapters.asgi.routes import Routes, json_response
 from perdure.adapters.asgi.signals import on_shutdown_signal
 from perdure.adapters.asgi.viewers import StreamInterrupted
+from perdure.adapters.chat import Refused
 from perdure.adapters.hooks import Access, Hook
 from perdure.adapters.runtime.process import ShuttingDown
 from perdure.adapters.runtime.runtime import DEFAULT_STORE, OpenStore, Runtime
+from perdure.adapters.tools import check_function
 from perdure.core.policy import check_count, check_seconds
 from perdure.core.text import dumps
 from perdure.core.wire.checks import BadRequest
 from perdure.storage import StoreUnavailable
 
+_STATUS = {"busy": 409, "full": 429, "invalid": 400, "forbidden": 403}
 _NOT_STARTED = (
     "Perdure's runtime is not running. A host does not start an app that is mounted in it: "
     "pass lifespan=app.lifespan to FastAPI or Starlette."
@@ -30,31 +35,38 @@ _NOT_STARTED = (
 
 
 class App:
-    """Serves agents over WebSocket and HTTP. See `docs/embedding.md`; other keyword arguments go to `Runtime`."""
+    """Serves agents over WebSocket and HTTP. See `docs/embedding.md`."""
 
     def __init__(
         self,
         agents: Agent | Sequence[Agent],
         store: str | OpenStore = DEFAULT_STORE,
         *,
+        user: Hook[HTTPConnection, str | None] | None = None,
         authorize: Hook[Access, Any] | None = None,
         open: bool = False,
         origins: Collection[str] = (),
         hosts: Collection[str] | None = None,
         max_connections: int = 20_000,
         keep_alive: float = 15.0,
-        **runtime: float,
+        grace: float = 25.0,
+        lease: float = 10.0,
+        retention: float = 600.0,
+        idle: float = 30.0,
     ) -> None:
+        check_function("user", user)
+        check_function("authorize", authorize)
         check_count("max_connections", max_connections)
         check_seconds("keep_alive", keep_alive)
         if isinstance(origins, str) or isinstance(hosts, str):
             raise TypeError("origins= and hosts= take a list of names, not one string.")
-        self.runtime = Runtime(agents, store, **runtime)
+        self.runtime = Runtime(agents, store, grace=grace, lease=lease, retention=retention, idle=idle)
         self.keep_alive = keep_alive
         known = None if hosts is None else {host.lower() for host in hosts}
         self._guard = Guard({origin.lower().rstrip("/") for origin in origins}, known, open)
-        routes = Routes(self.runtime, self._guard, authorize, max_connections, keep_alive)
-        self.router = Router(routes.table(), redirect_slashes=False, default=_not_found, lifespan=self.lifespan)
+        door = Door(self.runtime, self._guard, authorize, user)
+        routes = Routes(door, max_connections, keep_alive).table() + ConversationRoutes(door).table()
+        self.router = Router(routes, redirect_slashes=False, default=_not_found, lifespan=self.lifespan)
         # The guard has refused every other origin by the time this runs.
         self._cors = CORSMiddleware(
             self._answer, allow_origin_regex=".*", allow_credentials=True, allow_methods=["*"], allow_headers=["*"]
@@ -88,6 +100,8 @@ class App:
             await self.router(scope, receive, send)
         except HTTPException as refusal:
             await _refuse(refusal, scope, receive, send)
+        except Refused as refusal:
+            await _refuse(HTTPException(_STATUS.get(refusal.kind or "", 409), str(refusal)), scope, receive, send)
         except BadRequest as error:
             await _refuse(HTTPException(400, str(error)), scope, receive, send)
         except StoreUnavailable:

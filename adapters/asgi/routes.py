@@ -1,8 +1,9 @@
 """The routes. Each one authorises, turns the request into an input or a viewer, and leaves the rest to the core."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -13,31 +14,26 @@ from starlette.routing import BaseRoute, Route, WebSocketRoute
 from starlette.types import Receive, Scope, Send
 from starlette.websockets import WebSocket
 
-from perdure.adapters.asgi.access import Guard
+from perdure.adapters.asgi.door import Door, Visit
 from perdure.adapters.asgi.viewers import serve_socket, serve_stream
-from perdure.adapters.chat import new_id
-from perdure.adapters.definition import Definition
-from perdure.adapters.hooks import Access, Hook
-from perdure.adapters.runtime.process import ShuttingDown
-from perdure.adapters.runtime.runtime import Runtime
+from perdure.adapters.chat import ask_as, check_admitted, new_id, read_as
+from perdure.adapters.hooks import Action
 from perdure.core import Conversation, needs
 from perdure.core.events import Holds, StreamOpened
 from perdure.core.inputs import Respond, Stop, Submit
 from perdure.core.policy import MAX_MESSAGE_BYTES
+from perdure.core.state.pages import Page
 from perdure.core.text import dumps
 from perdure.core.viewers.hydration import hydration
 from perdure.core.viewers.replay import held_by_asker
 from perdure.core.wire.ag_ui import ag_ui_request, read_ticket
 from perdure.core.wire.ai_sdk import ai_sdk_request
-from perdure.core.wire.checks import check_id, parse
+from perdure.core.wire.checks import parse
 from perdure.core.wire.cloudflare import wrong_vocabulary
 from perdure.core.wire.sse import run_error
-from perdure.storage import Key
 
-Action: TypeAlias = Literal["connect", "read", "send", "stop", "metrics"]
+T = TypeVar("T")
 Responder: TypeAlias = Callable[[Scope, Receive, Send], Awaitable[None]]
-
-_STATUS = {"busy": 409, "full": 429, "invalid": 400}
 
 
 class _Cancel(Struct, rename="camel"):
@@ -52,23 +48,20 @@ def json_response(body: bytes, status: int = 200) -> Response:
 
 
 class Routes:
-    def __init__(
-        self, runtime: Runtime, guard: Guard, authorize: Hook[Access, Any] | None, max_viewers: int, keep_alive: float
-    ) -> None:
-        self._runtime = runtime
-        self._guard = guard
-        self._authorize = authorize
+    def __init__(self, door: Door, max_viewers: int, keep_alive: float) -> None:
+        self._door = door
+        self._runtime = door.runtime
         self._max_viewers = max_viewers
         self._keep_alive = keep_alive
         self._viewers = 0
 
     def table(self) -> list[BaseRoute]:
         return [
-            WebSocketRoute("/agents/{agent}/{conversation}", self._socket),
-            Route("/agents/{agent}/{conversation}/get-messages", self._messages),
+            WebSocketRoute("/agents/{agent}/{conversation:path}", self._socket),
+            Route("/agents/{agent}/{conversation:path}/get-messages", self._messages),
             Route("/api/{agent}/chat", self._ai_sdk_send, methods=["POST"]),
-            Route("/api/{agent}/chat/{conversation}/stream", self._ai_sdk_resume),
-            Route("/api/{agent}/chat/{conversation}/stop", self._ai_sdk_stop, methods=["POST"]),
+            Route("/api/{agent}/chat/{conversation:path}/stream", self._ai_sdk_resume),
+            Route("/api/{agent}/chat/{conversation:path}/stop", self._ai_sdk_stop, methods=["POST"]),
             Route("/api/{agent}/ag-ui", self._ag_ui, methods=["GET", "POST"]),
             Route("/api/{agent}/ag-ui/cancel", self._ag_ui_cancel, methods=["POST"]),
             Route("/healthz", self._health),
@@ -78,33 +71,33 @@ class Routes:
     # Cloudflare Agents
 
     async def _socket(self, socket: WebSocket) -> None:
-        key, caller = await self._admit(socket, "connect")
+        visit = await self._admit(socket, "connect")
         query = socket.query_params
         # Cloudflare's client, which reads AI SDK chunks, is the one that sends `_pk`.
         vocabulary = query.get("vocabulary", "ai-sdk" if "_pk" in query else None)
         await socket.receive()
-        serve = partial(serve_socket, caller=caller, vocabulary=vocabulary)
-        await self._view(key, serve, socket.scope, socket.receive, socket.send)
+        serve = partial(serve_socket, caller=visit.caller, user=visit.user, vocabulary=vocabulary)
+        await self._view(visit, serve, socket.scope, socket.receive, socket.send)
 
     async def _messages(self, request: Request) -> Response:
-        key, _ = await self._admit(request, "read")
-        async with self._runtime.node.room(key) as room:
-            bodies = await room.read(Conversation.messages, needs.branch)
+        visit = await self._admit(request, "read")
+        page = Page(request.query_params.get("before"), count_in(request, "limit"))
+        with not_found():
+            bodies = await self._read(visit, lambda core: page.read(core.state), partial(needs.page, wanted=page))
         return json_response(b"[%b]" % b",".join(bodies))
 
     # The AI SDK
 
     async def _ai_sdk_send(self, request: Request) -> Responder:
         id = new_id()
-        self._agent(request)
+        self._door.agent(request)
         chat, input = ai_sdk_request(await read_body(request), id, id, None, over_http=True)
         return await self._send(request, chat, input, "ai-sdk")
 
     async def _ai_sdk_resume(self, request: Request) -> Responder:
-        key, _ = await self._admit(request, "read", vocabulary="ai-sdk")
-        async with self._runtime.node.room(key) as room:
-            run = await room.read(Conversation.resumable)
-        return self._stream(key, "ai-sdk", run) if run else Response(status_code=204)
+        visit = await self._admit(request, "read", vocabulary="ai-sdk")
+        run = await self._read(visit, Conversation.resumable)
+        return self._stream(visit, "ai-sdk", run) if run else Response(status_code=204)
 
     async def _ai_sdk_stop(self, request: Request) -> Response:
         return await self._stop(request, None, None)
@@ -112,7 +105,7 @@ class Routes:
     # AG-UI
 
     async def _ag_ui(self, request: Request) -> Responder:
-        speaks = self._agent(request).policy.codec.name
+        speaks = self._door.agent(request).policy.codec.name
         cursor = request.headers.get("last-event-id")
         if request.method != "POST":
             return await self._ag_ui_read(request, cursor)
@@ -123,19 +116,20 @@ class Routes:
             return Response(run_error(wrong_vocabulary(speaks, "ag-ui")), media_type="text/event-stream")
         if cursor is None:
             return await self._send(request, thread, input, "ag-ui")
-        key, _ = await self._admit(request, "read", thread, "ag-ui")
-        return self._stream(key, "ag-ui", input.request, cursor=cursor, alias=input.request)
+        visit = await self._admit(request, "read", thread, "ag-ui")
+        return self._stream(visit, "ag-ui", input.request, cursor=cursor, alias=input.request)
 
     async def _ag_ui_read(self, request: Request, cursor: str | None) -> Responder:
         query = request.query_params
         named, run = read_ticket(query.get("runId", ""), query.get("threadId"))
         if named is None:
             raise HTTPException(400, "Name the conversation: add `threadId` to the query.")
-        key, _ = await self._admit(request, "read", named, "ag-ui")
+        visit = await self._admit(request, "read", named, "ag-ui")
         if run:
-            return self._stream(key, "ag-ui", run, cursor=cursor or query.get("offset"), alias=query["runId"])
-        async with self._runtime.node.room(key) as room:
-            return json_response(await room.read(lambda core: dumps(hydration(core.state, core.name)), needs.branch))
+            return self._stream(visit, "ag-ui", run, cursor=cursor or query.get("offset"), alias=query["runId"])
+        return json_response(
+            await self._read(visit, lambda core: dumps(hydration(core.state, core.name)), needs.branch)
+        )
 
     async def _ag_ui_cancel(self, request: Request) -> Response:
         cancel = parse(await read_body(request), _Cancel, "request body")
@@ -152,59 +146,44 @@ class Routes:
         return json_response(dumps({"status": status}), 200 if status == "ok" else 503)
 
     async def _metrics(self, request: Request) -> Response:
-        for agent in self._runtime.agents.values():
-            access = Access(agent=agent.name, conversation="", action="metrics", request=request)
-            await self._guard.identify(agent.authorize or self._authorize, access)
+        await self._door.to_metrics(request)
         return Response(self._runtime.metrics.exposition(), media_type="text/plain; version=0.0.4")
 
     # Shared steps
 
-    def _agent(self, connection: HTTPConnection) -> Definition:
-        name = connection.path_params["agent"]
-        agent = self._runtime.agents.get(name)
-        if agent is None:
-            raise HTTPException(
-                404, f"There is no agent named {name[:64]!r}. Clients kebab-case the name they are given."
-            )
-        return agent
-
     async def _admit(
         self, connection: HTTPConnection, action: Action, conversation: str | None = None, vocabulary: str | None = None
-    ) -> tuple[Key, Any]:
-        agent = self._agent(connection)
-        name = check_id(
-            connection.path_params["conversation"] if conversation is None else conversation, "conversation name"
-        )
-        access = Access(agent=agent.name, conversation=name, action=action, request=connection)
-        caller = await self._guard.identify(agent.authorize or self._authorize, access)
-        if vocabulary not in (None, agent.policy.codec.name):
-            raise HTTPException(400, wrong_vocabulary(agent.policy.codec.name, str(vocabulary)))
-        if self._runtime.node.process.closing:
-            raise ShuttingDown
+    ) -> Visit:
+        visit = await self._door.to_conversation(connection, action, conversation)
+        speaks = self._door.agent(connection).policy.codec.name
+        if vocabulary not in (None, speaks):
+            raise HTTPException(400, wrong_vocabulary(speaks, str(vocabulary)))
         if action in ("connect", "send") and self._viewers >= self._max_viewers:
             raise _crowded(self._max_viewers)
-        return (agent.name, name), caller
+        return visit
+
+    async def _read(self, visit: Visit, look: Callable[[Conversation], T], need: needs.Need | None = None) -> T:
+        async with self._runtime.node.room(visit.key) as room:
+            return await read_as(visit.user, room, look, need)
 
     async def _send(
         self, request: Request, conversation: str, input: Submit | Respond, dialect: Literal["ai-sdk", "ag-ui"]
     ) -> Responder:
-        key, caller = await self._admit(request, "send", conversation, dialect)
-        async with self._runtime.node.room(key) as room:
-            receipt = await room.ask(replace(input, caller=caller))
+        visit = await self._admit(request, "send", conversation, dialect)
+        async with self._runtime.node.room(visit.key) as room:
+            receipt = await ask_as(visit.user, room, replace(input, caller=visit.caller))
             holds = held_by_asker(room.core.state, input, receipt)
-        if receipt.refusal:
-            raise HTTPException(_STATUS.get(receipt.refusal, 409), receipt.reason)
-        return self._stream(key, dialect, receipt.request, holds=holds, alias=input.request)
+        return self._stream(visit, dialect, receipt.request, holds=holds, alias=input.request)
 
     async def _stop(self, request: Request, conversation: str | None, run: str | None) -> Response:
-        key, _ = await self._admit(request, "stop", conversation)
-        async with self._runtime.node.room(key) as room:
-            await room.ask(Stop(new_id(), run))
+        visit = await self._admit(request, "stop", conversation)
+        async with self._runtime.node.room(visit.key) as room:
+            await ask_as(visit.user, room, Stop(new_id(), run))
         return Response(status_code=204)
 
     def _stream(
         self,
-        key: Key,
+        visit: Visit,
         dialect: Literal["ai-sdk", "ag-ui"],
         run: str | None,
         *,
@@ -212,17 +191,20 @@ class Routes:
         cursor: str | None = None,
         alias: str | None = None,
     ) -> Responder:
-        opened = partial(StreamOpened, dialect=dialect, request=run, holds=holds, cursor=cursor, alias=alias)
-        return partial(self._view, key, partial(serve_stream, opened=opened, keep_alive=self._keep_alive))
+        opened = partial(
+            StreamOpened, dialect=dialect, request=run, holds=holds, cursor=cursor, alias=alias, user=visit.user
+        )
+        return partial(self._view, visit, partial(serve_stream, opened=opened, keep_alive=self._keep_alive))
 
     async def _view(
-        self, key: Key, serve: Callable[..., Awaitable[None]], scope: Scope, receive: Receive, send: Send
+        self, visit: Visit, serve: Callable[..., Awaitable[None]], scope: Scope, receive: Receive, send: Send
     ) -> None:
         if self._viewers >= self._max_viewers:
             raise _crowded(self._max_viewers)
         self._viewers += 1
         try:
-            async with self._runtime.node.room(key) as room:
+            async with self._runtime.node.room(visit.key) as room:
+                check_admitted(room.core.state, visit.user)  # the core would only close it, with no status
                 await serve(room, scope=scope, receive=receive, send=send)
         finally:
             self._viewers -= 1
@@ -230,6 +212,26 @@ class Routes:
 
 def _crowded(limit: int) -> HTTPException:
     return HTTPException(503, f"This server is at its limit of {limit} connections. Try again.", {"retry-after": "1"})
+
+
+def count_in(request: Request, name: str, most: int = 10**9) -> int | None:
+    text = request.query_params.get(name)
+    if text is None:
+        return None
+    if not (text.isdecimal() and len(text) <= len(str(most)) and 1 <= int(text) <= most):
+        raise HTTPException(400, f"`{name}` must be a whole number from 1 to {most}, not {text[:40]!r}.")
+    return int(text)
+
+
+@contextmanager
+def not_found() -> Iterator[None]:
+    """Answer 404 if the request names a message that is not there."""
+    try:
+        yield
+    except (KeyError, IndexError):
+        raise  # these are faults of ours
+    except LookupError as error:
+        raise HTTPException(404, str(error)) from None
 
 
 async def read_body(request: Request) -> bytes:

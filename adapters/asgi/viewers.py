@@ -33,7 +33,7 @@ class StreamInterrupted(Exception):
 
 
 async def serve_socket(
-    room: Room, caller: object, vocabulary: str | None, scope: Scope, receive: Receive, send: Send
+    room: Room, caller: object, user: str | None, vocabulary: str | None, scope: Scope, receive: Receive, send: Send
 ) -> None:
     now = room.process.now
     extensions = scope.get("extensions") or {}
@@ -51,7 +51,7 @@ async def serve_socket(
     generation = room.generation
     await send({"type": "websocket.accept"})
     with room.viewer(outlet) as viewer, outlet.scope:
-        room.show(SocketOpened(now(), viewer, caller, vocabulary), generation)
+        room.show(SocketOpened(now(), viewer, caller, vocabulary, user), generation)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(write)
             while (message := await receive())["type"] == "websocket.receive":

@@ -6,9 +6,12 @@ from types import TracebackType
 from typing import Any, Self, TypeAlias
 
 import anyio
+from msgspec import UNSET, UnsetType
 
+import perdure.adapters.directory as directory
 from perdure.adapters.chat import Chat
 from perdure.adapters.definition import Definition
+from perdure.adapters.directory import Order, Time, Totals
 from perdure.adapters.runtime.detached import detached
 from perdure.adapters.runtime.node import Node
 from perdure.adapters.runtime.process import Process
@@ -70,12 +73,31 @@ class Runtime:
         return Chat(self.node, (self._name(agent), check_id(conversation, "conversation name")))
 
     async def conversations(
-        self, agent: Definition | str, *, after: str | None = None, limit: int = 100
+        self,
+        agent: Definition | str,
+        *,
+        owner: str | UnsetType = UNSET,
+        order: Order = "name",
+        after: str | Summary | None = None,
+        limit: int = 100,
     ) -> list[Summary]:
-        """A page of an agent's conversations, by name."""
-        name = self._name(agent)
-        after_key = None if after is None else (name, after)
-        return await self.node.process.store.conversations(name, after=after_key, limit=limit)
+        """A page of an agent's conversations, or of one owner's. For the next page, pass its last one as `after`."""
+        return await directory.conversations(self.node.process.store, self._name(agent), owner, order, after, limit)
+
+    async def usage(
+        self,
+        agent: Definition | str,
+        *,
+        owner: str | UnsetType = UNSET,
+        since: Time | None = None,
+        until: Time | None = None,
+    ) -> Totals:
+        """The sums of an agent's model requests, or of one owner's, from `since` up to but not at `until`."""
+        return await directory.usage(self.node.process.store, self._name(agent), owner, since, until)
+
+    async def erase(self, owner: str) -> None:
+        """Delete an owner's conversations with every agent, their usage, and that these were ever theirs."""
+        await directory.erase(self.node, self.agents, owner)
 
     async def hand_over(self, *, at_once: bool = False) -> None:
         """Begin the shutdown early: give up every conversation, and close its viewers. `at_once` ends the grace."""

@@ -22,6 +22,7 @@ from perdure.core.state.chunks import Reply
 from perdure.core.state.debts import Debts
 from perdure.core.state.ledger import Ledger
 from perdure.core.state.transcript import Message, Transcript
+from perdure.core.state.tree import Tree
 from perdure.core.state.turn import Run, Turn
 from perdure.core.text import Json, dumps, loads
 
@@ -53,7 +54,9 @@ class State:
         self._no_reply = Reply(codec)
         self._empty()
 
-    def _empty(self) -> None:
+    def _empty(self, owner: str | None = None) -> None:
+        self.details = r.Details(owner)
+        self._is_described = False
         self.transcript = Transcript()
         self.debts = Debts()
         self.turns: dict[str, Turn] = {}
@@ -86,7 +89,12 @@ class State:
             return "waiting"
         if self.active or self.queue:
             return "running"
-        return "idle" if self.transcript.count or self.turns else "empty"
+        return "idle" if self.transcript.count or self.turns or self._is_described else "empty"
+
+    def admits(self, user: str | None) -> bool:
+        """Whether a user may read and write here: it is theirs, or nobody has used it. None stands for the server."""
+        owner = self.details.owner
+        return user is None or user == owner or (owner is None and self.status == "empty")
 
     @property
     def streaming(self) -> Run | None:
@@ -102,6 +110,12 @@ class State:
     def newest(self) -> Turn | None:
         """The turn that was submitted last."""
         return next(reversed(self.turns.values()), None)
+
+    def asker_at(self, position: int) -> Turn | None:
+        """The turn that brought a user's message of the transcript. `asked_by` has only that of its last edit."""
+        message = self.transcript.in_memory[self.transcript.branch[position]]
+        brought_it = (turn for turn in reversed(self.turns.values()) if turn.seq == message.seq)
+        return next(brought_it, self.asked_by.get(message.place.id))
 
     def reply_of(self, turn: Turn) -> Json | None:
         """A turn's reply, if it has one and that is still in the history."""
@@ -191,8 +205,11 @@ class State:
                 self.debts.apply(seq, record)
             case r.Rewritten():
                 self._rewrite(seq, record)
+            case r.Described():
+                self.details = record.details
+                self._is_described = True
             case r.Cleared():
-                self._empty()
+                self._empty(record.owner)
             case r.Checkpointed():
                 self.since = SinceCheckpoint(seq, record.messages, turns=len(self.queue))
                 self.has_foreign_rows |= record.version > r.CHECKPOINT_VERSION
@@ -258,14 +275,14 @@ class State:
         self.call_ids.update(record.unplanned)
         body = bytes(record.message)
         if body != b"null":
-            self.replies[turn.id] = self.transcript.add(turn.id, body, seq)
+            self.replies[turn.id] = self.transcript.add(turn.id, body, seq, record.at)
         self._file_passed()
 
     def _rewrite(self, seq: int, record: r.Rewritten) -> None:
-        self.transcript.cut(record.keep)
+        self.transcript.cut(record.keep, record.rejoined)
         self.latest = None
         for slot, message in enumerate(record.tail):
-            self.transcript.add(message["id"], dumps(message), seq, slot)
+            self.transcript.add(message["id"], dumps(message), seq, record.time_of(slot), slot)
             self._note_call_ids(message)
 
     def _file_passed(self) -> None:
@@ -275,7 +292,7 @@ class State:
     def _file_question(self, turn: Turn) -> None:
         message = turn.submitted.message
         if message:
-            self.transcript.add(message["id"], dumps(message), turn.seq)
+            self.transcript.add(message["id"], dumps(message), turn.seq, turn.submitted.at)
 
     def _note_call_ids(self, message: Json) -> None:
         self.call_ids.update(part["toolCallId"] for part in message["parts"] if "toolCallId" in part)
@@ -284,7 +301,8 @@ class State:
 
     def _begin_at(self, seq: int, checkpoint: r.Checkpointed) -> None:
         self.base = seq
-        self.transcript = Transcript(checkpoint.messages, checkpoint.branch)
+        self.transcript = Transcript(Tree(checkpoint.messages, checkpoint.offshoots), checkpoint.branch)
+        self.details = checkpoint.details
         self.barred = dict(checkpoint.barred)
         for submitted_at, submitted in checkpoint.queue:
             self._submit(submitted_at, submitted)

@@ -17,8 +17,10 @@ from perdure.core.text import dumps
 class _Holder(Struct):
     """Any record that brings messages, even one of a newer version."""
 
+    at: float = 0.0
     message: Raw = Raw()
     tail: list[Raw] = []
+    times: list[float] = []
 
 
 _decode_holder = msgspec.json.Decoder(_Holder).decode
@@ -53,13 +55,15 @@ def marks_of(message: Message) -> list[Mark]:
 
 def messages_at(marks: Iterable[Mark], rows: Iterable[Row]) -> Iterator[Message]:
     """The messages that these marks name, out of their rows."""
-    bodies = {row.seq: _messages_in(row) for row in rows}
+    held = {row.seq: _messages_in(row) for row in rows}
     for mark in marks:
         if mark.note:
             place = _decode_place(mark.note)
-            yield Message(place, mark.seq, bodies[mark.seq][place.slot])
+            yield Message(place, mark.seq, *held[mark.seq][place.slot])
 
 
-def _messages_in(row: Row) -> list[bytes]:
+def _messages_in(row: Row) -> list[tuple[bytes, float]]:
+    """Each one's body and time."""
     holder = _decode_holder(row.body)
-    return [bytes(message) for message in holder.tail or [holder.message]]
+    bodies = [bytes(message) for message in holder.tail or [holder.message]]
+    return list(zip(bodies, holder.times or [holder.at] * len(bodies), strict=True))

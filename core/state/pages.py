@@ -4,10 +4,22 @@ It is the transcript, then a reply that waits for a person, then the queued mess
 comes by replay instead.
 """
 
+from typing import NamedTuple
+
 from attrs import frozen
 
 from perdure.core.state.fold import State
+from perdure.core.state.transcript import Message
 from perdure.core.text import Json, dumps
+
+
+class Listed(NamedTuple):
+    """A message of the history, with what its body does not say."""
+
+    body: bytes
+    at: float
+    version: int = 1
+    versions: int = 1
 
 
 @frozen
@@ -24,15 +36,24 @@ class Page:
 
     def read(self, state: State) -> list[bytes]:
         start, stop = self.bounds(state)
+        return state.transcript.bodies(start, stop) + [dumps(message) for message, _ in self._unfinished(state)]
+
+    def listed(self, state: State) -> list[Listed]:
+        start, stop = self.bounds(state)
+        transcript = state.transcript
+        finished = [listed(state, transcript.in_memory[number]) for number in transcript.branch[start:stop]]
+        return finished + [Listed(dumps(message), at) for message, at in self._unfinished(state)]
+
+    def _unfinished(self, state: State) -> list[tuple[Json, float]]:
+        start, stop = self.bounds(state)
         finished = len(state.transcript)
-        unfinished = _unfinished(state)[max(0, start - finished) : max(0, stop - finished)]
-        return state.transcript.bodies(start, stop) + [dumps(message) for message in unfinished]
+        return _unfinished(state)[max(0, start - finished) : max(0, stop - finished)]
 
     def _stop(self, state: State) -> int:
         position = state.transcript.position(self.before)
         if position is not None:
             return position
-        ids = [message["id"] for message in _unfinished(state)]
+        ids = [message["id"] for message, _ in _unfinished(state)]
         if self.before is None:
             return len(state.transcript) + len(ids)
         if self.before in ids:
@@ -40,7 +61,15 @@ class Page:
         raise LookupError(f"This conversation's history has no message {self.before!r}.")
 
 
-def _unfinished(state: State) -> list[Json]:
-    waits = state.active and not state.streaming
-    reply = state.active.message() if state.active and waits else None
-    return [reply, *state.queued_messages()] if reply else state.queued_messages()
+def listed(state: State, message: Message) -> Listed:
+    number = message.place.number
+    versions = state.transcript.tree.versions(number)
+    return Listed(message.body, message.at, versions.index(number) + 1, len(versions))
+
+
+def _unfinished(state: State) -> list[tuple[Json, float]]:
+    """Each message with its time."""
+    found = [(turn.submitted.message, turn.submitted.at) for turn in state.queue]
+    if state.active and not state.streaming:
+        found.insert(0, (state.active.message(), state.active.run.ended_at))
+    return [(message, at) for message, at in found if message]

@@ -79,13 +79,21 @@ class Account(Struct, omit_defaults=True):
     fields: Json = {}
 
 
+class Details(Struct, omit_defaults=True, frozen=True):
+    """Whose conversation it is, and how a list shows it."""
+
+    owner: str | None = None
+    title: str | None = None
+    metadata: Json = {}
+
+
 class Receipt(Stored, tag="receipt"):
     """An input was dealt with. `request` names the run that answers it."""
 
     input: str
     request: str | None = None
     refusal: str | None = None
-    """Why it was not taken: `busy`, `full` or `invalid`."""
+    """Why it was not taken: `busy`, `full`, `invalid` or `forbidden`."""
     reason: str = ""
     alias: str | None = None
     """The client's own name for that run, if it attached to one that was there already."""
@@ -226,11 +234,25 @@ class Ended(Stored, tag="ended"):
 
 
 class Rewritten(Stored, tag="rewritten"):
-    """The transcript becomes its first `keep` messages and then `tail`. What it loses stays in the tree."""
+    """The transcript becomes its first `keep` messages, `rejoined` and `tail`. What it loses stays in the tree."""
 
     at: float
     keep: int
     tail: list[Json] = []
+    rejoined: list[tuple[int, int]] = []
+    """Messages of a branch that was left, as ranges of their numbers."""
+    times: list[float] = []
+    """For a `tail` that was copied from another conversation: the time of each message."""
+
+    def time_of(self, slot: int) -> float:
+        return self.times[slot] if self.times else self.at
+
+
+class Described(Stored, tag="described"):
+    """These replace the conversation's details."""
+
+    at: float
+    details: Details
 
 
 class Cleared(Stored, tag="cleared"):
@@ -238,6 +260,8 @@ class Cleared(Stored, tag="cleared"):
 
     at: float
     receipts: list[Receipt] = []
+    owner: str | None = None
+    """The name stays theirs, so that nobody else can take the place of a conversation that their tabs still show."""
 
 
 class Owed(Stored, tag="owed"):
@@ -280,6 +304,9 @@ class Checkpointed(Stored, tag="checkpointed"):
     barred: dict[str, int] = {}
     queue: list[tuple[int, Submitted]] = []
     """The turns that have not begun, each with the `seq` of its own row."""
+    offshoots: list[tuple[int, int]] = []
+    """Each message that does not follow the one before it, with its parent."""
+    details: Details = Details()
     debts: list[Owed] = []
     receipts: list[Receipt] = []
 
@@ -309,7 +336,17 @@ TurnRecord: TypeAlias = (
 OutboxRecord: TypeAlias = Owed | Tried | Done
 
 Record: TypeAlias = (
-    Receipt | Submitted | Passed | Began | CallSettled | Rewritten | Cleared | Checkpointed | TurnRecord | OutboxRecord
+    Receipt
+    | Submitted
+    | Passed
+    | Began
+    | CallSettled
+    | Rewritten
+    | Described
+    | Cleared
+    | Checkpointed
+    | TurnRecord
+    | OutboxRecord
 )
 
 _decode = msgspec.json.Decoder(Record).decode

@@ -1,19 +1,19 @@
 """A conversation's finished messages, as a tree.
 
 Messages are numbered in the order in which they were stored, and each has the one before it as its parent. A
-regenerate or an edit starts a new branch, and removes nothing. The transcript is the one branch that is current.
+regenerate or an edit starts a new branch, and removes nothing. The transcript is the one branch that is current, and
+the messages that share a parent are versions of one another.
 
 A message stays in the row that brought it. After a load from a checkpoint, the branch is known in full, as numbers,
 but older messages are in memory only once they have been recalled.
 """
 
-from bisect import bisect_left
+from bisect import bisect_left, insort
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from perdure.core.state.tree import NO_PARENT, Tree
 from perdure.core.text import Json, loads
-
-NO_PARENT = -1
 
 
 class Place(NamedTuple):
@@ -31,37 +31,52 @@ class Message(NamedTuple):
     seq: int
     body: bytes
     """The JSON that clients are sent."""
+    at: float
+    """When a user's message was taken, or a reply ended."""
 
 
 class Transcript:
-    def __init__(self, count: int = 0, ranges: Iterable[tuple[int, int]] = ()) -> None:
-        self.count = count
-        """How many messages the tree has."""
-        self.branch: list[int] = []
+    def __init__(self, tree: Tree | None = None, ranges: Iterable[tuple[int, int]] = ()) -> None:
+        self.tree = tree or Tree()
+        self.branch = _numbers_in(ranges)
         """The numbers of the current branch's messages. They rise, since a parent is older than its child."""
-        for start, stop in ranges:
-            self.branch += range(start, stop)
         self.archived: list[int] = []
-        """The messages that have left the branch, in the order in which they left."""
+        """The messages that have left the branch, in the order in which they left. Some may be back."""
         self.in_memory: dict[int, Message] = {}
-        self._numbers: dict[str, int] = {}
-        """The newest message in memory with each id. An edit gives an id to a second message."""
+        self._numbers: dict[str, list[int]] = {}
+        """The messages in memory with each id, oldest first. An edit gives an id to a second message."""
         self._has_branch = not self.branch
 
     def __len__(self) -> int:
         return len(self.branch)
 
+    @property
+    def count(self) -> int:
+        """How many messages the tree has."""
+        return self.tree.count
+
+    def is_on_branch(self, number: int) -> bool:
+        position = bisect_left(self.branch, number)
+        return position < len(self.branch) and self.branch[position] == number
+
     def number(self, id: str | None) -> int | None:
-        return None if id is None else self._numbers.get(id)
+        """The message in memory that an id means: the one on the branch, or else the newest."""
+        numbers = self._numbers.get(id or "")
+        if not numbers:
+            return None
+        return next(filter(self.is_on_branch, reversed(numbers)), numbers[-1])
+
+    def off_branch(self, id: str | None) -> Message | None:
+        """The message that an id means, if it is on a branch that was left."""
+        number = self.number(id)
+        return None if number is None or self.is_on_branch(number) else self.in_memory[number]
 
     def position(self, id: str | None) -> int | None:
         """Where the message with this id is on the branch, if it is there and in memory."""
         number = self.number(id)
-        if number is None:
+        if number is None or not self.is_on_branch(number):
             return None
-        position = bisect_left(self.branch, number)
-        is_on_branch = position < len(self.branch) and self.branch[position] == number
-        return position if is_on_branch else None
+        return bisect_left(self.branch, number)
 
     def message(self, position: int) -> Json:
         message: Json = loads(self.in_memory[self.branch[position]].body)
@@ -79,34 +94,45 @@ class Transcript:
         return [number for number in self.branch[start:stop] if number not in self.in_memory]
 
     def archive(self) -> list[bytes]:
-        """The messages that a regenerate, an edit or `setMessages` took off the branch."""
-        return [self.in_memory[number].body for number in self.archived]
+        """The messages that are not on the branch."""
+        gone = [number for number in dict.fromkeys(self.archived) if not self.is_on_branch(number)]
+        return [self.in_memory[number].body for number in gone]
 
     # For the fold
 
-    def add(self, id: str, body: bytes, seq: int, slot: int = 0) -> Message:
+    def add(self, id: str, body: bytes, seq: int, at: float, slot: int = 0) -> Message:
         parent = self.branch[-1] if self.branch else NO_PARENT
-        message = Message(Place(id, self.count, parent, slot), seq, body)
-        self.in_memory[self.count] = message
-        self._numbers[id] = self.count
-        self.branch.append(self.count)
-        self.count += 1
+        number = self.tree.add(parent)
+        message = Message(Place(id, number, parent, slot), seq, body, at)
+        self._hold(message)
+        self.branch.append(number)
         return message
 
-    def cut(self, keep: int) -> None:
-        """Keep the first messages on the branch."""
+    def cut(self, keep: int, rejoined: Iterable[tuple[int, int]] = ()) -> None:
+        """Keep the first messages on the branch, and put older ones back after them."""
         self.archived += self.branch[keep:]
-        del self.branch[keep:]
-        self._has_branch = not self.absent()
+        self.branch[keep:] = _numbers_in(rejoined)
+        self._note_what_is_absent()
 
     def restore(self, messages: Iterable[Message], archived: Iterable[int] = ()) -> None:
         """Take in what was recalled from before the checkpoint."""
         for message in messages:
-            id, number, _, _ = message.place
-            self.in_memory[number] = message
-            self._numbers[id] = max(number, self._numbers.get(id, number))
+            self._hold(message)
         self.archived[:0] = archived
-        self._has_branch = not self.absent()
+        self._note_what_is_absent()
+
+    def _hold(self, message: Message) -> None:
+        id, number, _, _ = message.place
+        if number not in self.in_memory:
+            insort(self._numbers.setdefault(id, []), number)
+        self.in_memory[number] = message
+
+    def _note_what_is_absent(self) -> None:
+        self._has_branch = all(number in self.in_memory for number in self.branch)
+
+
+def _numbers_in(ranges: Iterable[tuple[int, int]]) -> list[int]:
+    return [number for start, stop in ranges for number in range(start, stop)]
 
 
 def as_ranges(numbers: Iterable[int]) -> list[tuple[int, int]]:

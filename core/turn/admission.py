@@ -6,18 +6,27 @@ Clients have one way to say "answer this message", so a send is told apart by wh
     the message, with other content   an edit: a new branch starts there
     the message, unchanged            a regenerate if the client says so, or if it was never answered;
                                       otherwise a repeat, which attaches to the turn that answers it
+
+A send goes on from the branch that its client shows. If it follows, edits or regenerates a message of a branch that was
+left, that branch becomes the transcript again. A client that has only fallen behind on this branch changes nothing.
+
+Who may send is decided here too. Only the process that has the conversation admits inputs, one at a time, so of two
+users' first sends exactly one makes it theirs.
 """
 
+from collections.abc import Sequence
 from typing import assert_never
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from perdure.core import inputs as i
 from perdure.core.clock import Clock
 from perdure.core.policy import Policy
 from perdure.core.state import records as r
+from perdure.core.state.transcript import Message, as_ranges
 from perdure.core.state.turn import Turn
-from perdure.core.text import Json
+from perdure.core.text import Json, loads
 from perdure.core.turn.lifecycle import Lifecycle
 from perdure.core.writer import Writer
 
@@ -25,6 +34,7 @@ MESSAGES_IN_A_ROW = 100
 """A long import is split, so that recalling one of its messages does not read them all."""
 
 TOO_NEW = "This was sent through a newer version of the server than the one that has the conversation. Try again."
+NOT_YOURS = "You are not allowed to use this conversation."
 
 
 class Admission:
@@ -39,12 +49,24 @@ class Admission:
         """Act on an input once, and write its receipt."""
         receipt = self._state.receipts.get(input.id)
         if receipt is None:
-            receipt = self._act(input) or r.Receipt(input.id)
+            receipt = self._act_if_allowed(input) or r.Receipt(input.id)
             if isinstance(input, i.Submit | i.Respond) and receipt.request not in (None, input.request):
                 receipt = replace(receipt, alias=input.request)
         self._writer.write(receipt)
 
-    def _act(self, input: i.Input | i.Unreadable) -> r.Receipt | None:
+    def _act_if_allowed(self, input: i.Input | i.Unreadable) -> r.Receipt | None:
+        state = self._state
+        if isinstance(input, i.Unreadable):
+            return r.Receipt(input.id, refusal="busy", reason=TOO_NEW)
+        if not state.admits(input.user):
+            return r.Receipt(input.id, refusal="forbidden", reason=NOT_YOURS)
+        receipt = self._act(input)
+        has_created_it = input.user is not None and state.details.owner is None and state.status != "empty"
+        if has_created_it:
+            self._describe(replace(state.details, owner=input.user))
+        return receipt
+
+    def _act(self, input: i.Input) -> r.Receipt | None:
         match input:
             case i.Submit():
                 return self._submit(input)
@@ -53,15 +75,19 @@ class Admission:
             case i.Stop():
                 self._stop(input.request)
             case i.Clear():
-                self._clear()
+                self._clear(disown=input.disown)
+            case i.Update():
+                self._update(input)
+            case i.Switch():
+                return self._switch(input)
+            case i.Fork():
+                return self._fork(input)
             case i.SetMessages():
                 self._set_messages(input.messages)
             case i.Import():
                 return self._import(input)
             case i.LateResult():
                 self._lifecycle.calls.late(input.key, input.report)
-            case i.Unreadable():
-                return r.Receipt(input.id, refusal="busy", reason=TOO_NEW)
             case _:
                 assert_never(input)
         return None
@@ -73,6 +99,9 @@ class Admission:
         message = submit.message
         if submit.request in self._state.runs:
             return r.Receipt(submit.id, submit.request)
+        left = transcript.off_branch(message["id"] if message else submit.regenerate_after)
+        if left and _reworks(submit, left):
+            return self._rework(submit, left)
         if message is None:
             position = transcript.position(submit.regenerate_after)
             if position is None:
@@ -86,7 +115,7 @@ class Admission:
             return _invalid(submit, f"The message has the id of a stored {stored['role']} message.")
         if stored["parts"] != message["parts"]:
             return self._start_branch(submit, message, keep=position)
-        return self._submit_again(submit, message, position)
+        return self._submit_again(submit, position)
 
     def _submit_new(self, submit: i.Submit, message: Json) -> r.Receipt:
         state = self._state
@@ -99,7 +128,19 @@ class Admission:
             return _invalid(submit, "The message has the id of a reply.")
         if state.active and submit.answers and not state.active.foreign:
             self._lifecycle.calls.answer(state.active, submit.answers, submit.caller)
-        return self._make_room(submit) or self._enqueue(submit, message)
+        refusal = self._make_room(submit)
+        if refusal:
+            return refusal
+        previous = state.transcript.off_branch(submit.after)
+        if previous:
+            self._go_to(previous.place.number)
+        return self._enqueue(submit, message)
+
+    def _rework(self, submit: i.Submit, left: Message) -> r.Receipt:
+        """Edit or regenerate on a branch that was left."""
+        is_edit = _is_edit(submit, left)
+        self._go_to(left.place.parent if is_edit else left.place.number)
+        return self._enqueue(submit, submit.message if is_edit else None)
 
     def _make_room(self, submit: i.Submit) -> r.Receipt | None:
         """Apply the overlap policy. Returns the refusal, if the message is not taken."""
@@ -115,9 +156,9 @@ class Admission:
             return r.Receipt(submit.id, refusal="full", reason=reason)
         return None
 
-    def _submit_again(self, submit: i.Submit, message: Json, position: int) -> r.Receipt:
+    def _submit_again(self, submit: i.Submit, position: int) -> r.Receipt:
         state = self._state
-        asker = state.asked_by.get(message["id"])
+        asker = state.asker_at(position)
         is_last = position == len(state.transcript) - 1
         wants_another = submit.regenerate_after or (submit.rerun and not is_last)
         if wants_another or (is_last and self._may_try_again(asker)):
@@ -206,21 +247,67 @@ class Admission:
         for turn in [*self._state.queue, self._state.active]:
             self._stop_turn(turn)
 
-    def _clear(self) -> None:
+    def _clear(self, *, disown: bool) -> None:
         self._stop_all()
         debts = self._lifecycle.outbox.outliving()
-        self._writer.write(r.Cleared(self._clock.now, list(self._state.receipts.values())))
+        owner = None if disown else self._state.details.owner
+        self._writer.write(r.Cleared(self._clock.now, list(self._state.receipts.values()), owner))
         for debt in debts:
             self._writer.write(debt)
 
+    # The details
+
+    def _update(self, update: i.Update) -> None:
+        given = {"owner": update.owner, "title": update.title, "metadata": update.metadata}
+        changes = {name: value for name, value in given.items() if value is not UNSET}
+        self._describe(replace(self._state.details, **changes))
+
+    def _describe(self, details: r.Details) -> None:
+        self._writer.write(r.Described(self._clock.now, details))
+
     # Changing the history
 
-    def _rewrite(self, keep: int, tail: list[Json]) -> None:
+    def _switch(self, switch: i.Switch) -> r.Receipt | None:
+        transcript = self._state.transcript
+        number = transcript.number(switch.message)
+        if number is None:
+            return _invalid(switch, f"This conversation has no message {switch.message!r}.")
+        if switch.version is not None:
+            versions = transcript.tree.versions(number)
+            if not 1 <= switch.version <= len(versions):
+                return _invalid(switch, f"That message has the versions 1 to {len(versions)}, not {switch.version}.")
+            number = versions[switch.version - 1]
+        if transcript.is_on_branch(number):
+            return None
+        if self._state.active or self._state.queue:
+            return r.Receipt(switch.id, refusal="busy", reason="A turn is unfinished. Stop it before switching.")
+        self._go_to(transcript.tree.newest_under(number))
+        return None
+
+    def _go_to(self, number: int) -> None:
+        """Make the transcript end in this message."""
+        self._stop_all()
+        transcript = self._state.transcript
+        path = transcript.tree.path(number)
+        shared = sum(map(transcript.is_on_branch, path))
+        if path != transcript.branch:
+            self._writer.write(r.Rewritten(self._clock.now, shared, rejoined=as_ranges(path[shared:])))
+
+    def _fork(self, fork: i.Fork) -> r.Receipt | None:
+        state = self._state
+        if state.status != "empty":
+            return _invalid(fork, "A conversation of that name exists already. Give the fork a new name.")
+        self._rewrite(0, fork.messages, fork.times)
+        self._describe(replace(state.details, title=fork.title, metadata=fork.metadata))
+        return None
+
+    def _rewrite(self, keep: int, tail: list[Json], times: Sequence[float] = ()) -> None:
         self._stop_all()
         if not tail and keep >= len(self._state.transcript):
             return
         for start in range(0, len(tail) or 1, MESSAGES_IN_A_ROW):
-            self._writer.write(r.Rewritten(self._clock.now, keep + start, tail[start : start + MESSAGES_IN_A_ROW]))
+            part = slice(start, start + MESSAGES_IN_A_ROW)
+            self._writer.write(r.Rewritten(self._clock.now, keep + start, tail[part], times=list(times[part])))
 
     def _set_messages(self, wanted: list[str | Json]) -> None:
         """A client may remove or reorder messages, and write the user's. Any other message is the stored one."""
@@ -258,6 +345,17 @@ class Admission:
                 return _invalid(input, f"The conversation already has a message with the id {message['id']!r}.")
         self._rewrite(len(state.transcript), input.messages)
         return None
+
+
+def _is_edit(submit: i.Submit, stored: Message) -> bool:
+    return submit.message is not None and submit.message["parts"] != loads(stored.body)["parts"]
+
+
+def _reworks(submit: i.Submit, stored: Message) -> bool:
+    """Whether a send that names a stored message edits it, or asks for another answer after it."""
+    if submit.message and loads(stored.body)["role"] != "user":
+        return False
+    return bool(submit.regenerate_after) or submit.rerun or _is_edit(submit, stored)
 
 
 def _invalid(input: i.Input, reason: str) -> r.Receipt:

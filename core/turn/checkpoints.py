@@ -29,6 +29,8 @@ def checkpoint(state: State, now: float) -> r.Checkpointed:
         branch=as_ranges(state.transcript.branch),
         barred=state.barred,
         queue=[(turn.seq, turn.submitted) for turn in state.queue],
+        offshoots=list(state.transcript.tree.offshoots.items()),
+        details=state.details,
         debts=list(state.debts.open.values()),
         receipts=list(state.receipts.values())[-RECEIPTS_KEPT:],
     )

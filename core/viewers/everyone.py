@@ -3,19 +3,26 @@
 from collections.abc import Sequence
 
 from perdure.core import events as e
+from perdure.core import needs
 from perdure.core.clock import Clock
+from perdure.core.commands import Close
 from perdure.core.gate import Gate
 from perdure.core.inputs import Input
 from perdure.core.state.fold import State
+from perdure.core.state.records import Rewritten
 from perdure.core.viewers.audience import Audience
 from perdure.core.viewers.broadcast import Broadcast
 from perdure.core.viewers.handshake import Handshake
 from perdure.core.viewers.streams import Streams
+from perdure.core.viewers.users import Users
 from perdure.core.writer import Applied
 
 
 class Viewers:
     def __init__(self, agent: str, conversation: str, state: State, gate: Gate, clock: Clock) -> None:
+        self._state = state
+        self._gate = gate
+        self._users = Users(state)
         self._audience = Audience(state, gate, clock)
         self._handshake = Handshake(agent, conversation, state, clock, self._audience)
         self._broadcast = Broadcast(conversation, state, self._audience, self._handshake)
@@ -26,9 +33,13 @@ class Viewers:
 
     def handle(self, event: e.ViewerEvent) -> Input | None:
         """Returns the input that a frame holds."""
+        if isinstance(event, e.SocketOpened | e.StreamOpened) and not self._users.enter(event):
+            self._send_away([event.viewer])
+            return None
         match event:
             case e.FrameReceived():
-                return self._handshake.receive(event)
+                input = self._handshake.receive(event)
+                return self._users.signed(event.viewer, input) if input else None
             case e.SocketOpened():
                 if not self._audience.sockets:
                     self._broadcast.start()
@@ -41,6 +52,10 @@ class Viewers:
 
     def hear(self, applied: Sequence[Applied]) -> None:
         """Tell everyone what has been applied to the state since they last heard."""
+        if applied:
+            self._send_away(self._users.strangers())
+            if self._lacks_the_new_branch(applied):
+                self._send_away(self.dismiss())
         if self._audience.sockets:
             self._broadcast.hear(applied)
         if self._streams.viewers:
@@ -60,6 +75,17 @@ class Viewers:
             self._remove(viewer)
         return viewers
 
+    def _lacks_the_new_branch(self, applied: Sequence[Applied]) -> bool:
+        """Another node may switch to messages that this one never loaded. Viewers that come back have them recalled."""
+        has_switched = any(isinstance(change.record, Rewritten) and change.record.rejoined for change in applied)
+        return has_switched and needs.branch(self._state) is not None
+
+    def _send_away(self, viewers: list[int]) -> None:
+        for viewer in viewers:
+            self._remove(viewer)
+            self._gate.emit(Close(viewer, "restart"))
+
     def _remove(self, viewer: int) -> None:
+        self._users.leave(viewer)
         self._audience.remove(viewer)
         self._streams.leave(viewer)

@@ -20,6 +20,7 @@ from perdure.core.wire.checks import (
     parse,
     shallow,
 )
+from perdure.core.wire.previous import last_in_ag_ui
 
 
 class _Resume(Struct, rename="camel"):
@@ -76,6 +77,7 @@ def ag_ui_request(body: bytes | Raw, id: str, caller: Any, *, tanstack: bool = F
     asks_to_regenerate = isinstance(run.forwarded_props, dict) and run.forwarded_props.get("regenerate") is True
     rerun = tanstack or asks_to_regenerate
     submit = Submit(id, request, sent, rerun=rerun, answers=answers, fields=fields, caller=caller, client_tools=tools)
+    submit.after = last_in_ag_ui(run.messages[:-1])
     return thread, submit
 
 

@@ -17,6 +17,7 @@ from perdure.core.wire.checks import (
     parse,
     shallow,
 )
+from perdure.core.wire.previous import id_of
 
 
 class _Approval(Struct):
@@ -61,7 +62,9 @@ def ai_sdk_request(
     message = checked_user_message(last) if brings_a_message else None
     after = convert(last.get("id"), str, "message id") if regenerate else None
     answers = _answers_in(previous)
-    return chat, Submit(id, request, message, after, answers=answers, fields=fields, caller=caller, client_tools=tools)
+    submit = Submit(id, request, message, after, answers=answers, fields=fields, caller=caller, client_tools=tools)
+    submit.after = id_of(previous)
+    return chat, submit
 
 
 def _take_messages(members: dict[str, Raw]) -> list[Raw]:

@@ -21,6 +21,11 @@ def authorize(access):
     return user and (access.action == "metrics" or access.conversation.startswith(user)) and {"user": user}
 
 
+def who(request):
+    bearer = request.headers.get("authorization", "").removeprefix("Bearer ")
+    return TOKENS.get(request.query_params.get("token", bearer))
+
+
 @tool
 def whoami(context: ToolContext) -> dict:
     return {"caller": context.caller, "fields": context.fields}
@@ -67,3 +72,4 @@ guarded = [
     make("agui", authorize=authorize, vocabulary="ag-ui"),
 ]
 unguarded = [make("sdk"), make("agui", vocabulary="ag-ui")]
+personal = [make("sdk", user=who, prepare_call=prepare), make("agui", user=who, vocabulary="ag-ui")]

@@ -1,6 +1,7 @@
 """The safe defaults, on every route of both servers."""
 
 import json
+import socket
 import uuid
 
 import pytest
@@ -208,3 +209,9 @@ def test_the_ledger_records_who_approved(link):
                 socket.send_json(frames[link])
             calls = app.runtime.chat("a", "c").calls
             assert until(lambda: client.portal.call(calls)[0].decided_by) == "bob"
+
+
+def test_with_no_hook_a_proxy_that_adds_no_header_is_known_by_its_http_version(local):
+    with socket.create_connection(("127.0.0.1", local.port)) as link:
+        link.sendall(b"GET /agents/sdk/c/get-messages HTTP/1.0\r\nHost: 127.0.0.1\r\n\r\n")
+        assert link.makefile("rb").readline().split()[1] == b"403"

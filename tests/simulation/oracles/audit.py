@@ -19,7 +19,8 @@ FORGED = "FORGED"
 """Clients put this in every message that they have no right to write."""
 NOVELTY = "novelty"
 """The tag of an input, and of a record, that only a newer version knows."""
-CUTS = ("regenerate", "edit", "set", "clear")
+CUTS = ("regenerate", "edit", "set", "clear", "forge")
+"""A forged reply has the id of a real one, so the send after it may choose that reply's branch."""
 _TURN_RECORDS = (
     "attempted",
     "progressed",
@@ -65,8 +66,10 @@ class Audit:
         self.active: str | None = None
         self.paused = False
         self.queue: list[str] = []
-        self.transcript: list[str] = []
-        self.removed: list[str] = []
+        self._tree: list[tuple[str, list[int]]] = []
+        """Each message's id, and the numbers of those before it on its branch."""
+        self._branch: list[int] = []
+        self._left: list[int] = []
         self.users: list[str] = []
         """The id of every user message that was ever stored."""
         self.receipts: list[str] = []
@@ -135,8 +138,7 @@ class Audit:
                 self._end(row, author)
             case "rewritten":
                 self._changes.append(Change(7, CUTS, "the history was rewritten"))
-                self.removed += self.transcript[row["keep"] :]
-                self.transcript[row["keep"] :] = [message["id"] for message in row.get("tail", ())]
+                self._rewrite(row)
             case "cleared":
                 self._clear()
             case "owed" | "tried" | "done":
@@ -198,7 +200,7 @@ class Audit:
     def _begin(self, id: str) -> None:
         self.active = id
         self.queue.remove(id)
-        self.transcript += filter(None, [self.turns[id].message])
+        self._file(self.turns[id].message)
         self._histories.append(self._with_text(self.transcript))
 
     def _pause(self) -> None:
@@ -221,14 +223,35 @@ class Audit:
         if author.hooked:
             self.outbox.expect(id)
         if row["message"]:
-            self.transcript.append(id)
+            self._file(id)
         self.active = None
         self.paused = False
         self.calls.questions.clear()
 
+    @property
+    def transcript(self) -> list[str]:
+        return [self._tree[number][0] for number in self._branch]
+
+    @property
+    def removed(self) -> list[str]:
+        return [self._tree[number][0] for number in dict.fromkeys(self._left) if number not in self._branch]
+
+    def _file(self, id: str | None) -> None:
+        if id:
+            self._tree.append((id, list(self._branch)))
+            self._branch.append(len(self._tree) - 1)
+
+    def _rewrite(self, row: Json) -> None:
+        self._left += self._branch[row["keep"] :]
+        self._branch[row["keep"] :] = [number for span in row.get("rejoined", ()) for number in range(*span)]
+        if self._branch and self._tree[self._branch[-1]][1] != self._branch[:-1]:
+            raise Violation(7, f"the history became {self.transcript}, which is no stored branch")
+        for message in row.get("tail", ()):
+            self._file(message["id"])
+
     def _file_passed(self) -> None:
         while self.active is None and self.queue and self.turns[self.queue[0]].outcome:
-            self.transcript += filter(None, [self.turns[self.queue.pop(0)].message])
+            self._file(self.turns[self.queue.pop(0)].message)
 
     def _note_listing(self) -> None:
         ids = self._listed_ids(with_reply=self.paused)
@@ -241,8 +264,9 @@ class Audit:
 
     def _clear(self) -> None:
         self._changes.append(Change(7, ("clear",), "the history was cleared"))
-        self.transcript = []
-        self.removed = []
+        self._tree = []
+        self._branch = []
+        self._left = []
         self.queue = []
         self._has_novelty = False
         self.outbox.cleared()
