@@ -9,6 +9,8 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import click
@@ -20,6 +22,7 @@ from perdure.adapters.asgi.app import App
 from perdure.adapters.runtime.runtime import DEFAULT_STORE
 from perdure.adapters.telemetry import JsonLines, logger, root_of
 from perdure.adapters.trio_server import listen, supervisor
+from perdure.adapters.trio_server.bridge import Loop
 from perdure.storage import StoreError, StoreUnavailable
 
 SECONDS = click.FloatRange(0, min_open=True)
@@ -42,6 +45,7 @@ def main() -> None:
 @option("--port", default=8787, type=click.IntRange(0, 65535))
 @option("--store", default=DEFAULT_STORE, help="sqlite:///FILE or postgresql://...")
 @option("--workers", default=1, type=click.IntRange(1), help="Processes on this port. More than 1 needs Postgres.")
+@option("--loop", default="asyncio", type=click.Choice(["asyncio", "trio"]), help="What the app's own code runs on.")
 @option("--open", is_flag=True, help="Serve anyone who can connect, with no authorize hook.")
 @option("--allow-origin", "origins", multiple=True, help="A page's origin to serve, such as https://app.example.")
 @option("--allow-host", "hosts", multiple=True, help="A name to answer to, as behind a proxy on this machine.")
@@ -59,12 +63,13 @@ def serve(
     port: int,
     store: str,
     workers: int,
+    loop: Loop,
     hosts: Sequence[str],
     log_level: str,
     log_format: str | None,
     **settings: Any,
 ) -> None:
-    """Serve agents. MODULE is found from the working directory; AGENT may also name a list of agents."""
+    """Serve agents. MODULE is a file, or a module in the working directory. AGENT may also name a list of agents."""
     _set_up_logs(log_level, log_format)
     inherited = supervisor.inherited_socket()
     agents = [agent for target in targets for agent in _load(target)]
@@ -84,7 +89,7 @@ def serve(
         app = App(agents, store, hosts=hosts if hosts or is_loopback(host) else None, **settings)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
-    _run(app, inherited, host, port)
+    _run(app, inherited, host, port, loop)
 
 
 @main.command()
@@ -130,19 +135,49 @@ def inspect(agent: str | None, conversation: str | None, turn: str | None, store
 
 def _load(target: str) -> list[Agent]:
     path, _, name = target.partition(":")
-    module_name, name = path.removesuffix(".py").removeprefix("./").replace("/", "."), name or "agent"
-    sys.path.insert(0, os.getcwd())
+    name = name or "agent"
+    folder, module_name = _locate(path)
+    sys.path[:0] = [str(folder), os.getcwd()]
     try:
         module = importlib.import_module(module_name)
     except ModuleNotFoundError as error:
         if not f"{module_name}.".startswith(f"{error.name}."):
             raise
-        raise click.UsageError(f"There is no module {module_name!r} in {os.getcwd()}.") from None
+        raise click.UsageError(f"There is no module {module_name!r} in {folder}.") from None
+    if _is_path(path) and not _is_inside(module, folder):
+        raise click.UsageError(f"{path} has the name of another module, {module!r}. Rename the file.")
     found = getattr(module, name, None)
     agents: list[Any] = list(found) if isinstance(found, list | tuple) else [found]
     if not agents or not all(isinstance(agent, Agent) for agent in agents):
         raise click.UsageError(f"{module_name}.{name} must be an Agent or a list of them, and is {found!r}.")
     return agents
+
+
+def _is_path(target: str) -> bool:
+    return target.endswith(".py") or "/" in target
+
+
+def _locate(target: str) -> tuple[Path, str]:
+    """The folder to import from, and the module's name there."""
+    if not _is_path(target):
+        if not all(target.split(".")):
+            raise click.UsageError(f"{target!r} is not a module or a file. Write app:agent, or path/to/app.py:agent.")
+        return Path.cwd(), target
+    file = Path(os.path.abspath(os.path.expanduser(target.removesuffix(".py"))))
+    if "." in file.name:
+        raise click.UsageError(f"Python cannot import {target}, since its name has a dot. Rename the file.")
+    if not (file.with_suffix(".py").is_file() or file.is_dir()):
+        raise click.UsageError(f"There is no file {file}.py.")
+    folder = file.parent
+    while (folder / "__init__.py").exists() and folder not in (Path.cwd(), folder.parent):
+        folder = folder.parent
+    if file.is_relative_to(Path.cwd()) and "." not in str(file.relative_to(Path.cwd())):
+        folder = Path.cwd()
+    return folder, ".".join(file.relative_to(folder).parts)
+
+
+def _is_inside(module: ModuleType, folder: Path) -> bool:
+    return Path(getattr(module, "__file__", None) or "/").is_relative_to(folder)
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -152,7 +187,7 @@ def _listen(host: str, port: int) -> socket.socket:
         raise click.ClickException(f"Cannot listen on {host}:{port}: {error.strerror}. Try another --port.") from None
 
 
-def _run(app: App, inherited: socket.socket | None, host: str, port: int) -> None:
+def _run(app: App, inherited: socket.socket | None, host: str, port: int, loop: Loop = "asyncio") -> None:
     def ready() -> socket.socket:
         listener = inherited or _listen(host, port)
         if inherited is None or supervisor.is_first_worker():
@@ -164,7 +199,7 @@ def _run(app: App, inherited: socket.socket | None, host: str, port: int) -> Non
     with suppress(ValueError, OSError):  # the usual soft limit of 1,024 is far below --max-connections
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with _explained(StoreError, StoreUnavailable):
-        trio.run(listen.serve, app, ready)
+        trio.run(listen.serve, app, ready, loop)
 
 
 @contextmanager
@@ -173,9 +208,10 @@ def _explained(*kinds: type[Exception]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(cause := root_of(error), (*kinds, click.ClickException)):
-            raise click.ClickException(str(cause)) from None
-        raise
+        root = root_of(error)
+        if isinstance(root, (*kinds, click.ClickException)):
+            raise click.ClickException(str(root)) from None
+        raise root from root.__cause__
 
 
 def _set_up_logs(level: str, format: str | None) -> None:

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterable, Callable, Sequence
 from typing import Any, TypeAlias
 
 from perdure.adapters.hooks import Access, CallSettings, Hook, Interruption, Recovery, Turn, TurnResult
+from perdure.adapters.lifespan import Lifespan, check_lifespan
 from perdure.adapters.models.model import Model
 from perdure.adapters.tools import Tool, check_function
 from perdure.core.codecs import Codec
@@ -56,6 +57,7 @@ class Definition:
         max_steps: int = 20,
         max_queued: int = 16,
         user: Hook[Any, str | None] | None = None,
+        lifespan: Lifespan | None = None,
         authorize: Hook[Access, Any] | None = None,
         prepare_call: Hook[Turn, CallSettings | None] | None = None,
         on_recovery: Hook[Interruption, Recovery | None] | None = None,
@@ -68,6 +70,7 @@ class Definition:
         check_model(model)
         check_function("producer", producer)
         check_function("user", user)
+        check_lifespan(lifespan)
         check_function("authorize", authorize)
         check_function("prepare_call", prepare_call)
         check_function("on_recovery", on_recovery)
@@ -88,6 +91,7 @@ class Definition:
         self.tools = by_name(tools)
         self.tool_call_concurrency = tool_call_concurrency
         self.user = user
+        self.lifespan = lifespan
         self.authorize = authorize
         self.prepare_call = prepare_call
         self.on_recovery = on_recovery

@@ -45,6 +45,8 @@ class ToolContext:
     """What `authorize` returned for the request that began the turn."""
     fields: Mapping[str, Any]
     """The app's fields from that request. The client wrote them, so do not trust them."""
+    resources: Any = None
+    """What the agent's `lifespan` yielded."""
 
 
 class Tool:

@@ -9,8 +9,9 @@ import anyio
 
 from perdure.adapters.hooks import Turn
 from perdure.adapters.models.model import ContinuationRefused, ModelError
+from perdure.adapters.runtime.cancellation import cancelled_once
 from perdure.adapters.runtime.committer import Committer, Feed
-from perdure.adapters.runtime.faults import NEEDS_ASYNCIO, is_fault, needs_asyncio
+from perdure.adapters.runtime.faults import is_fault, wrong_loop
 from perdure.adapters.runtime.host import Host, named
 from perdure.adapters.runtime.settings import Settings, TurnSettings
 from perdure.adapters.runtime.tool_runs import ToolRuns
@@ -67,7 +68,7 @@ class Attempts:
     async def _run(self, command: c.StartAttempt, running: _Running) -> None:
         with running.scope:
             try:
-                end = await self._attempt(command, running.feed)
+                end = await cancelled_once(self._attempt, command, running.feed)
             except BaseException as error:
                 if not is_fault(error):
                     raise
@@ -150,6 +151,7 @@ class Attempts:
         if isinstance(error, ModelError):
             return failed(error.cause, "transient" if error.transient else "permanent", error.retry_after)
         log_exception("attempt failed", error, **named(self._host, command.turn.turn))
-        if needs_asyncio(error):
-            return failed(NEEDS_ASYNCIO.format(what="The agent"), "permanent")
+        advice = wrong_loop(error, "The agent")
+        if advice:
+            return failed(advice, "permanent")
         return failed(f"the agent raised {type(error).__name__}.")

@@ -4,11 +4,14 @@ import asyncio
 
 import anyio
 
-NEEDS_ASYNCIO = (
-    "{what} needs asyncio, and `perdure serve` runs on trio. "
-    "Serve the agent with the ASGI app, perdure.adapters.App, under uvicorn."
+from perdure.storage.loops import asyncio_loop
+
+_NEEDS_ASYNCIO = (
+    "{what} needs asyncio, and runs on trio. Use asyncio.run, the ASGI app, or `perdure serve` without `--loop trio`."
 )
+_NEEDS_TRIO = "{what} needs trio, and runs on asyncio. Use trio.run, or `perdure serve --loop trio`."
 _ASYNCIO_SIGNS = ("no running event loop", "no current event loop", "trio.run received unrecognized yield")
+_TRIO_SIGNS = ("must be called from async context", "Task got bad yield")
 
 
 def is_fault(error: BaseException) -> bool:
@@ -21,7 +24,9 @@ def is_fault(error: BaseException) -> bool:
     return not isinstance(error, (anyio.get_cancelled_exc_class(), KeyboardInterrupt, GeneratorExit))
 
 
-def needs_asyncio(error: BaseException) -> bool:
-    if not isinstance(error, RuntimeError | TypeError) or not any(sign in str(error) for sign in _ASYNCIO_SIGNS):
-        return False
-    return getattr(anyio.get_cancelled_exc_class(), "__module__", "").startswith("trio")
+def wrong_loop(error: BaseException, what: str) -> str | None:
+    """What to tell the user, if the error says that their code was written for the other event loop."""
+    signs, advice = (_TRIO_SIGNS, _NEEDS_TRIO) if asyncio_loop() else (_ASYNCIO_SIGNS, _NEEDS_ASYNCIO)
+    if isinstance(error, RuntimeError | TypeError) and any(sign in str(error) for sign in signs):
+        return advice.format(what=what)
+    return None

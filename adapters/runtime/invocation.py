@@ -8,6 +8,7 @@ from typing import Any
 
 import anyio
 
+from perdure.adapters.runtime.cancellation import cancelled_once
 from perdure.adapters.runtime.faults import is_fault
 from perdure.adapters.runtime.host import Host
 from perdure.core import events as e
@@ -43,7 +44,7 @@ async def invoke(host: Host, key: CallKey, function: "partial[Any]", timeout: fl
         host.process.spawn("tool timeout", _report_overrun, host, key, deadline, done)
     try:
         result = function() if runs_on_the_loop else await _in_thread(host, function)
-        return await _output_of(host, key, result)
+        return await cancelled_once(_output_of, host, key, result)
     except BaseException as error:
         if is_fault(error) and not isinstance(error, RaisedInThread):
             # A clean-up that fails after a timeout or a stop says nothing about whether the effect happened.

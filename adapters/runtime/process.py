@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Awaitable, Callable, Collection, Coroutine
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Mapping
 from typing import Any, Literal, TypeVar
 
 import anyio
@@ -39,9 +39,11 @@ async def persistently(call: Callable[[], Awaitable[T]]) -> T:
 
 
 class Process:
-    def __init__(self, store: Store, tasks: TaskGroup, metrics: Metrics) -> None:
+    def __init__(self, store: Store, tasks: TaskGroup, metrics: Metrics, resources: Mapping[str, Any]) -> None:
         self.store = store
         self.metrics = metrics
+        self.resources = resources
+        """What each agent's lifespan yielded, by the agent's name."""
         self.threads = anyio.CapacityLimiter(TOOL_THREADS)
         self._stage: Literal["serving", "closing", "closed"] = "serving"
         self._tasks = tasks

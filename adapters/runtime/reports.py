@@ -6,6 +6,7 @@ from typing import TypeAlias, assert_never
 import anyio
 
 from perdure.adapters.hooks import Interruption, Recovery, call_hook, turn_result
+from perdure.adapters.runtime.cancellation import cancelled_once
 from perdure.adapters.runtime.faults import is_fault
 from perdure.adapters.runtime.host import Host, named
 from perdure.adapters.telemetry import log, log_exception
@@ -49,7 +50,7 @@ async def deliver(host: Host, command: c.Deliver) -> None:
         if hook:
             message = loads(command.message) if command.message else None
             with anyio.fail_after(DELIVERY_TIMEOUT):
-                await call_hook(hook, turn_result(*host.key, command.account, command.calls, message))
+                await cancelled_once(call_hook, hook, turn_result(*host.key, command.account, command.calls, message))
             ok = True
     except BaseException as error:
         if not is_fault(error):

@@ -1,6 +1,6 @@
 """The runtime as users hold it: agents and a store, running for the length of a `with` block."""
 
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from types import TracebackType
 from typing import Any, Self, TypeAlias
@@ -12,6 +12,7 @@ import perdure.adapters.directory as directory
 from perdure.adapters.chat import Chat
 from perdure.adapters.definition import Definition
 from perdure.adapters.directory import Order, Time, Totals
+from perdure.adapters.lifespan import open_lifespans
 from perdure.adapters.runtime.detached import detached
 from perdure.adapters.runtime.node import Node
 from perdure.adapters.runtime.process import Process
@@ -99,6 +100,10 @@ class Runtime:
         """Delete an owner's conversations with every agent, their usage, and that these were ever theirs."""
         await directory.erase(self.node, self.agents, owner)
 
+    def resources(self, agent: Definition | str) -> Any:
+        """What the agent's `lifespan` yielded."""
+        return self.node.process.resources.get(self._name(agent))
+
     async def hand_over(self, *, at_once: bool = False) -> None:
         """Begin the shutdown early: give up every conversation, and close its viewers. `at_once` ends the grace."""
         await self.node.hand_over(self._grace, at_once=at_once)
@@ -107,7 +112,7 @@ class Runtime:
         if self._running:
             raise RuntimeError("The runtime is already running.")
         # asyncio's fixtures and lifespans may leave in another task than they entered in.
-        running = detached(self._run()) if asyncio_loop() else self._run()
+        running = detached(self.in_this_task()) if asyncio_loop() else self.in_this_task()
         await running.__aenter__()
         self._running = running
         return self
@@ -129,10 +134,17 @@ class Runtime:
         return name
 
     @asynccontextmanager
-    async def _run(self) -> AsyncIterator[None]:
+    async def in_this_task(self) -> AsyncIterator[None]:
+        """For a server's main task. As `async with runtime`, and a fault that ends the runtime also ends the block."""
+        lifespans = {name: agent.lifespan for name, agent in self.agents.items()}
+        async with open_lifespans(lifespans) as resources, self._run(resources):
+            yield
+
+    @asynccontextmanager
+    async def _run(self, resources: Mapping[str, Any]) -> AsyncIterator[None]:
         opening = open_store(self._store, lease=self._lease) if isinstance(self._store, str) else self._store()
         async with opening as store, anyio.create_task_group() as tasks:
-            node = Node(self.agents, Process(store, tasks, self.metrics))
+            node = Node(self.agents, Process(store, tasks, self.metrics, resources))
             self._node = node
             try:
                 node.start(idle=self._idle, retention=self._retention)

@@ -11,9 +11,10 @@ from attrs import Factory, define
 
 from perdure.adapters.hooks import call_hook
 from perdure.adapters.models.model import ModelError
-from perdure.adapters.runtime.faults import NEEDS_ASYNCIO, is_fault, needs_asyncio
+from perdure.adapters.runtime.faults import is_fault, wrong_loop
 from perdure.adapters.runtime.host import Host, named
 from perdure.adapters.runtime.invocation import RaisedInThread, as_json, invoke
+from perdure.adapters.runtime.outcomes import may_have_taken_effect
 from perdure.adapters.runtime.settings import TurnSettings
 from perdure.adapters.telemetry import log_exception, root_of
 from perdure.adapters.tools import OutcomeUnknown, Tool, ToolContext, ToolError, bind
@@ -151,12 +152,12 @@ class ToolRuns:
         except _Refused as refusal:
             return Report("refused", error=str(refusal))
         except RaisedInThread as raised:
-            return self._failure(command, root_of(raised.__cause__ or raised), tells_outcome=not command.reconcile)
+            return self._failure(command, raised.__cause__ or raised, tells_outcome=not command.reconcile)
         except BaseException as error:
             if not is_fault(error):
                 raise
             tells_outcome = not command.reconcile and (was_called or not command.started_before)
-            return self._failure(command, root_of(error), tells_outcome=tells_outcome)
+            return self._failure(command, error, tells_outcome=tells_outcome)
 
     async def _tool_for(self, command: c.RunTool) -> Tool:
         if command.ticket is not None:
@@ -175,17 +176,19 @@ class ToolRuns:
         context = self._context(command.turn, command.call, command.idempotency_key)
         return partial(function, **bind(function, tool.validate(command.call.arguments), context))
 
-    def _failure(self, command: c.RunTool, error: BaseException, *, tells_outcome: bool) -> Report:
+    def _failure(self, command: c.RunTool, raised: BaseException, *, tells_outcome: bool) -> Report:
+        error = root_of(raised)
+        answer_was_lost = not command.call.idempotent and may_have_taken_effect(raised)
         detail = mend(f"{type(error).__name__}: {error}")
         if not isinstance(error, ToolError):
             log_exception("tool failed", error, **named(self._host, command.key.turn), tool=command.call.name)
-        if not tells_outcome or isinstance(error, OutcomeUnknown):
+        if not tells_outcome or answer_was_lost or isinstance(error, OutcomeUnknown):
             return Report("unknown", detail=detail)
         if isinstance(error, ToolError):
             return Report("error", error=mend(str(error)))
-        if needs_asyncio(error):
-            return Report("error", error=NEEDS_ASYNCIO.format(what="The tool"), detail=detail)
-        return Report("error", error=f"The tool failed with {type(error).__name__}.", detail=detail)
+        shown = wrong_loop(error, "The tool") or f"The tool failed with {type(error).__name__}."
+        return Report("error", error=shown, detail=detail)
 
     def _context(self, turn: Submitted, call: Call, idempotency_key: str) -> ToolContext:
-        return ToolContext(idempotency_key, *self._host.key, turn.turn, call.id, turn.caller, turn.fields)
+        resources = self._host.process.resources.get(self._host.agent.name)
+        return ToolContext(idempotency_key, *self._host.key, turn.turn, call.id, turn.caller, turn.fields, resources)

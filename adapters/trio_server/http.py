@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Message, Scope
 
 from perdure.adapters.asgi.viewers import ABORT, DIRECT_WRITE
 from perdure.adapters.telemetry import log_exception
+from perdure.adapters.trio_server.bridge import Bridge
 from perdure.adapters.trio_server.link import Link
 from perdure.adapters.trio_server.websocket import serve_upgrade
 from perdure.core.text import dumps
@@ -23,7 +24,9 @@ PATIENCE_SECONDS = 75.0
 """How long a client may be silent while it owes us a request, or leave a response unread."""
 
 
-async def serve_connection(app: ASGIApp, link: Link, client: Any, server: Any, keep_alive: float) -> None:
+async def serve_connection(
+    app: ASGIApp, bridge: Bridge, link: Link, client: Any, server: Any, keep_alive: float
+) -> None:
     http = h11.Connection(h11.SERVER)
     try:
         while True:
@@ -36,9 +39,9 @@ async def serve_connection(app: ASGIApp, link: Link, client: Any, server: Any, k
             if _asks_for_websocket(request):
                 read_ahead, _ = http.trailing_data
                 link.unread = _as_bytes(request) + read_ahead
-                await serve_upgrade(app, link, scope, keep_alive)
+                await serve_upgrade(app, bridge, link, scope, keep_alive)
                 return
-            await _Exchange(http, link, request).run(app, scope)
+            await _Exchange(http, bridge, link, request).run(app, scope)
             with trio.fail_after(PATIENCE_SECONDS):
                 await link.wait_send_all_might_not_block()
             if link.broken or http.states != {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}:
@@ -101,9 +104,10 @@ def _fail(http: h11.Connection, link: Link, status: int, reason: str) -> None:
 
 
 class _Exchange:
-    """One request and its response, as ASGI's `receive` and `send`."""
+    """One request and its response, as ASGI's `receive` and `send`. Those are on the app's loop until they wait."""
 
-    def __init__(self, http: h11.Connection, link: Link, request: h11.Request) -> None:
+    def __init__(self, http: h11.Connection, bridge: Bridge, link: Link, request: h11.Request) -> None:
+        self._bridge = bridge
         self._http = http
         self._link = link
         self._request = request
@@ -113,7 +117,7 @@ class _Exchange:
         if self._request.http_version == b"1.1" and self._request.method != b"HEAD":
             scope["extensions"][DIRECT_WRITE] = self._write_chunk
         try:
-            await app(scope, self._receive, self._send)
+            await self._bridge.to_app(app, scope, self._receive, self._send)
         except (h11.RemoteProtocolError, trio.TooSlowError):
             raise
         except Exception as error:
@@ -128,24 +132,32 @@ class _Exchange:
     async def _receive(self) -> Message:
         http = self._http
         if http.their_state is not h11.SEND_BODY:
-            data = await self._link.receive_some()
-            if not data:
-                return {"type": "http.disconnect"}
-            self._link.unread = data  # the next request, which must wait for this response
-            await trio.sleep_forever()
+            await self._bridge.to_server(self._until_disconnected)
+            return {"type": "http.disconnect"}
         if http.they_are_waiting_for_100_continue:
             self._link.write(http.send(h11.InformationalResponse(status_code=100, headers=[])) or b"")
-        with trio.fail_after(PATIENCE_SECONDS):
-            event = await _next_event(http, self._link)
+        event: object = http.next_event()
+        if event is h11.NEED_DATA:
+            event = await self._bridge.to_server(self._more_of_the_body)
         if isinstance(event, h11.Data):
             return {"type": "http.request", "body": bytes(event.data), "more_body": True}
         return {"type": "http.request", "body": b"", "more_body": False}
 
+    async def _more_of_the_body(self) -> object:
+        with trio.fail_after(PATIENCE_SECONDS):
+            return await _next_event(self._http, self._link)
+
+    async def _until_disconnected(self) -> None:
+        data = await self._link.receive_some()
+        if data:
+            self._link.unread = data  # the next request, which must wait for this response
+            await trio.sleep_forever()
+
     async def _send(self, message: Message) -> None:
         events = self._head(message) if message["type"] == "http.response.start" else self._body(message)
         self._link.write(b"".join(self._http.send(event) or b"" for event in events))
-        if message.get("more_body"):
-            await self._link.wait_send_all_might_not_block()
+        if message.get("more_body") and self._link.backlog:
+            await self._bridge.to_server(self._link.wait_send_all_might_not_block)
 
     def _head(self, message: Message) -> list[h11.Event]:
         status = message["status"]

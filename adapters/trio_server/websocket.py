@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 import trio
 from starlette.types import ASGIApp, Message, Scope
@@ -9,6 +10,7 @@ from trio_websocket import ConnectionClosed, WebSocketConnection, WebSocketReque
 from wsproto.utilities import ProtocolError
 
 from perdure.adapters.asgi.viewers import ABORT, DIRECT_WRITE
+from perdure.adapters.trio_server.bridge import Bridge
 from perdure.adapters.trio_server.link import LINGER_SECONDS, Link
 from perdure.core.policy import MAX_MESSAGE_BYTES
 
@@ -16,7 +18,7 @@ _PING = b"\x89\x00"
 _READ_BYTES = 2**16
 
 
-async def serve_upgrade(app: ASGIApp, link: Link, scope: Scope, keep_alive: float) -> None:
+async def serve_upgrade(app: ASGIApp, bridge: Bridge, link: Link, scope: Scope, keep_alive: float) -> None:
     try:
         async with trio.open_nursery() as nursery:
             request = None
@@ -25,7 +27,7 @@ async def serve_upgrade(app: ASGIApp, link: Link, scope: Scope, keep_alive: floa
                     nursery, link, max_message_size=MAX_MESSAGE_BYTES, receive_buffer_size=_READ_BYTES
                 )
             if request:
-                await _Session(request, link, keep_alive).run(app, scope)
+                await _Session(request, bridge, link, keep_alive).run(app, scope)
             nursery.cancel_scope.cancel()
     except* (ProtocolError, UnicodeError, ConnectionClosed):
         pass  # a peer that breaks the protocol loses its own connection, and that is all
@@ -34,7 +36,8 @@ async def serve_upgrade(app: ASGIApp, link: Link, scope: Scope, keep_alive: floa
 class _Session:
     """One socket, as ASGI's `receive` and `send`. Text goes straight to the link, so that sending never waits."""
 
-    def __init__(self, request: WebSocketRequest, link: Link, keep_alive: float) -> None:
+    def __init__(self, request: WebSocketRequest, bridge: Bridge, link: Link, keep_alive: float) -> None:
+        self._bridge = bridge
         self._request = request
         self._link = link
         self._keep_alive = keep_alive
@@ -46,7 +49,8 @@ class _Session:
     async def run(self, app: ASGIApp, scope: Scope) -> None:
         extensions = {"websocket.http.response": {}, DIRECT_WRITE: self._write, ABORT: self._link.abort}
         del scope["method"]
-        await app({**scope, "type": "websocket", "scheme": "ws", "extensions": extensions}, self._receive, self._send)
+        scope = {**scope, "type": "websocket", "scheme": "ws", "extensions": extensions}
+        await self._bridge.to_app(app, scope, self._receive, partial(self._bridge.to_server, self._send))
         await self._close(1000, "")
 
     def _write(self, frames: Sequence[bytes]) -> int:
@@ -68,6 +72,9 @@ class _Session:
         if not self._greeted:
             self._greeted = True
             return {"type": "websocket.connect"}
+        return await self._bridge.to_server(self._next_message)
+
+    async def _next_message(self) -> Message:
         assert self._socket
         try:
             while True:

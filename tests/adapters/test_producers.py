@@ -211,13 +211,13 @@ async def test_a_plain_function_is_not_a_producer():
         await producing(returns).generate("Go")
 
 
-def test_an_asyncio_producer_works_on_asyncio_and_under_trio_points_to_the_asgi_app():
+def test_an_asyncio_producer_works_on_asyncio_and_under_trio_says_so():
     async def sleepy(_):
         await asyncio.sleep(0.001)
         yield "Awake."
 
     assert anyio.run(producing(sleepy).generate, "Go").text == "Awake."
-    with pytest.raises(TurnFailed, match=r"^The agent needs asyncio.*perdure\.adapters\.App"):
+    with pytest.raises(TurnFailed, match=r"^The agent needs asyncio.*--loop trio"):
         anyio.run(producing(sleepy).generate, "Go", backend="trio")
 
 

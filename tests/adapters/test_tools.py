@@ -120,12 +120,12 @@ async def test_large_and_awkward_outputs_are_stored_whole(vocabulary, store_url)
 async def test_an_exceptions_text_is_in_the_ledger_and_nowhere_else():
     @tool
     def connect():
-        raise ConnectionError("password hunter2")
+        raise PermissionError("password hunter2")
 
     result = await once(connect)
     [call] = result.calls
-    assert results(result.message) == ["The tool failed with ConnectionError."]
-    assert (call.name, call.state, call.error) == ("connect", "error", "ConnectionError: password hunter2")
+    assert results(result.message) == ["The tool failed with PermissionError."]
+    assert (call.name, call.state, call.error) == ("connect", "error", "PermissionError: password hunter2")
     assert call.started_at <= call.ended_at
 
 
@@ -155,12 +155,12 @@ def test_a_tool_that_awaits_a_cancelled_future_takes_nothing_else_down():
 
 
 @pytest.mark.parametrize("use", [lambda: asyncio.sleep(1), lambda: asyncio.sleep(0), lambda: asyncio.to_thread(int)])
-async def test_an_asyncio_tool_under_trio_points_to_the_asgi_app(use):
+async def test_an_asyncio_tool_under_trio_says_so(use):
     @tool
     async def fetch():
         await use()
 
-    assert "perdure.adapters.App" in results((await once(fetch)).message)[0]
+    assert results((await once(fetch)).message)[0].startswith("The tool needs asyncio")
 
 
 @on_both_loops

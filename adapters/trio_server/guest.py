@@ -1,0 +1,103 @@
+"""A stock asyncio event loop that runs in trio's thread, in the gaps between trio's tasks.
+
+A loop in a second thread would starve whenever the other one is busy. So each time trio has polled for I/O, this one
+runs until it would block, or has had its slice of time. Trio then waits in its place, on the selector's descriptor and
+for its next timer.
+
+It is stepped from an instrument, and not from a task, so that no trio task is current while asyncio code runs. Trio
+code that strays in then fails with an error of its own, where it would otherwise corrupt the stepping task.
+"""
+
+import asyncio
+import math
+import selectors
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from time import monotonic
+
+import sniffio
+import trio
+
+SLICE_SECONDS = 0.001
+"""A busy loop lets trio run after this long."""
+
+
+class _Selector(selectors.DefaultSelector):
+    """Stops its loop, where another would block."""
+
+    loop: asyncio.AbstractEventLoop
+    slice_end = 0.0
+    due = -math.inf
+    """When the loop must run again, even if no descriptor is ready."""
+
+    def has_work(self) -> bool:
+        return monotonic() >= self.due or bool(super().select(0))
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        ready = super().select(0)
+        now = monotonic()
+        if not ready and timeout != 0:
+            self.due = math.inf if timeout is None else now + timeout
+            self.loop.stop()
+        elif now >= self.slice_end:
+            self.due = now
+            self.loop.stop()
+        return ready
+
+
+class Guest(trio.abc.Instrument):
+    def __init__(self) -> None:
+        self._selector = _Selector()
+        self.loop = asyncio.SelectorEventLoop(self._selector)
+        self._selector.loop = self.loop
+        self._waiting = trio.CancelScope()
+
+    def wake(self) -> None:
+        """Trio code calls this after it has given the loop something to do."""
+        self._selector.due = -math.inf
+        self._set_alarm()
+
+    def after_io_wait(self, timeout: float) -> None:
+        if not self._selector.has_work():
+            return
+        self._selector.slice_end = monotonic() + SLICE_SECONDS
+        sniffio.thread_local.name = "asyncio"
+        try:
+            self.loop.run_forever()
+        except (SystemExit, KeyboardInterrupt):  # a task raised it, and whoever awaits that task gets it too
+            self._selector.due = -math.inf
+        finally:
+            sniffio.thread_local.name = "trio"
+        self._set_alarm()
+
+    async def wait_in_its_place(self) -> None:
+        while True:
+            with trio.CancelScope() as self._waiting:
+                self._set_alarm()
+                await trio.lowlevel.wait_readable(self._selector.fileno())
+
+    def _set_alarm(self) -> None:
+        self._waiting.deadline = trio.current_time() + self._selector.due - monotonic()
+
+
+@asynccontextmanager
+async def open_guest() -> AsyncIterator[Guest]:
+    """The loop runs until the block has ended, even if that is cancelled, so that its tasks can wind up."""
+    guest = Guest()
+    running = trio.CancelScope(shield=True)
+
+    async def run() -> None:
+        with running:
+            await guest.wait_in_its_place()
+
+    trio.lowlevel.add_instrument(guest)
+    try:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(run)
+            try:
+                yield guest
+            finally:
+                running.cancel()
+    finally:
+        trio.lowlevel.remove_instrument(guest)
+        guest.loop.close()
