@@ -2,11 +2,22 @@
 
 import re
 from collections.abc import AsyncIterable, Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
-from perdure.adapters.hooks import Access, CallSettings, Hook, Interruption, Recovery, Turn, TurnResult
+from perdure.adapters.hooks import (
+    Access,
+    CallSettings,
+    Hook,
+    Interruption,
+    Recovery,
+    Step,
+    StepSettings,
+    SummaryRequest,
+    Turn,
+    TurnResult,
+)
 from perdure.adapters.lifespan import Lifespan, check_lifespan
-from perdure.adapters.models.model import Model
+from perdure.adapters.models.model import Model, name_of
 from perdure.adapters.tools import Tool, check_function
 from perdure.core.codecs import Codec
 from perdure.core.model import Strategy
@@ -17,11 +28,26 @@ from perdure.core.text import Json
 Producer: TypeAlias = Callable[[Turn], AsyncIterable[Json | str]]
 """Yields chunks of the agent's vocabulary, or plain text. It is called again after an interruption."""
 
+Summariser: TypeAlias = Model | Hook[SummaryRequest, str]
+
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 
 
+def is_model(value: object) -> TypeGuard[Model]:
+    return hasattr(value, "stream") and hasattr(value, "continuation")
+
+
+def _chosen_summariser(summariser: Summariser | bool, producer: Producer | None) -> Summariser | None:
+    """None if it is the turn's own model, or if there is none. A producer may bring one as its attribute."""
+    if isinstance(summariser, bool):
+        return getattr(producer, "summariser", None) if summariser else None
+    if not (is_model(summariser) or callable(summariser)):
+        raise TypeError(f"summariser= takes a model, a function, True or False, not {summariser!r}.")
+    return summariser
+
+
 def check_model(model: object) -> None:
-    if model is not None and not (hasattr(model, "stream") and hasattr(model, "continuation")):
+    if model is not None and not is_model(model):
         raise TypeError(f"model= takes a model such as OpenAIChat(name), not {model!r}.")
 
 
@@ -57,9 +83,13 @@ class Definition:
         max_steps: int = 20,
         max_queued: int = 16,
         user: Hook[Any, str | None] | None = None,
+        max_turn_tokens: int | None = None,
+        context_window: int | None = None,
+        summariser: Summariser | bool = True,
         lifespan: Lifespan | None = None,
         authorize: Hook[Access, Any] | None = None,
         prepare_call: Hook[Turn, CallSettings | None] | None = None,
+        prepare_step: Hook[Step, StepSettings | None] | None = None,
         on_recovery: Hook[Interruption, Recovery | None] | None = None,
         on_turn_end: Hook[TurnResult, object] | None = None,
     ) -> None:
@@ -73,6 +103,7 @@ class Definition:
         check_lifespan(lifespan)
         check_function("authorize", authorize)
         check_function("prepare_call", prepare_call)
+        check_function("prepare_step", prepare_step)
         check_function("on_recovery", on_recovery)
         check_function("on_turn_end", on_turn_end)
         if not isinstance(budget, Budget | None):
@@ -81,6 +112,8 @@ class Definition:
             raise ValueError("continuation= on an agent is for a producer. Set it on the model.")
         if producer is not None and (tools or instructions):
             raise ValueError("tools= and instructions= are for a model. A producer runs a tool with turn.run_tool().")
+        if producer is not None and prepare_step is not None:
+            raise ValueError("prepare_step= is for a model. A producer builds its own requests.")
         if continuation == "reattach":
             raise ValueError("A producer continues by 'prefill', 'anchor' or 'restart', not 'reattach'.")
         check_concurrency(tool_call_concurrency)
@@ -94,8 +127,11 @@ class Definition:
         self.lifespan = lifespan
         self.authorize = authorize
         self.prepare_call = prepare_call
+        self.prepare_step = prepare_step
+        self.summariser = _chosen_summariser(summariser, producer)
         self.on_recovery = on_recovery
         self.on_turn_end = on_turn_end
+        writes_summaries = self.summariser or model
         self.policy = Policy(
             codec=vocabulary,
             source="producer" if model is None else "model",
@@ -104,6 +140,11 @@ class Definition:
             persist=persist,
             asks_on_recovery=on_recovery is not None,
             delivers_turn_ends=on_turn_end is not None,
+            model=name_of(model) if model else "",
+            summarises=self.summariser is not None or (summariser is True and model is not None),
+            summary_model=name_of(writes_summaries) if is_model(writes_summaries) else "",
+            context_window=context_window,
+            max_turn_tokens=max_turn_tokens,
             on_tool_error=on_tool_error,
             budget=budget or Budget(),
             stall_timeout=stall_timeout,

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
-from attrs import frozen
+from attrs import Factory, frozen
 from msgspec import UNSET, UnsetType
 
 from perdure.adapters.models.model import Model
@@ -14,9 +14,10 @@ from perdure.core.codecs import Codec, Partial
 from perdure.core.codecs.codec import Outcome
 from perdure.core.codecs.draft import parsed
 from perdure.core.commands import StartAttempt
+from perdure.core.model import Finish, ProviderDetail
 from perdure.core.prompt import text_of
 from perdure.core.state.ledger import Entry
-from perdure.core.state.records import Account, Cause
+from perdure.core.state.records import Account, Cause, Metered, Purpose, RequestOutcome
 from perdure.core.text import Json, loads
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ class Turn:
         codec: Codec,
         attempt: StartAttempt,
         run_tool: Callable[[Tool, Mapping[str, Any], str], Awaitable[Any]],
+        begin_request: Callable[[str], Awaitable[Callable[[Finish], None]]],
     ) -> None:
         self.agent = agent
         self.conversation = conversation
@@ -53,6 +55,7 @@ class Turn:
         """Also the id of the reply."""
         self.attempt = attempt.number
         """1 at first. It rises with each recovery, and after each wait for a person."""
+        self.step = attempt.step
         self.partial: Partial = attempt.partial
         """What stands of the reply. Whatever is yielded now comes after it."""
         self.reply: Json = attempt.reply
@@ -66,12 +69,31 @@ class Turn:
         """The app's fields, or AG-UI's `state`, `context` and `forwardedProps`. The client wrote them."""
         self.client_tools: Sequence[Json] = attempt.turn.client_tools
         self._history = attempt.history
+        self._view = attempt.view
         self._run_tool = run_tool
+        self._begin_request = begin_request
 
     @cached_property
     def messages(self) -> list[Json]:
         """The stored history before the reply, as AI SDK UI messages."""
         return loads(b"[%b]" % b",".join(self._history))  # type: ignore[no-any-return]
+
+    @cached_property
+    def model_messages(self) -> list[Json]:
+        """`messages` as a model should be sent them: summarised, shortened or left out as its provider needs."""
+        return self._view.history() if self._view else self.messages
+
+    @cached_property
+    def model_reply(self) -> Json:
+        """`reply` in the same way."""
+        return self._view.shown_reply() if self._view else self.reply
+
+    async def begin_request(self, model: str) -> Callable[[Finish], None]:
+        """Put a model request of the producer's own on record, just before it is sent.
+
+        Call what this returns with the response's `Finish`. A request that never gets one is recorded as cut.
+        """
+        return await self._begin_request(model)
 
     @cached_property
     def text(self) -> str:
@@ -97,6 +119,59 @@ class CallSettings:
     instructions: str | UnsetType | None = UNSET
     tools: Sequence[Tool] | UnsetType = UNSET
     tool_call_concurrency: int | UnsetType | None = UNSET
+
+
+@frozen(kw_only=True)
+class Step:
+    """For `prepare_step`: the model request that is about to be made."""
+
+    turn: Turn
+    number: int
+    """Counts the turn's steps from 1. A step that is tried again keeps its number."""
+    messages: list[Json]
+    """What the model would be sent, as UI messages. From the second step on, the last is the reply so far."""
+    model: Model
+    instructions: str | None
+    tools: Sequence[Tool]
+
+
+@frozen(kw_only=True)
+class StepSettings:
+    """What `prepare_step` changes for one request. Nothing of it is stored, or carried to the next step."""
+
+    messages: Sequence[Json] | UnsetType = UNSET
+    model: Model | UnsetType = UNSET
+    instructions: str | UnsetType | None = UNSET
+    tools: Sequence[Tool] | UnsetType = UNSET
+
+
+@frozen(kw_only=True)
+class SummaryRequest:
+    """For a `summariser` that is a function. It returns one text that stands for both `summary` and `text`."""
+
+    agent: str
+    conversation: str
+    turn: str
+    caller: Any
+    summary: str
+    """The summary so far. Empty at first."""
+    text: str
+    """The turns that follow it."""
+    max_chars: int
+
+
+@frozen(kw_only=True)
+class RequestRecord:
+    """One model request. Times are Unix seconds."""
+
+    purpose: Purpose
+    model: str
+    outcome: RequestOutcome
+    started_at: float
+    ended_at: float
+    usage: dict[str, int]
+    estimated: bool
+    """Whether `usage` is our estimate, as the request was cut or its provider reported none."""
 
 
 @frozen(kw_only=True)
@@ -191,6 +266,9 @@ class TurnResult:
     usage: dict[str, int]
     caller: Any
     fields: Mapping[str, Any]
+    requests: list[RequestRecord] = Factory(list)
+    provider_error: ProviderDetail | None = None
+    """What a provider said of the turn's last error. It can quote a prompt, so never pass it on to a client."""
 
     @property
     def text(self) -> str:
@@ -221,6 +299,18 @@ def call_record(entry: Entry) -> CallRecord:
     )
 
 
+def _request_record(metered: Metered) -> RequestRecord:
+    return RequestRecord(
+        purpose=metered.purpose,
+        model=metered.model,
+        outcome=metered.outcome,
+        started_at=metered.started_at,
+        ended_at=metered.at,
+        usage=dict(metered.usage),
+        estimated=metered.estimated,
+    )
+
+
 def turn_result(
     agent: str, conversation: str, account: Account, calls: Iterable[Entry], message: Json | None
 ) -> TurnResult:
@@ -236,4 +326,6 @@ def turn_result(
         usage=dict(account.usage),
         caller=account.caller,
         fields=account.fields,
+        requests=[_request_record(metered) for metered in account.requests],
+        provider_error=account.detail,
     )

@@ -3,8 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 
+import msgspec
+
 from perdure.core.codecs import codec_for
 from perdure.core.log import Row
+from perdure.core.model import ProviderDetail
 from perdure.core.state import records as r
 from perdure.core.state.fold import State
 from perdure.core.state.turn import Turn
@@ -97,7 +100,7 @@ def _turn_event(turn: Turn, record: r.Record) -> Json | None:
             join = record.strategy or "restart"
             return {"event": "attempt", "action": record.action, "join": join, "kept_chars": record.kept_chars}
         case r.Interrupted():
-            return {"event": "interrupted", "cause": record.cause, "reason": record.reason}
+            return {"event": "interrupted", "cause": record.cause, "reason": record.reason} | _provider(record.detail)
         case r.Withdrawn():
             return {"event": "replaced"}
         case r.Planned():
@@ -107,8 +110,22 @@ def _turn_event(turn: Turn, record: r.Record) -> Json | None:
         case r.Resumed():
             return {"event": "resumed", "request": record.request}
         case r.Ended():
-            return {"event": "ended", "outcome": record.outcome, "reason": record.reason}
+            return {"event": "ended", "outcome": record.outcome, "reason": record.reason} | _provider(record.detail)
+        case r.Metered() if record.outcome != "unsent":
+            request = {"event": "request", "purpose": record.purpose, "model": record.model, "outcome": record.outcome}
+            return request | record.usage | ({"estimated": True} if record.estimated else {})
+        case r.Summarised():
+            return {
+                "event": "left out" if record.summary.is_stopgap else "summarised",
+                "chars": len(record.summary.text),
+            }
+        case r.Trimmed():
+            return {"event": "trimmed", "kinds": sorted({trim.kind for trim in record.trims})}
     return None
+
+
+def _provider(detail: ProviderDetail | None) -> Json:
+    return {f"provider_{name}": value for name, value in msgspec.to_builtins(detail).items()} if detail else {}
 
 
 def _delivery_event(debt: r.Owed, record: r.Tried | r.Done) -> Json:

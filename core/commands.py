@@ -6,6 +6,8 @@ from typing import Literal, TypeAlias
 from attrs import define
 
 from perdure.core.codecs import Partial
+from perdure.core.context.squeeze import Fold
+from perdure.core.context.view import View
 from perdure.core.inputs import Input
 from perdure.core.log import Append, Recall
 from perdure.core.model import Strategy
@@ -68,7 +70,7 @@ class StartAttempt:
     """Counts the turn's attempts from 1, across steps and restarts."""
     action: Action
     history: Sequence[bytes]
-    """The transcript, each message as JSON."""
+    """The transcript, each message as JSON. A model should be sent `view` instead."""
     reply: Json
     """What stands of the reply, as a message."""
     partial: Partial
@@ -78,6 +80,18 @@ class StartAttempt:
     """The cut step's text."""
     anchor: str = ""
     cursor: Json | None = None
+    view: View | None = None
+    """The history and the reply as the provider will take them: summarised, shortened or left out as need be."""
+    step: int = 1
+
+
+@define
+class Summarise:
+    """Ask for a summary, and report `Summarised` or `Failed`. `CancelAttempt` stops it."""
+
+    attempt: str
+    turn: Submitted
+    fold: Fold
 
 
 @define
@@ -85,6 +99,7 @@ class CancelAttempt:
     attempt: str
     abandon: Json | None = None
     """If the provider still works on a response that nobody will read: its cursor."""
+    stalled: bool = False
 
 
 @define
@@ -177,6 +192,7 @@ Command: TypeAlias = (
     | Send
     | Close
     | StartAttempt
+    | Summarise
     | CancelAttempt
     | AskRecovery
     | RunTool

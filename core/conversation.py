@@ -19,6 +19,7 @@ from perdure.core import events as e
 from perdure.core import needs
 from perdure.core.backlog import Ask, Backlog, Mail, TakeOver
 from perdure.core.clock import Clock
+from perdure.core.context.view import view_of
 from perdure.core.gate import Gate
 from perdure.core.inputs import Input, LateResult, Submit, Unreadable, parse_input
 from perdure.core.log import Row
@@ -85,14 +86,17 @@ class Conversation:
         """A turn as an attempt would find it now, for an adapter that must choose its settings before a tool runs."""
         turn = self.state.turns[submitted.turn]
         draft = turn.reply.draft()
+        reply = draft.message(turn.id)
         return c.StartAttempt(
             attempt="",
             turn=submitted,
             number=turn.attempts,
             action="step",
             history=self.state.messages(reply=False),
-            reply=draft.message(turn.id),
+            reply=reply,
             partial=draft.partial(),
+            view=view_of(self.state, turn, reply),
+            step=max(1, turn.ledger.steps),
         )
 
     def messages(self) -> list[bytes]:
@@ -136,7 +140,9 @@ class Conversation:
                 self._backlog.add(event)
             case e.Asked():
                 self._backlog.add(self._expect(event.input))
-            case e.Prepared() | e.Finished() | e.Failed() | e.EffectWanted():
+            case e.Prepared() | e.Finished() | e.Failed() | e.EffectWanted() | e.KeptAlive():
+                lifecycle.report(event)
+            case e.Summarised() | e.RequestBegan() | e.RequestEnded():
                 lifecycle.report(event)
             case e.Tick():
                 self._tick()

@@ -7,7 +7,7 @@ from attrs import Factory, define
 
 from perdure.core.inputs import Input, Report
 from perdure.core.log import Mark, Recall, Row
-from perdure.core.model import Finish, Strategy, ToolCall
+from perdure.core.model import Finish, ProviderDetail, Refusal, Strategy, ToolCall
 from perdure.core.state.records import Call, CallKey
 
 Dialect: TypeAlias = Literal["ai-sdk", "ag-ui", "chunks"]
@@ -148,6 +148,33 @@ class Prepared:
     attempt: str
     continuation: Strategy
     limit: int | None
+    model: str = ""
+
+
+@define
+class KeptAlive:
+    """The provider is still there, though it has nothing to show."""
+
+    now: float
+    attempt: str
+
+
+@define
+class RequestBegan:
+    """A producer is about to call a model. It tells its requests apart by `ticket`."""
+
+    now: float
+    attempt: str
+    ticket: int
+    model: str
+
+
+@define
+class RequestEnded:
+    now: float
+    attempt: str
+    ticket: int
+    finish: Finish
 
 
 @define
@@ -176,8 +203,21 @@ class Failed:
     now: float
     attempt: str
     reason: str
-    kind: Literal["transient", "permanent", "misfit"] = "transient"
+    kind: Literal["transient", "permanent", "misfit"] | Refusal = "transient"
     retry_after: float | None = None
+    window: int | None = None
+    """The model's context in tokens, if the provider named it."""
+    detail: ProviderDetail | None = None
+
+
+@define
+class Summarised:
+    """The answer to `Summarise`."""
+
+    now: float
+    attempt: str
+    text: str
+    finish: Finish = Factory(Finish)
 
 
 @define
@@ -234,6 +274,8 @@ class Delivered:
 
 StoreEvent: TypeAlias = Learned | Acquired | Posted | Recalled
 ViewerEvent: TypeAlias = SocketOpened | FrameReceived | StreamOpened | ViewerLeft
-AttemptEvent: TypeAlias = Prepared | Produced | Finished | Failed | EffectWanted
+AttemptEvent: TypeAlias = (
+    Prepared | Produced | KeptAlive | Finished | Failed | Summarised | EffectWanted | RequestBegan | RequestEnded
+)
 WorkEvent: TypeAlias = RecoveryChosen | ToolYielded | ToolEnded | Delivered
 Event: TypeAlias = StoreEvent | Committed | Fenced | Tick | Drain | Asked | ViewerEvent | AttemptEvent | WorkEvent

@@ -3,6 +3,7 @@
 from typing import Any, Literal, TypeAlias, get_args
 
 from attrs import Attribute, Factory, field, frozen
+from attrs.validators import optional
 
 from perdure.core.codecs import Codec, codec_for
 from perdure.core.model import Strategy
@@ -78,6 +79,14 @@ class Policy:
     """Whether `AskRecovery` comes before each recovery."""
     delivers_turn_ends: bool = False
     """Whether each turn's end is owed to someone, and so given as `Deliver`."""
+    model: str = ""
+    """The name under which the requests of the agent's own model are recorded."""
+    summarises: bool = False
+    """Whether `Summarise` is answered. If not, turns that do not fit are left out."""
+    summary_model: str = ""
+    context_window: int | None = field(default=None, validator=optional(_count))
+    """In tokens. If it is known, a request is made smaller before a provider has to refuse it."""
+    max_turn_tokens: int | None = field(default=None, validator=optional(_count))
     on_tool_error: OnToolError = field(default="stop", validator=_choice)
     budget: Budget = Factory(Budget)
     stall_timeout: float = field(default=120.0, validator=_seconds)

@@ -9,7 +9,7 @@ from math import inf
 from typing import NamedTuple
 
 from perdure.core.codecs.codec import Chunk
-from perdure.core.log import Append, Listing, Row, Status
+from perdure.core.log import Append, Listing, Row, Status, Usage
 from perdure.core.state import records as r
 from perdure.core.state.fold import State
 from perdure.core.state.turn import Run, Turn
@@ -59,6 +59,8 @@ class Writer:
         self._small = None
         if isinstance(record, r.Checkpointed):
             append.marks += state.new_marks()
+        elif isinstance(record, r.Metered) and record.usage:
+            append.usage.append(_usage_of(record))
         elif isinstance(record, r.Began):
             append.floor = row.seq
         elif isinstance(record, r.Cleared):
@@ -174,6 +176,20 @@ class Writer:
             self._applied.append(Applied(seq, record, None, 0))
         else:
             self._applied.append(Applied(seq, record, turn.run, turn.reply.offset))
+
+
+def _usage_of(request: r.Metered) -> Usage:
+    usage = request.usage
+    return Usage(
+        at=request.at,
+        model=request.model,
+        estimated=request.estimated,
+        input_tokens=usage.get("input_tokens", 0),
+        output_tokens=usage.get("output_tokens", 0),
+        reasoning_tokens=usage.get("reasoning_tokens", 0),
+        cache_read_tokens=usage.get("cached_tokens", 0),
+        cache_write_tokens=usage.get("cache_write_tokens", 0),
+    )
 
 
 def _output_row(seq: int, offset: int, cursor: Json | None, lines: list[bytes]) -> Row:

@@ -12,7 +12,7 @@ def history(turn: Turn, unanswered: Container[str] = ()) -> list[Json]:
     """See `framework_messages`."""
     if turn.prefix and not turn.anchor:
         raise ContinuationRefused("a framework cannot be given a prefill")
-    return framework_messages(turn.messages, turn.reply, turn.anchor, unanswered)
+    return framework_messages(turn.model_messages, turn.model_reply, turn.anchor, unanswered)
 
 
 def denial(part: Json) -> str:

@@ -1,32 +1,40 @@
 """Calls the model or the producer, and reports what it yields and how it ends."""
 
-from collections.abc import AsyncIterable
+import itertools
+from collections.abc import AsyncIterable, Callable
 from contextlib import AsyncExitStack, aclosing
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 import anyio
+from attrs import define, evolve
 
 from perdure.adapters.hooks import Turn
-from perdure.adapters.models.model import ContinuationRefused, ModelError
+from perdure.adapters.models.model import ContinuationRefused, ModelError, name_of
 from perdure.adapters.runtime.cancellation import cancelled_once
 from perdure.adapters.runtime.committer import Committer, Feed
 from perdure.adapters.runtime.faults import is_fault, wrong_loop
 from perdure.adapters.runtime.host import Host, named
-from perdure.adapters.runtime.settings import Settings, TurnSettings
+from perdure.adapters.runtime.settings import TurnSettings
+from perdure.adapters.runtime.summaries import summarise
 from perdure.adapters.runtime.tool_runs import ToolRuns
 from perdure.adapters.telemetry import log_exception, root_of
 from perdure.adapters.tools import ToolError
 from perdure.core import commands as c
 from perdure.core import events as e
-from perdure.core.model import Finish, ToolCall
+from perdure.core.model import Finish, KeepAlive, ToolCall
 from perdure.core.request import model_request
 from perdure.core.text import mend
 
+KEEP_ALIVE_SECONDS = 1.0
+"""The core hears of a provider's signs of life at most this often."""
 
-class _Running(NamedTuple):
+
+@define
+class _Running:
     scope: anyio.CancelScope
     feed: Feed
+    on_stall: Callable[[], object] | None = None
 
 
 class Attempts:
@@ -35,10 +43,11 @@ class Attempts:
         self._now = host.process.now
         self._committer = committer
         self._running: dict[str, _Running] = {}
+        self._tickets = itertools.count(1)
         self.settings = TurnSettings(host.agent, lambda submitted: self._turn(host.core.standing(submitted)))
         self.tools = ToolRuns(host, self.settings, self.flush)
 
-    def start(self, command: c.StartAttempt) -> None:
+    def start(self, command: c.StartAttempt | c.Summarise) -> None:
         running = _Running(anyio.CancelScope(), Feed(self._committer, command.attempt, self._host.handle))
         self._running[command.attempt] = running
         self._host.process.spawn("attempt", self._run, command, running)
@@ -46,6 +55,8 @@ class Attempts:
     def cancel(self, command: c.CancelAttempt) -> None:
         running = self._running.pop(command.attempt, None)
         if running:
+            if command.stalled and running.on_stall:
+                running.on_stall()
             running.scope.cancel()
             running.feed.discard()
         cancel_response = getattr(self.settings.model, "cancel", None)
@@ -63,12 +74,27 @@ class Attempts:
 
     def _turn(self, command: c.StartAttempt) -> Turn:
         host = self._host
-        return Turn(*host.key, host.agent.policy.codec, command, partial(self.tools.effect, command.attempt))
+        run_tool = partial(self.tools.effect, command.attempt)
+        return Turn(*host.key, host.agent.policy.codec, command, run_tool, partial(self._request, command.attempt))
 
-    async def _run(self, command: c.StartAttempt, running: _Running) -> None:
+    async def _request(self, attempt: str, model: str) -> Callable[[Finish], None]:
+        """`Turn.begin_request`."""
+        ticket = next(self._tickets)
+
+        def ended(finish: Finish) -> None:
+            self.flush()
+            self._host.handle(e.RequestEnded(self._now(), attempt, ticket, finish))
+
+        self.flush()
+        self._host.handle(e.RequestBegan(self._now(), attempt, ticket, mend(str(model))))
+        await self._host.settled()
+        await anyio.lowlevel.checkpoint()  # the turn may have been ended instead
+        return ended
+
+    async def _run(self, command: c.StartAttempt | c.Summarise, running: _Running) -> None:
         with running.scope:
             try:
-                end = await cancelled_once(self._attempt, command, running.feed)
+                end = await cancelled_once(self._attempt, command, running)
             except BaseException as error:
                 if not is_fault(error):
                     raise
@@ -79,14 +105,18 @@ class Attempts:
             self._running.pop(command.attempt, None)
             self._host.handle(end)
 
-    async def _attempt(self, command: c.StartAttempt, feed: Feed) -> e.Finished | e.Failed:
+    async def _attempt(
+        self, command: c.StartAttempt | c.Summarise, running: _Running
+    ) -> e.Finished | e.Failed | e.Summarised:
         agent = self._host.agent
+        if isinstance(command, c.Summarise):
+            return await summarise(self._host, self.settings, command)
         turn = self._turn(command)
-        settings = await self.settings.of(command.turn, turn)
         if agent.producer is None:
-            return await self._generate(command, turn, settings, feed)
+            return await self._generate(command, turn, running)
+        settings = await self.settings.of(command.turn, turn)
         self._host.handle(e.Prepared(self._now(), command.attempt, agent.policy.continuation, settings.limit))
-        await self._produce(agent.producer(turn), feed)
+        await self._produce(agent.producer(turn), running.feed)
         return e.Finished(self._now(), command.attempt)
 
     async def _produce(self, chunks: AsyncIterable[Any], feed: Feed) -> None:
@@ -111,16 +141,20 @@ class Attempts:
                 if chunk != "" and add(chunk, len(chunk)):  # empty text is no sign of life
                     await feed.wait()
 
-    async def _generate(
-        self, command: c.StartAttempt, turn: Turn, settings: Settings, feed: Feed
-    ) -> e.Finished | e.Failed:
+    async def _generate(self, command: c.StartAttempt, turn: Turn, running: _Running) -> e.Finished | e.Failed:
+        step = await self.settings.for_step(command.turn, turn)
+        settings = step.settings
         model = settings.model
         assert model
-        self._host.handle(e.Prepared(self._now(), command.attempt, model.continuation, settings.limit))
+        self._host.handle(e.Prepared(self._now(), command.attempt, model.continuation, settings.limit, name_of(model)))
         if command.strategy not in (None, model.continuation):
             raise ContinuationRefused("the turn's model has changed")
         schemas = [tool.schema for tool in settings.tools.values()]
-        request = model_request(command, turn.messages, settings.instructions, schemas)
+        request = model_request(evolve(command, reply=step.reply), step.history, settings.instructions, schemas)
+        if hasattr(model, "stalled"):
+            running.on_stall = partial(model.stalled, request)
+        feed = running.feed
+        kept_alive = 0.0
         finish: Finish | None = None
         calls: list[ToolCall] = []
         add = feed.add
@@ -128,6 +162,11 @@ class Attempts:
             async for event in events:
                 if type(event) is str:
                     full = bool(event) and add(event, len(event))
+                elif type(event) is KeepAlive:
+                    if self._now() >= kept_alive + min(KEEP_ALIVE_SECONDS, self._host.agent.policy.stall_timeout / 4):
+                        kept_alive = self._now()
+                        self._host.handle(e.KeptAlive(kept_alive, command.attempt))
+                    continue
                 else:
                     for inner in getattr(event, "events", None) or (event,):
                         if isinstance(inner, Finish):
@@ -142,14 +181,15 @@ class Attempts:
         planned = [(call, await self.tools.planned(call, command.turn)) for call in calls]
         return e.Finished(self._now(), command.attempt, finish, planned)
 
-    def _failure(self, command: c.StartAttempt, error: BaseException) -> e.Failed:
+    def _failure(self, command: c.StartAttempt | c.Summarise, error: BaseException) -> e.Failed:
         failed = partial(e.Failed, self._now(), command.attempt)
         if isinstance(error, ToolError):  # another attempt would get the same answer from the ledger
             return failed(mend(str(error)), "permanent")
         if isinstance(error, ContinuationRefused):
-            return failed(error.cause, "misfit")
+            return failed(error.cause, "misfit", detail=error.detail)
         if isinstance(error, ModelError):
-            return failed(error.cause, "transient" if error.transient else "permanent", error.retry_after)
+            kind: Literal["transient", "permanent"] = "transient" if error.transient else "permanent"
+            return failed(error.cause, error.refusal or kind, error.retry_after, error.window, error.detail)
         log_exception("attempt failed", error, **named(self._host, command.turn.turn))
         advice = wrong_loop(error, "The agent")
         if advice:

@@ -109,6 +109,8 @@ class Room:
                 if command.action != "step":
                     self.process.metrics.recoveries.labels(self.agent.name, command.strategy or command.action).inc()
                 self._attempts.start(command)
+            case c.Summarise():
+                self._attempts.start(command)
             case c.TurnEnded():
                 self.used = self.process.now()
                 self._attempts.settings.forget(command.turn.id)

@@ -1,17 +1,21 @@
-"""The settings that one turn runs with: the agent's, then what `prepare_call` chose, then the call's own options."""
+"""The settings that one turn runs with: the agent's, then what `prepare_call` chose, then the call's own options.
 
-from collections.abc import Callable, Mapping
+`prepare_step` may change them once more, for one request.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 
 import anyio
-from attrs import frozen
+from attrs import evolve, frozen
 from msgspec import UNSET
 
 from perdure.adapters.definition import Definition, by_name, check_model
-from perdure.adapters.hooks import CallSettings, Turn, call_hook
+from perdure.adapters.hooks import CallSettings, Step, StepSettings, Turn, call_hook
 from perdure.adapters.models.model import Model, ModelError
 from perdure.adapters.tools import Tool
 from perdure.core.scheduler import check_concurrency
 from perdure.core.state.records import Submitted
+from perdure.core.text import Json
 
 
 @frozen
@@ -22,6 +26,15 @@ class Settings:
     limit: int | None
 
 
+@frozen
+class StepRequest:
+    """What one model request is made from."""
+
+    settings: Settings
+    history: Sequence[Json]
+    reply: Json
+
+
 class TurnSettings:
     """Holds the settings of a conversation's current turn, so that `prepare_call` runs once for it in each process."""
 
@@ -29,14 +42,30 @@ class TurnSettings:
         self._agent = agent
         self._standing = standing
         self._known: dict[str, Settings] = {}
+        self._of_step: dict[str, Settings] = {}
         self._preparing = anyio.Lock(fast_acquire=True)
 
     @property
     def model(self) -> Model | None:
-        return next((settings.model for settings in self._known.values()), self._agent.model)
+        latest = self._of_step or self._known
+        return next((settings.model for settings in latest.values()), self._agent.model)
 
     def forget(self, turn: str) -> None:
         self._known.pop(turn, None)
+        self._of_step.pop(turn, None)
+
+    async def tools(self, submitted: Submitted) -> Mapping[str, Tool]:
+        """The tools that the current step's request offered. After a crash, `prepare_step` must tell them again."""
+        if self._agent.prepare_step and submitted.turn not in self._of_step:
+            await self.for_step(submitted, self._standing(submitted))
+        return (self._of_step.get(submitted.turn) or await self.of(submitted)).tools
+
+    async def for_step(self, submitted: Submitted, turn: Turn) -> StepRequest:
+        request = StepRequest(await self.of(submitted, turn), turn.model_messages, turn.model_reply)
+        if self._agent.prepare_step:
+            request = _changed(request, turn, await call_hook(self._agent.prepare_step, _step(request, turn)))
+            self._of_step = {submitted.turn: request.settings}
+        return request
 
     async def of(self, submitted: Submitted, turn: Turn | None = None) -> Settings:
         if submitted.turn in self._known:
@@ -63,3 +92,52 @@ class TurnSettings:
             raise ModelError(f"prepare_call chose invalid settings: {error}") from None
         instructions = agent.instructions if chosen.instructions is UNSET else chosen.instructions
         return Settings(model, instructions, tools, limit)
+
+
+def _step(request: StepRequest, turn: Turn) -> Step:
+    settings = request.settings
+    assert settings.model
+    return Step(
+        turn=turn,
+        number=turn.step,
+        messages=[*request.history, request.reply] if request.reply["parts"] else list(request.history),
+        model=settings.model,
+        instructions=settings.instructions,
+        tools=list(settings.tools.values()),
+    )
+
+
+def _changed(request: StepRequest, turn: Turn, chosen: object) -> StepRequest:
+    if chosen is None:
+        return request
+    if not isinstance(chosen, StepSettings):
+        raise ModelError("prepare_step must return a StepSettings or None.")
+    settings = request.settings
+    try:
+        if chosen.model is not UNSET:
+            check_model(chosen.model)
+            settings = evolve(settings, model=chosen.model or settings.model)
+        if chosen.instructions is not UNSET:
+            settings = evolve(settings, instructions=chosen.instructions)
+        if chosen.tools is not UNSET:
+            settings = evolve(settings, tools=by_name(chosen.tools))
+        messages = None if chosen.messages is UNSET else _checked_messages(chosen.messages)
+    except (TypeError, ValueError) as error:
+        raise ModelError(f"prepare_step chose invalid settings: {error}") from None
+    if messages is None:
+        return evolve(request, settings=settings)
+    # The reply always comes last, or the model would make its calls again. One that is being continued stays as it is.
+    replies = [message for message in messages if message["id"] == turn.id and not turn.prefix]
+    history = [message for message in messages if message["id"] != turn.id]
+    return StepRequest(settings, history, replies[-1] if replies else request.reply)
+
+
+def _checked_messages(messages: Sequence[Json]) -> list[Json]:
+    """A message that could not be sent is an error, since leaving it out would go unnoticed."""
+    checked = []
+    for position, message in enumerate(messages):
+        has_role = isinstance(message, dict) and message.get("role") in ("system", "user", "assistant")
+        if not has_role or not isinstance(message.get("parts"), list):
+            raise ValueError(f"message {position} must be a UI message, with `role` and `parts`")
+        checked.append({"id": f"step-{position}"} | message)
+    return checked

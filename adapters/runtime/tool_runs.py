@@ -60,7 +60,7 @@ class ToolRuns:
 
     async def planned(self, asked: ToolCall, turn: Submitted) -> Call:
         """A call that the model made, with the terms on which it may run."""
-        tools = (await self._settings.of(turn)).tools
+        tools = await self._settings.tools(turn)
         call = Call(asked.id, asked.name, asked.arguments)
         tool_terms = await self._terms(tools.get(call.name), call, turn)
         return terms.assign(call, tool_terms, tools, turn)
@@ -162,7 +162,7 @@ class ToolRuns:
     async def _tool_for(self, command: c.RunTool) -> Tool:
         if command.ticket is not None:
             raise _Refused(INTERRUPTED)  # the producer stopped waiting before the start was committed
-        tool = (await self._settings.of(command.turn)).tools.get(command.call.name)
+        tool = (await self._settings.tools(command.turn)).get(command.call.name)
         if command.inherited or tool is None:
             objection = terms.objection(command, await self._terms(tool, command.call, command.turn))
             if objection:

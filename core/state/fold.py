@@ -12,11 +12,12 @@ from itertools import takewhile
 
 from attrs import define
 from msgspec import Raw
+from msgspec.structs import replace
 
 from perdure.core.codecs import codec_named
 from perdure.core.codecs.codec import Chunk, Codec
 from perdure.core.log import Mark, Recall, Row, Status
-from perdure.core.state import marks
+from perdure.core.state import context, marks
 from perdure.core.state import records as r
 from perdure.core.state.chunks import Reply
 from perdure.core.state.debts import Debts
@@ -59,6 +60,7 @@ class State:
         self._is_described = False
         self.transcript = Transcript()
         self.debts = Debts()
+        self.context = r.Context()
         self.turns: dict[str, Turn] = {}
         self.runs: dict[str, Run] = {}
         self.asked_by: dict[str, Turn] = {}
@@ -253,6 +255,10 @@ class State:
             self.barred = {name: seq for name, seq in self.barred.items() if seq > turn.seq}
 
     def _apply_to_turn(self, turn: Turn, seq: int, record: r.TurnRecord, lines: bytes) -> None:
+        if isinstance(record, r.Metered):
+            self._note_tokens(turn, record)
+        elif isinstance(record, r.Planned | r.Ended):
+            self._judge_trial(turn, record)
         turn.apply(seq, record, lines)
         if isinstance(record, r.Planned):
             self.call_ids.update(call.id for call in record.calls)
@@ -260,6 +266,20 @@ class State:
             self.runs[record.request] = turn.run
         elif isinstance(record, r.Ended):
             self._end(turn, seq, record)
+
+    def _note_tokens(self, turn: Turn, metered: r.Metered) -> None:
+        request = turn.open_requests.get(metered.number)
+        tokens = metered.usage.get("input_tokens")
+        if request and tokens and request.purpose == "step" and not metered.estimated:
+            self.context = replace(self.context, measured_size=request.size, measured_tokens=tokens)
+
+    def _judge_trial(self, turn: Turn, record: r.Planned | r.Ended) -> None:
+        trial = turn.close_trial()
+        was_refused = turn.interruption is not None and turn.interruption.cause == "refusal"
+        if isinstance(record, r.Planned) or record.outcome == "completed":
+            self.context = context.after_success(self.context, trial, self.transcript.count - 1)
+        elif not (was_refused and record.outcome == "failed"):
+            self.context = context.after_no_verdict(self.context, trial)
 
     def _settle(self, seq: int, record: r.CallSettled) -> None:
         turn = self.turns.get(record.key.turn)
@@ -304,6 +324,7 @@ class State:
         self.transcript = Transcript(Tree(checkpoint.messages, checkpoint.offshoots), checkpoint.branch)
         self.details = checkpoint.details
         self.barred = dict(checkpoint.barred)
+        self.context = checkpoint.context or r.Context()
         for submitted_at, submitted in checkpoint.queue:
             self._submit(submitted_at, submitted)
         for debt in checkpoint.debts:

@@ -18,13 +18,20 @@ import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
 
 from perdure.core.codecs.codec import Outcome
-from perdure.core.model import Strategy
+from perdure.core.model import ProviderDetail, Strategy
 from perdure.core.text import Json
 
 CHECKPOINT_VERSION = 1
 
-Cause: TypeAlias = Literal["crash", "handover", "error", "stall", "misfit"]
-"""Why an attempt was cut. `misfit`: its text did not join the prefix, or the provider refused to continue."""
+Cause: TypeAlias = Literal["crash", "handover", "error", "stall", "misfit", "refusal"]
+"""Why an attempt was cut.
+
+`misfit`: its text did not join the prefix, or the provider refused to continue. `refusal`: the provider did not take
+the messages, and may take leaner ones.
+"""
+
+Purpose: TypeAlias = Literal["step", "summary"]
+RequestOutcome: TypeAlias = Literal["completed", "failed", "refused", "stopped", "cut", "unsent"]
 
 TurnOutcome: TypeAlias = Literal["completed", "stopped", "failed"]
 
@@ -68,6 +75,56 @@ class Call(Struct, omit_defaults=True):
     """For a producer's side effect: how many with this name and these arguments its attempt had asked for."""
 
 
+class Trim(Struct, omit_defaults=True):
+    """The messages with numbers from `first` to `last` are sent leaner. `context/trims.py` has the kinds."""
+
+    kind: str
+    first: int
+    last: int
+    limit: int = 0
+    """For `shorten`, in characters."""
+    parts: int | None = None
+    """If set, it covers only so many parts of the last message."""
+
+
+class Summary(Struct, omit_defaults=True):
+    """Stands for a message and all before it, on any branch that has that message."""
+
+    through: int
+    text: str
+    instructions: list[int] = []
+    """The system messages among them, which are still sent."""
+    has_gaps: bool = False
+    """Whether some of them were left out unsummarised."""
+    is_stopgap: bool = False
+    """Whether this one lost something that the summary before it had, or could have had."""
+
+
+class Context(Struct, omit_defaults=True):
+    """What every request of the conversation is built with."""
+
+    summaries: list[Summary] = []
+    trims: list[Trim] = []
+    accepted: int = -1
+    """The number of the last message in a request that a provider took."""
+    measured_size: int = 0
+    measured_tokens: int = 0
+    """The last request that a provider counted: its size in characters, and its tokens."""
+
+
+class Metered(Stored, tag="metered"):
+    """A model request is over."""
+
+    number: int
+    purpose: Purpose
+    model: str
+    started_at: float
+    at: float
+    outcome: RequestOutcome
+    usage: dict[str, int] = {}
+    estimated: bool = False
+
+
 class Account(Struct, omit_defaults=True):
     """How a turn ended and for whom, without anything that it said or did."""
 
@@ -77,6 +134,8 @@ class Account(Struct, omit_defaults=True):
     usage: dict[str, int] = {}
     caller: Any = None
     fields: Json = {}
+    requests: list[Metered] = []
+    detail: ProviderDetail | None = None
 
 
 class Details(Struct, omit_defaults=True, frozen=True):
@@ -128,9 +187,40 @@ class Began(Stored, tag="began"):
 
 
 class Chose(Stored, tag="chose"):
-    """The turn's model continues in another way than the agent's own."""
+    """The turn's model is another than the agent's own."""
 
     continuation: Strategy
+    model: str = ""
+
+
+class Requesting(Stored, tag="requesting"):
+    """A model request is about to be sent. `number` counts the turn's from 0."""
+
+    number: int
+    at: float
+    purpose: Purpose
+    model: str
+    size: int
+    """Of its messages, in characters."""
+    offset: int
+    """Where in the reply its output begins."""
+
+
+class Squeezed(Stored, tag="squeezed"):
+    """The step's request must be smaller: all but the current message, within `target` characters."""
+
+    target: int
+
+
+class Trimmed(Stored, tag="trimmed"):
+    """With `rung`, these replace the trims of the rung before. Without, they add to those that shorten."""
+
+    trims: list[Trim]
+    rung: int = 0
+
+
+class Summarised(Stored, tag="summarised"):
+    summary: Summary
 
 
 class Attempted(Stored, tag="attempted"):
@@ -166,6 +256,7 @@ class Interrupted(Stored, tag="interrupted"):
     reason: str = ""
     retry_after: float | None = None
     """How many seconds the provider asked us to wait."""
+    detail: ProviderDetail | None = None
 
 
 class Planned(Stored, tag="planned"):
@@ -175,6 +266,7 @@ class Planned(Stored, tag="planned"):
     calls: list[Call]
     limit: int | None = None
     usage: dict[str, int] = {}
+    """What no `Metered` has. The same holds in `Ended`."""
 
 
 class EffectRequested(Stored, tag="effectrequested"):
@@ -231,6 +323,7 @@ class Ended(Stored, tag="ended"):
     usage: dict[str, int] = {}
     unplanned: list[str] = []
     """The ids of calls in the message that no `Planned` names, such as one that was cut. They too are taken."""
+    detail: ProviderDetail | None = None
 
 
 class Rewritten(Stored, tag="rewritten"):
@@ -307,6 +400,7 @@ class Checkpointed(Stored, tag="checkpointed"):
     offshoots: list[tuple[int, int]] = []
     """Each message that does not follow the one before it, with its parent."""
     details: Details = Details()
+    context: Context | None = None
     debts: list[Owed] = []
     receipts: list[Receipt] = []
 
@@ -317,6 +411,11 @@ class Foreign(Struct):
 
 TurnRecord: TypeAlias = (
     Chose
+    | Requesting
+    | Metered
+    | Squeezed
+    | Trimmed
+    | Summarised
     | Attempted
     | Output
     | Withdrawn

@@ -87,6 +87,15 @@ class Transcript:
         in_memory = self.in_memory
         return [in_memory[number].body for number in self.branch[start:stop]]
 
+    def after(self, number: int) -> list[Message]:
+        """The branch's messages after the one with this number."""
+        in_memory = self.in_memory
+        return [in_memory[later] for later in self.branch[bisect_left(self.branch, number + 1) :]]
+
+    def is_on_branch(self, number: int) -> bool:
+        position = bisect_left(self.branch, number)
+        return position < len(self.branch) and self.branch[position] == number
+
     def absent(self, start: int = 0, stop: int | None = None) -> list[int]:
         """The numbers of those that must be recalled first."""
         if self._has_branch:

@@ -23,12 +23,14 @@ from collections.abc import Iterable
 from typing import Literal, TypeAlias, assert_never
 
 from attrs import Factory, define
+from msgspec.structs import replace
 
 from perdure.core.codecs import codec_of
 from perdure.core.codecs.codec import Chunk, Codec, Ending
-from perdure.core.model import Strategy
+from perdure.core.model import ProviderDetail, Strategy
 from perdure.core.state import records as r
 from perdure.core.state.chunks import Reply
+from perdure.core.state.context import Trial
 from perdure.core.state.ledger import Entry, Ledger
 from perdure.core.text import Json
 
@@ -97,6 +99,13 @@ class Turn:
     high_water: int = 0
     """The furthest offset that a withdrawn attempt had reached."""
     usage: dict[str, int] = Factory(dict)
+    requests: list[r.Metered] = Factory(list)
+    open_requests: dict[int, r.Requesting] = Factory(dict)
+    requests_begun: int = 0
+    trial: Trial = Factory(Trial)
+    """What the current step does without, so that the provider will take its request."""
+    detail: ProviderDetail | None = None
+    """What a provider said of the turn's last error."""
 
     @property
     def id(self) -> str:
@@ -115,6 +124,12 @@ class Turn:
         """The id of the user's message, if the turn brought one."""
         return self.submitted.message["id"] if self.submitted.message else None
 
+    @property
+    def tokens(self) -> int:
+        """Input and output, of all its requests, estimates included."""
+        usages = [request.usage for request in self.requests]
+        return sum(usage.get("input_tokens", 0) + usage.get("output_tokens", 0) for usage in usages)
+
     def message(self, stop: int | None = None) -> Json | None:
         """The reply as a message, whole or up to an offset. None while it shows nothing."""
         message = self.reply.draft(stop).message(self.id)
@@ -132,6 +147,8 @@ class Turn:
             usage=dict(self.usage),
             caller=self.submitted.caller,
             fields=self.submitted.fields,
+            requests=list(self.requests),
+            detail=self.detail,
         )
 
     # For the fold
@@ -166,6 +183,11 @@ class Turn:
         self.cursor = cursor or self.cursor
         return True
 
+    def close_trial(self) -> Trial:
+        trial = self.trial
+        self.trial = Trial()
+        return trial
+
     def settle(self, record: r.CallSettled) -> Entry | None:
         if record.result.kind == "ok":
             self._credit_progress()
@@ -178,7 +200,15 @@ class Turn:
             case r.Attempted():
                 self._attempt(record)
             case r.Chose():
-                self.continuation = record.continuation
+                self._choose(record)
+            case r.Requesting():
+                self.open_requests[record.number] = record
+                self.requests_begun = record.number + 1
+                self.trial.apply(record)
+            case r.Metered():
+                self._meter(record)
+            case r.Squeezed() | r.Trimmed() | r.Summarised():
+                self.trial.apply(record)
             case r.Withdrawn():
                 self._withdraw(record.offset)
             case r.Progressed():
@@ -228,6 +258,19 @@ class Turn:
         if record.strategy != "reattach":
             self.cursor = None
 
+    def _choose(self, record: r.Chose) -> None:
+        self.continuation = record.continuation
+        for number, request in self.open_requests.items():
+            self.open_requests[number] = replace(request, model=record.model or request.model)
+
+    def _meter(self, record: r.Metered) -> None:
+        self.open_requests.pop(record.number, None)
+        self.trial.apply(record)
+        if record.outcome != "unsent":
+            self.requests.append(record)
+        if record.outcome == "completed" and not record.estimated:
+            self._count_usage(record.usage)
+
     def _withdraw(self, offset: int) -> None:
         self.high_water = max(self.high_water, self.reply.offset)
         if offset > self.reply.offset:
@@ -238,6 +281,7 @@ class Turn:
     def _interrupt(self, record: r.Interrupted) -> None:
         self.interruption = record
         self.recovering = True
+        self.detail = record.detail or self.detail
         if record.cause == "crash":
             self.spent.interruptions += 1
             self.spent.crashes += 1
@@ -268,6 +312,7 @@ class Turn:
         else:
             self._end_run(seq, record.at, ending)
         self.phase = "ended"
+        self.detail = record.detail or self.detail
         self.recovering = False
         self._count_usage(record.usage)
         if record.length != self.reply.offset:
@@ -283,6 +328,7 @@ class Turn:
     def _credit_progress(self) -> None:
         self.spent.crashes = 0
         self.spent.errors = 0
+        self.trial.renew()
 
     def _count_usage(self, usage: dict[str, int]) -> None:
         for name, count in usage.items():

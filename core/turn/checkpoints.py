@@ -31,6 +31,7 @@ def checkpoint(state: State, now: float) -> r.Checkpointed:
         queue=[(turn.seq, turn.submitted) for turn in state.queue],
         offshoots=list(state.transcript.tree.offshoots.items()),
         details=state.details,
+        context=state.context,
         debts=list(state.debts.open.values()),
         receipts=list(state.receipts.values())[-RECEIPTS_KEPT:],
     )

@@ -96,6 +96,8 @@ class Handover:
                 lifecycle.calls.run(attempt.turn)
             if lifecycle.calls.idle and not self._is_between_steps(attempt.turn):
                 return True
+        if lifecycle.fitting.summarising and leaving.start_effects_until is not None:
+            return True
         return lifecycle.calls.running or bool(lifecycle.outbox.trying)
 
     def _is_between_steps(self, turn: Turn) -> bool:

@@ -15,7 +15,9 @@ from msgspec import Raw
 from perdure.core import commands as c
 from perdure.core import events as e
 from perdure.core.clock import Clock
+from perdure.core.context.view import view_of
 from perdure.core.gate import Gate
+from perdure.core.model import ProviderDetail
 from perdure.core.policy import Policy
 from perdure.core.state import records as r
 from perdure.core.state.chunks import PROSE
@@ -24,13 +26,17 @@ from perdure.core.text import Json, dumps
 from perdure.core.turn import checkpoints, recovery
 from perdure.core.turn.attempt import Attempt, DoesNotFit, NoReplacement, withdraw
 from perdure.core.turn.calls import Calls
+from perdure.core.turn.fitting import Fitting
 from perdure.core.turn.from_model import InvalidEvent
 from perdure.core.turn.from_producer import ProducerFailed
+from perdure.core.turn.meter import Meter
 from perdure.core.turn.outbox import Outbox
 from perdure.core.turn.results import close_calls, not_run
 from perdure.core.turn.watchdog import Watchdog
 from perdure.core.writer import Writer
 
+OWN_REQUEST = 0
+"""The ticket of the request that a model's attempt is."""
 HOOK_TIMEOUT = 30.0
 OWN_TOOL_TIMEOUT = 600.0
 """How long a producer may be silent while it runs a tool outside the ledger."""
@@ -54,7 +60,11 @@ class Lifecycle:
         self.calls = Calls(writer, gate, clock, policy)
         self.outbox = Outbox(writer, gate, clock)
         self.watchdog = Watchdog(writer.state, gate, clock)
+        self._meter = Meter(writer, clock)
+        self.fitting = Fitting(writer, gate, clock, policy, self._meter)
         self.attempt: Attempt | None = None
+        self._requests: dict[int, int] = {}
+        """The number of each of the attempt's open requests, by its ticket."""
         self._asked: _Question | e.RecoveryChosen | None = None
 
     @property
@@ -70,6 +80,8 @@ class Lifecycle:
         self.calls.take_over()
         if cut and cut is self.under_way:
             self._interrupt(cut, "crash")
+        elif self._state.active and not self._state.active.foreign:
+            self._meter.cut(self._state.active, "cut")  # a summary's
 
     def advance(self) -> None:
         while self._step():
@@ -103,6 +115,8 @@ class Lifecycle:
             case recovery.RunCalls():
                 self.calls.run(turn)
                 return self.calls.idle
+            case recovery.BeginStep() | recovery.Recover() if not self.fitting.prepare(turn):
+                pass
             case recovery.BeginStep():
                 if turn.phase == "tools" and self._policy.source == "model":
                     self._writer.output(turn, turn.codec.step_end())
@@ -133,6 +147,11 @@ class Lifecycle:
         draft = turn.reply.draft(plan.keep)
         partial = draft.partial()
         self._writer.write(r.Attempted(self._clock.now, plan.action, plan.strategy, len(partial.text)))
+        reply = draft.message(turn.id)
+        view = view_of(self._state, turn, reply)
+        self._requests = {}
+        if self._policy.source == "model":
+            self._requests[OWN_REQUEST] = self._meter.begin(turn, "step", self._policy.model, view.size, plan.keep)
         attempt = Attempt(self._writer, self._clock, self._policy, turn, plan, partial)
         self.attempt = attempt
         start = c.StartAttempt(
@@ -141,12 +160,14 @@ class Lifecycle:
             number=turn.attempts,
             action=plan.action,
             history=self._state.messages(reply=False),
-            reply=draft.message(turn.id),
+            reply=reply,
             partial=partial,
             strategy=plan.strategy,
             prefix=plan.prefix,
             anchor=attempt.anchor,
             cursor=turn.cursor,
+            view=view,
+            step=turn.ledger.steps + 1,
         )
         self._gate.emit(start)
         self.watchdog.hear()
@@ -158,18 +179,36 @@ class Lifecycle:
         if attempt is None or attempt.id != event.attempt:
             if isinstance(event, e.EffectWanted):
                 self._gate.emit(c.SettleEffect(event.ticket, not_run("The attempt is over.")))
+            elif isinstance(event, e.Summarised | e.Failed):
+                self.fitting.report(event)
             return
-        if isinstance(event, e.Produced):
-            self._produced(attempt, event)
-        elif isinstance(event, e.Prepared):
-            self._prepared(attempt, event)
-        elif isinstance(event, e.Finished):
-            self._finished(attempt, event)
-        elif isinstance(event, e.Failed):
-            self._failed(attempt, event)
-        else:
-            self.calls.request(attempt.turn, event.ticket, attempt.number_effect(event.call))
+        match event:
+            case e.Produced():
+                self._produced(attempt, event)
+            case e.KeptAlive():
+                self.watchdog.hear_keep_alive()
+                return
+            case e.Prepared():
+                self._prepared(attempt, event)
+            case e.Finished():
+                self._finished(attempt, event)
+            case e.Failed():
+                self._failed(attempt, event)
+            case e.EffectWanted():
+                self.calls.request(attempt.turn, event.ticket, attempt.number_effect(event.call))
+            case e.RequestBegan():
+                self._request_began(attempt.turn, event)
+            case e.RequestEnded() if event.ticket in self._requests:
+                self._meter.finish(attempt.turn, self._requests.pop(event.ticket), event.finish)
         self.watchdog.hear()
+
+    def _request_began(self, turn: Turn, event: e.RequestBegan) -> None:
+        limit = self._policy.max_turn_tokens
+        if limit and turn.tokens >= limit:
+            self.end(turn, "failed", f"The turn reached its limit of {limit} tokens.")
+            return
+        size = view_of(self._state, turn, turn.reply.draft().message(turn.id)).size
+        self._requests[event.ticket] = self._meter.begin(turn, "step", event.model, size, turn.reply.offset)
 
     def tool_ended(self, event: e.ToolEnded) -> None:
         was_waited_for = self.calls.running
@@ -180,8 +219,9 @@ class Lifecycle:
     def _prepared(self, attempt: Attempt, event: e.Prepared) -> None:
         attempt.set_limit(event.limit)
         self.calls.set_limit(event.limit)
-        if event.continuation != (attempt.turn.continuation or self._policy.continuation):
-            self._writer.write(r.Chose(event.continuation))
+        is_another_model = event.model and event.model != self._policy.model
+        if is_another_model or event.continuation != (attempt.turn.continuation or self._policy.continuation):
+            self._writer.write(r.Chose(event.continuation, event.model))
 
     def _produced(self, attempt: Attempt, event: e.Produced) -> None:
         turn = attempt.turn
@@ -201,6 +241,10 @@ class Lifecycle:
 
     def _finished(self, attempt: Attempt, event: e.Finished) -> None:
         turn = attempt.turn
+        unmetered = event.finish.usage
+        if OWN_REQUEST in self._requests:
+            self._meter.finish(turn, self._requests.pop(OWN_REQUEST), event.finish)
+            unmetered = {}
         try:
             calls = attempt.finish(event.calls)
         except DoesNotFit as misfit:
@@ -210,35 +254,54 @@ class Lifecycle:
             self.end(turn, "failed", "The reply was interrupted, and generating it again gave nothing.")
             return
         self.attempt = None
-        if calls:
-            self.calls.plan(turn, r.Planned(self._clock.now, calls, attempt.limit, event.finish.usage))
+        self._meter.cut(turn, "cut")
+        if calls or event.finish.reason == "paused":
+            self.calls.plan(turn, r.Planned(self._clock.now, calls, attempt.limit, unmetered))
             return
         if self._policy.source == "model":
             self._writer.output(turn, turn.codec.step_end())
         self.calls.forget_requests()
-        self._close(turn, "completed", attempt.finish_reason or event.finish.reason, event.finish.usage)
+        self._close(turn, "completed", attempt.finish_reason or event.finish.reason, unmetered)
 
     def _failed(self, attempt: Attempt, event: e.Failed) -> None:
+        turn = attempt.turn
+        self._meter.cut(turn, "failed" if event.kind in ("transient", "permanent") else "refused")
         if event.kind == "transient":
-            self._interrupt(attempt.turn, "error", event.reason, event.retry_after)
+            self._interrupt(turn, "error", event.reason, event.retry_after, event.detail)
         elif event.kind == "misfit" and attempt.plan.strategy:
-            self._interrupt(attempt.turn, "misfit", event.reason)
+            self._interrupt(turn, "misfit", event.reason, detail=event.detail)
+        elif event.kind in ("too-long", "content"):
+            self._interrupt(turn, "refusal", event.reason, detail=event.detail)
+            error = self.fitting.refused(turn, event)
+            if error:
+                self.end(turn, "failed", error)
         else:
-            self.end(attempt.turn, "failed", event.reason)
+            self.end(turn, "failed", event.reason, event.detail)
 
-    def _drop_attempt(self, abandon: Json | None = None) -> None:
+    def _drop_attempt(self, outcome: r.RequestOutcome, abandon: Json | None = None, *, stalled: bool = False) -> None:
         attempt = self.attempt
         self.attempt = None
-        never_started = self._gate.revoke(c.StartAttempt)
+        never_started = bool(self._gate.revoke(c.StartAttempt))
         if abandon or (attempt and not never_started):
-            self._gate.emit(c.CancelAttempt(attempt.id if attempt else "", abandon))
+            self._gate.emit(c.CancelAttempt(attempt.id if attempt else "", abandon, stalled))
+        never_started |= self.fitting.cancel()
+        turn = self._state.active
+        if turn and not turn.foreign:
+            self._meter.cut(turn, "unsent" if never_started else outcome)
         self.calls.forget_requests()
 
     # Recovery
 
-    def _interrupt(self, turn: Turn, cause: r.Cause, reason: str = "", retry_after: float | None = None) -> None:
-        self._drop_attempt()
-        self._writer.write(r.Interrupted(self._clock.now, cause, reason, retry_after))
+    def _interrupt(
+        self,
+        turn: Turn,
+        cause: r.Cause,
+        reason: str = "",
+        retry_after: float | None = None,
+        detail: ProviderDetail | None = None,
+    ) -> None:
+        self._drop_attempt("cut", stalled=cause == "stall")
+        self._writer.write(r.Interrupted(self._clock.now, cause, reason, retry_after, detail))
         self._gate.emit(c.TurnRecovering(turn.id, cause))
 
     def _ask_the_agent(self, turn: Turn, cause: r.Cause) -> None:
@@ -281,11 +344,18 @@ class Lifecycle:
 
     # Ending
 
-    def end(self, turn: Turn, outcome: r.TurnOutcome, reason: str = "") -> None:
-        self._drop_attempt(abandon=turn.cursor)
-        self._close(turn, outcome, reason, {})
+    def end(self, turn: Turn, outcome: r.TurnOutcome, reason: str = "", detail: ProviderDetail | None = None) -> None:
+        self._drop_attempt("stopped" if outcome == "stopped" else "cut", abandon=turn.cursor)
+        self._close(turn, outcome, reason, {}, detail)
 
-    def _close(self, turn: Turn, outcome: r.TurnOutcome, reason: str, usage: dict[str, int]) -> None:
+    def _close(
+        self,
+        turn: Turn,
+        outcome: r.TurnOutcome,
+        reason: str,
+        usage: dict[str, int],
+        detail: ProviderDetail | None = None,
+    ) -> None:
         writer = self._writer
         self._asked = None
         self.calls.settle_all(turn)
@@ -296,14 +366,14 @@ class Lifecycle:
         message = turn.message()
         body = dumps(message)
         unplanned = [id for id in turn.reply.calls if id not in self._state.call_ids]
-        writer.write(r.Ended(self._clock.now, outcome, turn.reply.offset, Raw(body), reason, usage, unplanned))
+        writer.write(r.Ended(self._clock.now, outcome, turn.reply.offset, Raw(body), reason, usage, unplanned, detail))
         self._gate.emit(c.TurnEnded(turn, body if message else None))
         if self._policy.delivers_turn_ends:
             self.outbox.owe_end(turn)
 
     def stop_working(self) -> None:
         """Leave the turn as it is, for another process to go on with at no cost to its budget."""
-        self._drop_attempt()
+        self._drop_attempt("cut")
         self._asked = None
         self.calls.cancel()
         if self.under_way:

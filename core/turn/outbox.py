@@ -74,12 +74,12 @@ class Outbox:
     def outliving(self) -> list[r.Owed]:
         """The open debts, as they must be written again after a clearing: each with the account of its turn.
 
-        The client wrote the turn's `fields`, so they are erased with its messages.
+        The client wrote the turn's `fields`, and a provider's error can quote its messages, so both are erased too.
         """
         debts = []
         for debt in self._state.debts.open.values():
             turn = self._state.turns.get(debt.turn)
-            account = replace(turn.account(), fields={}) if turn and turn.run.ending else debt.account
+            account = replace(turn.account(), fields={}, detail=None) if turn and turn.run.ending else debt.account
             debts.append(replace(debt, account=account))
         return debts
 

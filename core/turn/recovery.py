@@ -6,7 +6,7 @@ same rules as one that never stopped.
 1. A turn that this node cannot read is left to one that can.
 2. A turn that cannot go on safely, or has spent its budget of interruptions, is given up.
 3. After an error, or several crashes, it rests.
-4. Calls that can run, or are running, come before anything else.
+4. Calls that can run, or are running, come before anything else. A turn that has used up its tokens then fails.
 5. A step that was cut is recovered. `plan` says from where.
 6. Calls that only a person can answer pause the turn.
 7. Otherwise the next step begins.
@@ -114,6 +114,10 @@ def what_next(turn: Turn, policy: Policy, now: float, *, calls_idle: bool, choic
             return Rest(until)
     if not calls_idle:
         return RunCalls()
+    limit = policy.max_turn_tokens
+    needs_a_request = turn.phase == "generating" or not turn.ledger.open
+    if limit and needs_a_request and turn.tokens >= limit:
+        return GiveUp(f"The turn reached its limit of {limit} tokens.")
     if turn.phase == "generating":
         assert interruption, "with no attempt under way, the step was cut"
         return _after_cut(turn, policy, interruption.cause, choice)
@@ -125,7 +129,7 @@ def what_next(turn: Turn, policy: Policy, now: float, *, calls_idle: bool, choic
 
 
 def _after_cut(turn: Turn, policy: Policy, cause: Cause, choice: RecoveryChosen | None) -> Next:
-    if policy.asks_on_recovery and cause != "misfit" and choice is None:
+    if policy.asks_on_recovery and cause not in ("misfit", "refusal") and choice is None:
         return AskTheAgent(cause)
     persist = turn.submitted.persist if choice is None or choice.persist is None else choice.persist
     if choice and not choice.resume:

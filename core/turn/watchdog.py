@@ -5,6 +5,8 @@ from perdure.core.gate import Gate
 from perdure.core.state.fold import State
 
 RECHECK_SECONDS = 1.0
+KEPT_ALIVE_SECONDS = 1800.0
+"""How long a provider may send nothing but signs of life."""
 
 
 class Watchdog:
@@ -13,12 +15,18 @@ class Watchdog:
         self._gate = gate
         self._clock = clock
         self._heard = clock.now
+        self._had_output = clock.now
         self._own_head = 0
         """The log's head when the attempt was last heard."""
 
     def hear(self) -> None:
         self._heard = self._clock.now
+        self._had_output = self._clock.now
         self._own_head = self._state.head
+
+    def hear_keep_alive(self) -> None:
+        if self._clock.now < self._had_output + KEPT_ALIVE_SECONDS:
+            self._heard = self._clock.now
 
     def before_commit(self) -> None:
         """An attempt is not started, and not read from, while its rows wait for the store. That is no silence."""

@@ -49,12 +49,14 @@ def test_it_lists_conversations_and_shows_a_turns_attempts_joins_and_tool_calls(
             ("submitted", None, None),
             ("began", None, None),
             ("attempt", None, None),
+            ("request", None, None),
             ("planned", None, None),
             ("tool started", "first", None),
             ("interrupted", None, None),
             ("tool settled", "first", "unknown"),
             ("tool settled", "second", "not-run"),
             ("attempt", None, None),
+            ("request", None, None),
             ("ended", None, None),
         ]
         readable = inspect(store_url, "work", "tool")

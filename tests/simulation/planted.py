@@ -134,7 +134,7 @@ def budget_that_resets(patch: MonkeyPatch) -> None:
 @breaks(3)
 def no_recovery_at_takeover(patch: MonkeyPatch) -> None:
     patch.setattr(Lifecycle, "take_over", lambda self, cut: cut and cut.mark_foreign())
-    patch.setattr(Handover, "_offer", lambda self, turn: None)
+    patch.setattr(Handover, "_offer", lambda self: None)
 
 
 @breaks(3, _has_a_small_budget)

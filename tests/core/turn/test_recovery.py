@@ -256,3 +256,13 @@ class TestOnRecovery:
         assert rig.attempt.number == 1
         rig.wait(31)
         assert rig.attempt.action == "continue"
+
+
+def test_signs_of_life_with_no_output_count_only_up_to_a_cap():
+    rig = started("Start")
+    first = rig.attempt.attempt
+    began = rig.now
+    while rig.attempt.attempt == first:
+        rig.tell(e.KeptAlive, first)
+        rig.wait(60)
+    assert 1800 <= rig.now - began <= 1800 + 180

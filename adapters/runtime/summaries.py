@@ -1,0 +1,62 @@
+"""Has a summary written: by the agent's `summariser`, or else by the turn's own model."""
+
+from contextlib import aclosing
+
+import anyio
+
+from perdure.adapters.definition import is_model
+from perdure.adapters.hooks import SummaryRequest, call_hook
+from perdure.adapters.models.model import Model, ModelError
+from perdure.adapters.runtime.host import Host, named
+from perdure.adapters.runtime.settings import TurnSettings
+from perdure.core import commands as c
+from perdure.core import events as e
+from perdure.core.context.squeeze import Fold
+from perdure.core.model import Checkpoint, Finish
+from perdure.core.request import ModelRequest
+from perdure.core.text import mend
+from perdure.core.wire.checks import text_message
+
+SUMMARY_TIMEOUT = 300.0
+OVERRUN = 2
+"""A model that writes this many times what it was asked for is not read to its end."""
+
+
+async def summarise(host: Host, settings: TurnSettings, command: c.Summarise) -> e.Summarised:
+    summariser = host.agent.summariser or (await settings.of(command.turn)).model
+    fold = command.fold
+    with anyio.move_on_after(SUMMARY_TIMEOUT):
+        if is_model(summariser):
+            text, finish = await _ask_model(summariser, fold)
+            return e.Summarised(host.process.now(), command.attempt, mend(text), finish)
+        assert callable(summariser)
+        request = SummaryRequest(
+            **named(host, command.turn.turn),
+            caller=command.turn.caller,
+            summary=fold.without_text.text,
+            text=fold.text,
+            max_chars=fold.max_chars,
+        )
+        answer = await call_hook(summariser, request)
+        if not isinstance(answer, str):
+            raise ModelError(f"The summariser must return text, not {type(answer).__name__}.")
+        return e.Summarised(host.process.now(), command.attempt, mend(answer))
+    raise ModelError(f"The summary took more than {SUMMARY_TIMEOUT:g} seconds.")
+
+
+async def _ask_model(model: Model, fold: Fold) -> tuple[str, Finish]:
+    request = ModelRequest([text_message("summarise", fold.prompt)], fold.instructions)
+    text = ""
+    finish: Finish | None = None
+    async with aclosing(model.stream(request)) as events:
+        async for event in events:
+            for inner in event.events if isinstance(event, Checkpoint) else (event,):
+                if isinstance(inner, Finish):
+                    finish = inner
+                elif isinstance(inner, str):
+                    text += inner
+            if len(text) > OVERRUN * fold.max_chars:
+                return text, Finish("length")
+    if finish is None:
+        raise ModelError("the model's stream ended with no finish reason.", transient=True)
+    return text, finish

@@ -1,0 +1,63 @@
+"""The ladder of leaner requests, for when a provider refuses something in the messages and does not say what.
+
+Each rung takes away a little more than the one before, and the likeliest and cheapest come first. Messages that the
+provider has not yet taken are suspected first. A rung that would change nothing is skipped, so an ordinary chat has
+two or three. The current message is never touched: if it is the cause, the ladder ends and the turn fails.
+"""
+
+from typing import NamedTuple
+
+from perdure.core.context.view import View, role_of
+from perdure.core.state.records import Trim
+
+
+class Rung(NamedTuple):
+    number: int
+    trims: list[Trim]
+
+
+def next_rung(view: View, accepted: int, tried: int) -> Rung | None:
+    """`view` has no rung applied. `accepted` is the last message that the provider has taken."""
+    rungs = _rungs(view, accepted)
+    trims = [trim for rung in rungs[:tried] for trim in rung]
+    refused = _as_sent(view.under(trims))
+    for number, rung in enumerate(rungs[tried:], tried + 1):
+        if _as_sent(view.under([*trims, *rung])) != refused:
+            return Rung(number, [*trims, *rung])
+    return None
+
+
+def _rungs(view: View, accepted: int) -> list[list[Trim]]:
+    last = view.current[0].place.number - 1 if view.current else view.reply_number - 1
+    unanswered = _unanswered(view, accepted)
+
+    def older(kind: str, first: int = 0) -> list[Trim]:
+        return [Trim(kind, first, last)]
+
+    def reply(kind: str) -> list[Trim]:
+        return [Trim(kind, view.reply_number, view.reply_number, parts=len(view.reply["parts"]))]
+
+    return [
+        [Trim("no-files", number, number) for number in unanswered],
+        older("bare"),
+        [Trim("omit", number, number) for number in unanswered],
+        reply("no-files") + older("no-files", accepted + 1),
+        reply("bare") + older("no-files") + older("plain"),
+        reply("omit"),
+        older("omit", accepted + 1),
+        older("omit") + ([Trim("no-summary", view.summary.through, view.summary.through)] if view.summary else []),
+    ]
+
+
+def _unanswered(view: View, accepted: int) -> list[int]:
+    """The user's messages just before the current one, whose turns came to nothing."""
+    numbers = []
+    for message in reversed(view.older):
+        if message.place.number <= accepted or role_of(message) != "user":
+            break
+        numbers.append(message.place.number)
+    return numbers
+
+
+def _as_sent(view: View) -> object:
+    return view.history(), view.shown_reply()

@@ -1,0 +1,68 @@
+"""What has been learned about which of the history a provider takes.
+
+The conversation has a `Context`, which every request is built with. A step that must send less makes a `Trial` on top
+of it. The trial becomes part of the context only once the provider has taken the request, so a refusal that no leaner
+request mends, such as that of a wrong parameter, costs the conversation nothing.
+"""
+
+from attrs import Factory, define
+from msgspec.structs import replace
+
+from perdure.core.state import records as r
+
+SUMMARIES_KEPT = 4
+"""The latest few, for a regenerate or an edit to fall back on. A branch from further back is summarised afresh."""
+
+
+@define
+class Trial:
+    target: int | None = None
+    """The size that all but the current message must come down to, in characters."""
+    squeezes: int = 0
+    summary: r.Summary | None = None
+    summary_requests: int = 0
+    summary_failures: int = 0
+    shortened: list[r.Trim] = Factory(list)
+    rung: int = 0
+    """How many rungs of the ladder of leaner requests have been tried."""
+    leaner: list[r.Trim] = Factory(list)
+
+    def apply(self, record: r.Squeezed | r.Trimmed | r.Summarised | r.Requesting | r.Metered) -> None:
+        match record:
+            case r.Squeezed():
+                self.target = record.target
+                self.squeezes += 1
+            case r.Trimmed(rung=0):
+                self.shortened += record.trims
+            case r.Trimmed():
+                self.rung = record.rung
+                self.leaner = record.trims
+            case r.Summarised():
+                self.summary = record.summary
+            case r.Requesting(purpose="summary"):
+                self.summary_requests += 1
+            case r.Metered(purpose="summary", outcome="failed"):
+                self.summary_failures += 1
+
+    def renew(self) -> None:
+        """The turn has made progress, as a producer does within one trial, so it may be squeezed as often again."""
+        self.squeezes = 0
+        self.summary_requests = 0
+
+
+def after_success(context: r.Context, trial: Trial, last_message: int) -> r.Context:
+    """The provider took a request that went up to the message with this number."""
+    summaries = [*context.summaries, trial.summary] if trial.summary else context.summaries
+    summaries = summaries[-SUMMARIES_KEPT:]
+    trims = [*context.trims, *trial.shortened, *trial.leaner]
+    if len(summaries) == SUMMARIES_KEPT:
+        oldest = min(summary.through for summary in summaries)
+        trims = [trim for trim in trims if trim.last >= oldest]
+    return replace(context, summaries=summaries, trims=trims, accepted=last_message)
+
+
+def after_no_verdict(context: r.Context, trial: Trial) -> r.Context:
+    """The turn ended before the provider had judged the trial. A summary that loses nothing need not be made again."""
+    if trial.summary is None or trial.summary.is_stopgap or trial.leaner:
+        return context
+    return replace(context, summaries=[*context.summaries, trial.summary][-SUMMARIES_KEPT:])

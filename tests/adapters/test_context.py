@@ -1,0 +1,195 @@
+"""However long the history, the next message is answered, and the stored history stays whole."""
+
+import json
+
+import anyio
+import pytest
+
+from perdure.adapters import Agent, tool
+from perdure.adapters.models import ModelError
+from perdure.core.context.view import LEFT_OUT
+from perdure.core.prompt import text_of
+from perdure.core.turn import fitting
+from perdure.core.wire.checks import text_message
+from tests.adapters.picky import Picky, facts, is_summary
+from tests.adapters.scenes import chatting, doomed, eventually, results, store_in
+
+WINDOW = 6000
+
+
+def fact(number):
+    return f"Remember F{number}. " + "Please do. " * 20
+
+
+async def tell(chat, numbers):
+    told = [await chat.result(await chat.send(fact(number))) for number in numbers]
+    assert {result.outcome for result in told} == {"completed"}
+    return told
+
+
+def all_facts(count):
+    return [f"F{number}" for number in range(count)]
+
+
+@pytest.mark.parametrize("names_window", [False, True])
+async def test_a_long_chat_goes_on_with_no_setting_and_every_fact_reaches_the_model(names_window):
+    model = Picky(WINDOW, names_window=names_window)
+    async with chatting(Agent("test", model=model, instructions="Be brief.")) as chat:
+        told = await tell(chat, range(80))
+        stored = await chat.messages()
+    assert [text_of(message) for message in stored[::2]] == [fact(number) for number in range(80)]
+    assert facts(model.taken[-1].messages) == all_facts(80)
+    assert model.taken[-1].instructions == "Be brief."
+    assert all(fact(number - 1) in json.dumps(request.messages) for number, request in answered(model)[1:])
+    assert 3 < len(model.summaries) < 30
+    recorded = [request for result in told for request in result.requests]
+    assert len(recorded) == len(model.seen)
+    assert sum(result.usage["output_tokens"] for result in told) == 10 * len(model.taken)
+
+
+def answered(model):
+    return list(enumerate(request for request in model.taken if not is_summary(request)))
+
+
+async def test_with_a_context_window_no_request_is_refused():
+    model = Picky(WINDOW)
+    async with chatting(Agent("test", model=model, context_window=WINDOW // 4)) as chat:
+        await tell(chat, range(60))
+    assert model.seen == model.taken
+    assert facts(model.taken[-1].messages) == all_facts(60)
+
+
+@pytest.mark.parametrize("calls", [1, 8])
+async def test_oversized_results_are_stored_whole_and_visibly_shortened_between_steps(calls):
+    pages = []
+
+    @tool
+    def fetch(page: int) -> str:
+        pages.append(page)
+        return f"F{100 + page} " + "x" * 700_000
+
+    model = Picky(40_000)
+    async with chatting(Agent("test", model=model, tools=[fetch])) as chat:
+        await tell(chat, range(3))
+        model.calls = calls
+        [result] = await tell(chat, [3])
+        assert pages == list(range(calls))
+        assert [len(output) for output in results(result.message)] == [700_005] * calls
+        assert model.last.count("shortened to fit") == calls
+        assert facts(model.taken[-1].messages) == [*all_facts(4), *(f"F{100 + page}" for page in pages)]
+
+        model.calls = 0
+        [later] = await tell(chat, [4])
+        assert [request.outcome for request in later.requests] == ["completed"]
+
+
+async def test_a_summary_is_made_once_and_outlives_restarts_and_checkpoints(store_url):
+    model = Picky(WINDOW)
+    for start in range(0, 70, 5):
+        async with chatting(Agent("test", model=model), store_url) as chat:
+            await tell(chat, range(start, start + 5))
+    folded = [name for request in model.summaries for name in facts(text_of(request.messages[0]).split("The conv")[1])]
+    assert len(folded) == len(set(folded)) > 50
+    assert facts(model.taken[-1].messages) == all_facts(70)
+
+
+async def test_a_kill_while_summarising_costs_only_that_request(tmp_path):
+    asked = []
+
+    async def stuck(request):
+        asked.append(request)
+        await anyio.sleep_forever()
+
+    model = Picky(WINDOW)
+    history = [text_message(f"m{number}", fact(number)) for number in range(30)]
+    async with doomed(Agent("test", model=model, summariser=stuck), store_in(tmp_path)) as chat:
+        await chat.import_messages(history)
+        await chat.send(fact(30))
+        await eventually(lambda: asked)
+    async with chatting(Agent("test", model=model), store_in(tmp_path)) as chat:
+        result = await chat.result()
+    assert [request.outcome for request in result.requests][:2] == ["refused", "cut"]
+    assert facts(model.taken[-1].messages) == all_facts(31)
+
+
+async def test_a_branch_gets_no_summary_of_messages_that_it_does_not_have():
+    model = Picky(WINDOW)
+    async with chatting(Agent("test", model=model)) as chat:
+        await tell(chat, range(40))
+        edited = (await chat.messages())[20]
+        await chat.result(await chat.send(text_message(edited["id"], fact(99))))
+    assert facts(model.taken[-1].messages) == [*all_facts(10), "F99"]
+
+
+async def test_the_summarys_own_requests_fit_and_instructions_in_the_history_stay():
+    model = Picky(WINDOW)
+    system = {"role": "system", "parts": [{"type": "text", "text": "Speak French."}]}
+    async with chatting(Agent("test", model=model)) as chat:
+        await chat.import_messages([system, *(text_message(f"m{number}", fact(number)) for number in range(50))])
+        await tell(chat, [50])
+    assert len(model.summaries) > 1
+    assert facts(model.taken[-1].messages) == all_facts(51)
+    assert model.taken[-1].messages[0]["parts"] == system["parts"]
+
+
+async def test_a_history_too_vast_to_summarise_keeps_its_end_and_says_so():
+    model = Picky(WINDOW)
+    async with chatting(Agent("test", model=model)) as chat:
+        await chat.import_messages([text_message(f"m{number}", fact(number)) for number in range(3000)])
+        await tell(chat, [3000])
+    assert len(model.seen) < 30
+    assert LEFT_OUT in model.last
+    assert facts(model.taken[-1].messages)[-20:] == all_facts(3001)[-20:]
+
+
+@pytest.mark.parametrize("why", ["off", "refused", "raises", "empty"])
+async def test_with_no_summary_the_oldest_turns_are_left_out_and_the_model_is_told(why, monkeypatch):
+    def raises(request):
+        raise OSError
+
+    model = Picky(WINDOW)
+    model.summary_error = ModelError("No.", refusal="content")
+    summariser = {"off": False, "refused": True, "raises": raises, "empty": lambda request: " "}[why]
+    monkeypatch.setattr(fitting, "SUMMARY_BACKOFF", 0.001)
+    async with chatting(Agent("test", model=model, summariser=summariser)) as chat:
+        await tell(chat, range(14))
+    assert LEFT_OUT in model.last
+    assert facts(model.taken[-1].messages)[-2:] == ["F12", "F13"]
+    assert "F0" not in facts(model.taken[-1].messages)
+
+
+async def test_the_summariser_can_be_another_model_or_a_function():
+    for summariser in (Picky(), lambda request: " ".join(facts([request.summary, request.text]))):
+        model = Picky(WINDOW)
+        async with chatting(Agent("test", model=model, summariser=summariser)) as chat:
+            await tell(chat, range(30))
+        assert model.summaries == []
+        assert facts(model.taken[-1].messages) == all_facts(30)
+
+
+async def test_a_message_that_cannot_fit_fails_its_turn_and_costs_no_context():
+    model = Picky(WINDOW)
+    async with chatting(Agent("test", model=model)) as chat:
+        await tell(chat, range(4))
+        result = await chat.result(await chat.send("Read this: " + "word " * 5000))
+        assert result.outcome == "failed"
+        assert "does not fit even without the history" in result.error
+        await tell(chat, [4])
+    assert all(fact(number) in model.last for number in range(5))
+
+
+async def test_a_producer_is_given_the_same_view():
+    model = Picky(WINDOW)
+    lengths = []
+
+    async def produce(turn):
+        if len(json.dumps(turn.model_messages)) > WINDOW:
+            raise ModelError("Too long.", refusal="too-long")
+        lengths.append(len(turn.messages))
+        yield " ".join(facts(turn.model_messages))
+
+    async with chatting(Agent("test", producer=produce, summariser=model)) as chat:
+        told = await tell(chat, range(30))
+    assert told[-1].text.split() == all_facts(30)
+    assert lengths[-1] == 59
+    assert model.summaries
