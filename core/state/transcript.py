@@ -92,10 +92,6 @@ class Transcript:
         in_memory = self.in_memory
         return [in_memory[later] for later in self.branch[bisect_left(self.branch, number + 1) :]]
 
-    def is_on_branch(self, number: int) -> bool:
-        position = bisect_left(self.branch, number)
-        return position < len(self.branch) and self.branch[position] == number
-
     def absent(self, start: int = 0, stop: int | None = None) -> list[int]:
         """The numbers of those that must be recalled first."""
         if self._has_branch:
