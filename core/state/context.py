@@ -19,6 +19,7 @@ class Trial:
     target: int | None = None
     """The size that all but the current message must come down to, in characters."""
     squeezes: int = 0
+    windows: dict[str, int] = Factory(dict)
     summary: r.Summary | None = None
     summary_requests: int = 0
     summary_failures: int = 0
@@ -32,6 +33,7 @@ class Trial:
             case r.Squeezed():
                 self.target = record.target
                 self.squeezes += 1
+                self.windows |= record.windows
             case r.Trimmed(rung=0):
                 self.shortened += record.trims
             case r.Trimmed():
@@ -58,7 +60,8 @@ def after_success(context: r.Context, trial: Trial, last_message: int) -> r.Cont
     if len(summaries) == SUMMARIES_KEPT:
         oldest = min(summary.through for summary in summaries)
         trims = [trim for trim in trims if trim.last >= oldest]
-    return replace(context, summaries=summaries, trims=trims, accepted=last_message)
+    windows = context.windows | trial.windows
+    return replace(context, summaries=summaries, trims=trims, accepted=last_message, windows=windows)
 
 
 def after_no_verdict(context: r.Context, trial: Trial) -> r.Context:

@@ -110,6 +110,8 @@ class Context(Struct, omit_defaults=True):
     measured_size: int = 0
     measured_tokens: int = 0
     """The last request that a provider counted: its size in characters, and its tokens."""
+    windows: dict[str, int] = {}
+    """For each model whose provider has named it, the size of its context in tokens."""
 
 
 class Metered(Stored, tag="metered"):
@@ -210,6 +212,7 @@ class Squeezed(Stored, tag="squeezed"):
     """The step's request must be smaller: all but the current message, within `target` characters."""
 
     target: int
+    windows: dict[str, int] = {}
 
 
 class Trimmed(Stored, tag="trimmed"):

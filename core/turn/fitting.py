@@ -61,8 +61,9 @@ class Fitting:
         """Returns whether the turn's next request can be made."""
         if self._summarising:
             return False
-        if turn.trial.target is None and self._policy.context_window:
-            self._squeeze_ahead_of_time(turn, self._policy.context_window)
+        window = self._policy.context_window or self._state.context.windows.get(self._policy.model)
+        if turn.trial.target is None and window:
+            self._squeeze_ahead_of_time(turn, window)
         while turn.trial.target is not None:
             view = self._view(turn)
             relief = squeeze.relief(view, turn.trial.target, may_summarise=self._may_summarise(turn))
@@ -105,8 +106,10 @@ class Fitting:
 
     def _squeeze_ahead_of_time(self, turn: Turn, window: int) -> None:
         view = self._view(turn)
-        if squeeze.tokens_of(view.size, self._state.context) > squeeze.FULL * window:
-            self._squeeze(turn, view, window)
+        is_full = squeeze.tokens_of(view.size, self._state.context) > squeeze.FULL * window
+        target = self._target(turn, view, window) if is_full else None
+        if target:
+            self._writer.write(r.Squeezed(target))
 
     def _squeeze_after_refusal(self, turn: Turn, failed: e.Failed) -> bool:
         """Returns whether the next request will be smaller."""
@@ -118,18 +121,21 @@ class Fitting:
             if view.under([no_files]).history() != view.history():
                 self._writer.write(r.Trimmed([no_files]))
                 return True
-        return self._squeeze(turn, view, failed.window or self._policy.context_window)
+        target = self._target(turn, view, failed.window or self._policy.context_window)
+        if target:
+            # A request that only just fits leaves no room for the answer, so from now on squeeze ahead of time.
+            windows = {turn.requests[-1].model: failed.window} if failed.window and turn.requests else {}
+            self._writer.write(r.Squeezed(target, windows))
+        return target is not None
 
-    def _squeeze(self, turn: Turn, view: View, window: int | None, at_most: int | None = None) -> bool:
+    def _target(self, turn: Turn, view: View, window: int | None, at_most: int | None = None) -> int | None:
+        """The step's next target. None if no target would make its request smaller."""
         trial = turn.trial
         target = squeeze.target_for(view, self._state.context, window, trial.squeezes)
         if target is None or trial.squeezes >= MAX_SQUEEZES:
-            return False
+            return None
         target = min(target, trial.target or target, at_most or target)
-        if squeeze.relief(view, target, may_summarise=False) is None:
-            return False
-        self._writer.write(r.Squeezed(target))
-        return True
+        return target if squeeze.relief(view, target, may_summarise=False) else None
 
     # Summaries
 
@@ -170,7 +176,9 @@ class Fitting:
         if failed.kind == "too-long":
             self._meter.cut(turn, "refused")
             smaller = max(squeeze.LEAST_TARGET, len(fold.prompt) // 2)
-            if self._squeeze(turn, self._view(turn), failed.window, at_most=smaller):
+            target = self._target(turn, self._view(turn), failed.window, at_most=smaller)
+            if target:
+                self._writer.write(r.Squeezed(target))
                 return
         else:
             self._meter.cut(turn, "failed")

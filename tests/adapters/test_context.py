@@ -42,6 +42,8 @@ async def test_a_long_chat_goes_on_with_no_setting_and_every_fact_reaches_the_mo
     assert model.taken[-1].instructions == "Be brief."
     assert all(fact(number - 1) in json.dumps(request.messages) for number, request in answered(model)[1:])
     assert 3 < len(model.summaries) < 30
+    refusals = len(model.seen) - len(model.taken)
+    assert refusals == 1 if names_window else refusals > 3
     recorded = [request for result in told for request in result.requests]
     assert len(recorded) == len(model.seen)
     assert sum(result.usage["output_tokens"] for result in told) == 10 * len(model.taken)
