@@ -2,6 +2,7 @@
 
 from perdure.adapters.agent import Agent
 from perdure.adapters.asgi.app import App
+from perdure.adapters.asgi.viewers import StreamInterrupted
 from perdure.adapters.chat import Chat, Refused, StreamBroken
 from perdure.adapters.directory import Totals
 from perdure.adapters.hooks import (
@@ -18,25 +19,33 @@ from perdure.adapters.hooks import (
     Turn,
     TurnResult,
 )
+from perdure.adapters.mcp.server import Mcp
+from perdure.adapters.models import ModelError
 from perdure.adapters.runtime.process import ShuttingDown
 from perdure.adapters.runtime.runtime import Runtime
 from perdure.adapters.runtime.standalone import TurnFailed
 from perdure.adapters.tools import OutcomeUnknown, Tool, ToolContext, ToolError, tool
 from perdure.core import Budget
+from perdure.core.model import File
 from perdure.core.state.records import Details
-from perdure.storage import Summary
+from perdure.core.wire.checks import BadRequest
+from perdure.storage import StoreError, StoreUnavailable, Summary
 
 __all__ = [
     "Access",
     "Agent",
     "App",
+    "BadRequest",
     "Budget",
     "CallRecord",
     "CallSettings",
     "Chat",
     "Details",
+    "File",
     "HistoryEntry",
     "Interruption",
+    "Mcp",
+    "ModelError",
     "OutcomeUnknown",
     "Recovery",
     "Refused",
@@ -45,7 +54,10 @@ __all__ = [
     "ShuttingDown",
     "Step",
     "StepSettings",
+    "StoreError",
+    "StoreUnavailable",
     "StreamBroken",
+    "StreamInterrupted",
     "Summary",
     "SummaryRequest",
     "Tool",

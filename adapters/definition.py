@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import AsyncIterable, Callable, Sequence
-from typing import Any, TypeAlias, TypeGuard
+from typing import Any, Literal, TypeAlias, TypeGuard
 
 from perdure.adapters.hooks import (
     Access,
@@ -17,6 +17,7 @@ from perdure.adapters.hooks import (
     TurnResult,
 )
 from perdure.adapters.lifespan import Lifespan, check_lifespan
+from perdure.adapters.mcp.server import Mcp
 from perdure.adapters.models.model import Model, name_of
 from perdure.adapters.tools import Tool, check_function
 from perdure.core.codecs import Codec
@@ -27,6 +28,7 @@ from perdure.core.text import Json
 
 Producer: TypeAlias = Callable[[Turn], AsyncIterable[Json | str]]
 """Yields chunks of the agent's vocabulary, or plain text. It is called again after an interruption."""
+Vocabulary: TypeAlias = Literal["ai-sdk", "ag-ui", "pi"]
 
 Summariser: TypeAlias = Model | Hook[SummaryRequest, str]
 
@@ -51,9 +53,16 @@ def check_model(model: object) -> None:
         raise TypeError(f"model= takes a model such as OpenAIChat(name), not {model!r}.")
 
 
-def by_name(tools: Sequence[Tool]) -> dict[str, Tool]:
+def servers_among(tools: Sequence[Tool | Mcp]) -> list[Mcp]:
+    return [server for server in tools if isinstance(server, Mcp)]
+
+
+def by_name(tools: Sequence[Tool | Mcp]) -> dict[str, Tool]:
+    """The tools that are known now. A server's are known only once it has listed them."""
     named: dict[str, Tool] = {}
     for tool in tools:
+        if isinstance(tool, Mcp):
+            continue
         if not isinstance(tool, Tool):
             raise TypeError(f"{tool!r} is not a tool. Decorate it with @tool.")
         if named.setdefault(tool.name, tool) is not tool:
@@ -71,8 +80,8 @@ class Definition:
         model: Model | None = None,
         producer: Producer | None = None,
         instructions: str | None = None,
-        tools: Sequence[Tool] = (),
-        vocabulary: str | Codec = "ai-sdk",
+        tools: Sequence[Tool | Mcp] = (),
+        vocabulary: Vocabulary | Codec = "ai-sdk",
         continuation: Strategy | None = None,
         tool_call_concurrency: int | None = None,
         on_tool_error: OnToolError = "stop",
@@ -122,6 +131,7 @@ class Definition:
         self.producer = producer
         self.instructions = instructions
         self.tools = by_name(tools)
+        self.servers = servers_among(tools)
         self.tool_call_concurrency = tool_call_concurrency
         self.user = user
         self.lifespan = lifespan

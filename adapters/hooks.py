@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 from attrs import Factory, frozen
 from msgspec import UNSET, UnsetType
 
+from perdure.adapters.mcp.server import Mcp
 from perdure.adapters.models.model import Model
 from perdure.adapters.tools import Tool
 from perdure.core.codecs import Codec, Partial
@@ -46,6 +47,7 @@ class Turn:
         attempt: StartAttempt,
         run_tool: Callable[[Tool, Mapping[str, Any], str], Awaitable[Any]],
         begin_request: Callable[[str], Awaitable[Callable[[Finish], None]]],
+        resources: Any = None,
     ) -> None:
         self.agent = agent
         self.conversation = conversation
@@ -68,6 +70,8 @@ class Turn:
         self.fields: Mapping[str, Any] = attempt.turn.fields
         """The app's fields, or AG-UI's `state`, `context` and `forwardedProps`. The client wrote them."""
         self.client_tools: Sequence[Json] = attempt.turn.client_tools
+        self.resources = resources
+        """What the agent's `lifespan` yielded."""
         self._history = attempt.history
         self._view = attempt.view
         self._run_tool = run_tool
@@ -117,7 +121,7 @@ class CallSettings:
 
     model: Model | UnsetType = UNSET
     instructions: str | UnsetType | None = UNSET
-    tools: Sequence[Tool] | UnsetType = UNSET
+    tools: Sequence[Tool | Mcp] | UnsetType = UNSET
     tool_call_concurrency: int | UnsetType | None = UNSET
 
 
@@ -214,6 +218,8 @@ class Access:
     """Starlette's view of it: `headers`, `cookies`, `query_params`, `client`."""
     user: str | None = None
     """What the `user` hook returned, if there is one."""
+    resources: Any = None
+    """What the agent's `lifespan` yielded."""
 
 
 @frozen(kw_only=True)

@@ -2,13 +2,15 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextvars import ContextVar
 from functools import cached_property, partial
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, get_args, get_type_hints, overload
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, get_args, get_type_hints, overload
 
 from attrs import frozen
 
+from perdure.adapters.json_schema import InvalidSchema, JsonSchema
 from perdure.adapters.models.model import ModelError
 from perdure.core.policy import check_seconds
 from perdure.core.request import ToolSchema
@@ -18,9 +20,15 @@ from perdure.core.wire import checks
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
+P = ParamSpec("P")
+R = TypeVar("R")
+
 DEFAULT_TIMEOUT = 600.0
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _CONTEXT_HINT = re.compile(r"\bToolContext\b")
+
+show_progress: ContextVar[Callable[[Any], Awaitable[None]]] = ContextVar("show_progress")
+"""Inside a call: shows a preliminary output, as a `yield` does, and returns once that is stored."""
 
 
 class ToolError(Exception):
@@ -58,6 +66,7 @@ class Tool:
         *,
         name: str | None = None,
         description: str | None = None,
+        parameters: Mapping[str, Any] | None = None,
         idempotent: bool = False,
         timeout: float | None = DEFAULT_TIMEOUT,
         needs_approval: bool | Callable[..., Any] = False,
@@ -65,7 +74,7 @@ class Tool:
         client: bool = False,
     ) -> None:
         self.function = function
-        self.name = name or getattr(function, "__name__", "")
+        self.name: str = name or getattr(function, "__name__", "")
         self.description = (
             description or inspect.getdoc(function.func if isinstance(function, partial) else function) or ""
         )
@@ -74,7 +83,8 @@ class Tool:
         self.needs_approval = needs_approval
         self.reconcile = reconcile
         self.client = client
-        if not _NAME.fullmatch(self.name):
+        self._given = None if parameters is None else JsonSchema(parameters)
+        if not is_tool_name(self.name):
             raise ValueError(f"A tool's name is 1 to 64 letters, digits, _ or -, not {self.name!r}. Pass name=.")
         for term, value in (("idempotent", idempotent), ("client", client)):
             if not isinstance(value, bool):
@@ -91,9 +101,8 @@ class Tool:
             check_seconds("timeout", timeout)
         if inspect.isgeneratorfunction(function):
             raise TypeError(f"The tool {self.name!r} is a generator. A streaming tool must be `async def`.")
-        for parameter in inspect.signature(function).parameters.values():
-            if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-                raise TypeError(f"The tool {self.name!r} must take {parameter} by name: a model gives only names.")
+        for parameter in _open_parameters(function).values():
+            _check_parameter(self.name, parameter, parameters)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
@@ -103,6 +112,11 @@ class Tool:
 
     @cached_property
     def schema(self) -> ToolSchema:
+        if self._given:
+            try:
+                return ToolSchema(self.name, self.description, self._given.checked())
+            except InvalidSchema as error:
+                raise ModelError(f"The tool {self.name!r} has an invalid JSON schema. {error}") from None
         try:
             parameters = self._arguments.model_json_schema()
         except Exception as error:  # pydantic's own errors, or a name in a hint that cannot be found
@@ -113,13 +127,19 @@ class Tool:
 
     def validate(self, arguments: str) -> dict[str, Any]:
         """The function's arguments, from the model's JSON. Raises `ToolError` with what the model must change."""
+        if self._given:
+            given = json_object(arguments)
+            found = self._given.faults(given)
+            if found:
+                raise _invalid(found)
+            return given
         from pydantic import ValidationError
 
         try:
             checked = self._arguments.model_validate_json(dumps(json_object(arguments)))
         except ValidationError as error:
             faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()[:10])
-            raise ToolError(f"Invalid arguments. {'; '.join(faults)}. Correct them and call again.") from None
+            raise _invalid(faults) from None
         return {str(field.alias): getattr(checked, name) for name, field in type(checked).model_fields.items()}
 
     @cached_property
@@ -143,22 +163,53 @@ class Tool:
         return create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
 
 
+class TypedTool(Tool, Generic[P, R]):
+    """What `@tool` gives: a `Tool` that type checkers know to have its function's signature."""
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        output: R = self.function(*args, **kwargs)
+        return output
+
+
+class _Decorator(Protocol):
+    def __call__(self, function: Callable[P, R], /) -> TypedTool[P, R]: ...
+
+
 @overload
-def tool(function: Callable[..., Any], /) -> Tool: ...
+def tool(function: Callable[P, R], /) -> TypedTool[P, R]: ...
 @overload
 def tool(
     *,
     name: str | None = ...,
     description: str | None = ...,
+    parameters: Mapping[str, Any] | None = ...,
     idempotent: bool = ...,
     timeout: float | None = ...,
     needs_approval: bool | Callable[..., Any] = ...,
     reconcile: Callable[..., Any] | None = ...,
     client: bool = ...,
-) -> Callable[[Callable[..., Any]], Tool]: ...
-def tool(function: Callable[..., Any] | None = None, /, **terms: Any) -> Tool | Callable[[Callable[..., Any]], Tool]:
+) -> _Decorator: ...
+def tool(function: Callable[..., Any] | None = None, /, **terms: Any) -> Any:
     """Make a tool of a sync, async or async-generator function. See `docs/tools.md` for the terms."""
-    return Tool(function, **terms) if function else lambda function: Tool(function, **terms)
+    return TypedTool(function, **terms) if function else partial(TypedTool, **terms)
+
+
+def is_tool_name(name: str) -> bool:
+    return bool(_NAME.fullmatch(name))
+
+
+def _check_parameter(tool: str, parameter: inspect.Parameter, schema: Mapping[str, Any] | None) -> None:
+    if schema is not None and parameter.kind is parameter.VAR_KEYWORD:
+        return
+    if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+        raise TypeError(f"The tool {tool!r} must take {parameter} by name: a model gives only names.")
+    is_needed = parameter.default is parameter.empty and not _is_context(parameter)
+    if schema is not None and is_needed and parameter.name not in schema.get("required", ()):
+        raise TypeError(f"The tool {tool!r} needs {parameter.name!r}, which its schema does not list as required.")
+
+
+def _invalid(faults: Iterable[str]) -> ToolError:
+    return ToolError(f"Invalid arguments. {'; '.join(faults)}. Correct them and call again.")
 
 
 def check_function(name: str, value: object) -> None:

@@ -66,13 +66,21 @@ class Door:
     async def to_metrics(self, connection: HTTPConnection) -> None:
         """Being a user is no reason to see them."""
         for agent in self.runtime.agents.values():
-            access = Access(agent=agent.name, conversation="", action="metrics", request=connection)
+            access = self._asking(connection, agent, "", "metrics")
             await self.guard.identify(agent.authorize or self.authorize, access)
 
     async def _access(self, connection: HTTPConnection, agent: Definition, name: str, action: Action) -> Access:
         hook = agent.user or self.user
         user = await user_of(hook, connection, agent.name) if hook else None
-        return Access(agent=agent.name, conversation=name, action=action, request=connection, user=user)
+        return self._asking(connection, agent, name, action, user)
+
+    def _asking(
+        self, connection: HTTPConnection, agent: Definition, name: str, action: Action, user: str | None = None
+    ) -> Access:
+        resources = self.runtime.resources(agent)
+        return Access(
+            agent=agent.name, conversation=name, action=action, request=connection, user=user, resources=resources
+        )
 
     async def _caller(self, agent: Definition, access: Access) -> Any:
         authorize = agent.authorize or self.authorize

@@ -44,7 +44,9 @@ class Attempts:
         self._committer = committer
         self._running: dict[str, _Running] = {}
         self._tickets = itertools.count(1)
-        self.settings = TurnSettings(host.agent, lambda submitted: self._turn(host.core.standing(submitted)))
+        self.settings = TurnSettings(
+            host.agent, host.process.mcp, lambda submitted: self._turn(host.core.standing(submitted))
+        )
         self.tools = ToolRuns(host, self.settings, self.flush)
 
     def start(self, command: c.StartAttempt | c.Summarise) -> None:
@@ -75,7 +77,9 @@ class Attempts:
     def _turn(self, command: c.StartAttempt) -> Turn:
         host = self._host
         run_tool = partial(self.tools.effect, command.attempt)
-        return Turn(*host.key, host.agent.policy.codec, command, run_tool, partial(self._request, command.attempt))
+        begin_request = partial(self._request, command.attempt)
+        resources = host.process.resources.get(host.agent.name)
+        return Turn(*host.key, host.agent.policy.codec, command, run_tool, begin_request, resources)
 
     async def _request(self, attempt: str, model: str) -> Callable[[Finish], None]:
         """`Turn.begin_request`."""

@@ -11,6 +11,7 @@ import anyio
 from perdure.adapters.runtime.cancellation import cancelled_once
 from perdure.adapters.runtime.faults import is_fault
 from perdure.adapters.runtime.host import Host
+from perdure.adapters.tools import show_progress
 from perdure.core import events as e
 from perdure.core.inputs import Report
 from perdure.core.state.records import CallKey
@@ -63,6 +64,11 @@ async def _report_overrun(host: Host, key: CallKey, deadline: float, done: anyio
 
 
 async def _output_of(host: Host, key: CallKey, result: Any) -> Any:
+    async def show(output: Any) -> None:
+        host.handle(e.ToolYielded(host.process.now(), key, as_json(output)))
+        await host.settled()
+
+    show_progress.set(show)
     if inspect.isawaitable(result):
         return await result
     if not inspect.isasyncgen(result):
@@ -70,8 +76,7 @@ async def _output_of(host: Host, key: CallKey, result: Any) -> Any:
     output = None
     async with aclosing(result):
         async for output in result:
-            host.handle(e.ToolYielded(host.process.now(), key, as_json(output)))
-            await host.settled()
+            await show(output)
     return output
 
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar
 import anyio
 from anyio.abc import TaskGroup
 
+from perdure.adapters.mcp.connections import Connections
 from perdure.adapters.telemetry import Metrics, log, log_exception
 from perdure.storage import Store, StoreUnavailable
 
@@ -44,6 +45,7 @@ class Process:
         self.metrics = metrics
         self.resources = resources
         """What each agent's lifespan yielded, by the agent's name."""
+        self.mcp = Connections(self.spawn)
         self.threads = anyio.CapacityLimiter(TOOL_THREADS)
         self._stage: Literal["serving", "closing", "closed"] = "serving"
         self._tasks = tasks

@@ -148,6 +148,7 @@ class Runtime:
             self._node = node
             try:
                 node.start(idle=self._idle, retention=self._retention)
+                node.process.mcp.keep(server for agent in self.agents.values() for server in agent.servers)
                 # Now, so that taking over another node's turns does not have to wait for an import.
                 warmers = self._warmers()
                 if warmers:

@@ -9,8 +9,9 @@ import anyio
 from attrs import evolve, frozen
 from msgspec import UNSET
 
-from perdure.adapters.definition import Definition, by_name, check_model
+from perdure.adapters.definition import Definition, by_name, check_model, servers_among
 from perdure.adapters.hooks import CallSettings, Step, StepSettings, Turn, call_hook
+from perdure.adapters.mcp.connections import Connections
 from perdure.adapters.models.model import Model, ModelError
 from perdure.adapters.tools import Tool
 from perdure.core.scheduler import check_concurrency
@@ -38,7 +39,8 @@ class StepRequest:
 class TurnSettings:
     """Holds the settings of a conversation's current turn, so that `prepare_call` runs once for it in each process."""
 
-    def __init__(self, agent: Definition, standing: Callable[[Submitted], Turn]) -> None:
+    def __init__(self, agent: Definition, mcp: Connections, standing: Callable[[Submitted], Turn]) -> None:
+        self._mcp = mcp
         self._agent = agent
         self._standing = standing
         self._known: dict[str, Settings] = {}
@@ -91,7 +93,8 @@ class TurnSettings:
         except (TypeError, ValueError) as error:
             raise ModelError(f"prepare_call chose invalid settings: {error}") from None
         instructions = agent.instructions if chosen.instructions is UNSET else chosen.instructions
-        return Settings(model, instructions, tools, limit)
+        servers = agent.servers if chosen.tools is UNSET else servers_among(chosen.tools)
+        return Settings(model, instructions, await self._mcp.tools(tools, servers), limit)
 
 
 def _step(request: StepRequest, turn: Turn) -> Step:
@@ -120,6 +123,8 @@ def _changed(request: StepRequest, turn: Turn, chosen: object) -> StepRequest:
         if chosen.instructions is not UNSET:
             settings = evolve(settings, instructions=chosen.instructions)
         if chosen.tools is not UNSET:
+            if servers_among(chosen.tools):
+                raise TypeError("an Mcp belongs to the agent or to prepare_call. Its tools are then in step.tools.")
             settings = evolve(settings, tools=by_name(chosen.tools))
         messages = None if chosen.messages is UNSET else _checked_messages(chosen.messages)
     except (TypeError, ValueError) as error:

@@ -106,7 +106,7 @@ async def whose():
 
 
 async def authorize(access):
-    return await opened.pool.fetchval("SELECT 'ada'")
+    return await access.resources.pool.fetchval("SELECT 'ada'")
 
 
 async def on_turn_end(result):
@@ -114,7 +114,7 @@ async def on_turn_end(result):
 
 
 async def producer(turn):
-    tenant.set(turn.text)
+    tenant.set(await turn.resources.pool.fetchval("SELECT $1::text", turn.text))
     yield await turn.run_tool(whose)
 
 
