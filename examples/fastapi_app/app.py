@@ -1,79 +1,88 @@
-"""A FastAPI app whose Pydantic AI agent survives a kill. `uv run examples/fastapi_app/app.py` starts it."""
+"""A shop's support chat, with login, a sidebar and usage for each user. `uv run examples/fastapi_app/app.py` starts it.
 
-import asyncio
+The app knows who is logged in. Perdure does the rest: whose conversation is whose, the lists, and the sums.
+"""
+
 import os
-from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Annotated
 
-import pydantic_ai
 import uvicorn
-from fastapi import FastAPI, HTTPException
-from pydantic import BaseModel
-from pydantic_ai.messages import ModelMessage, ToolReturnPart
-from pydantic_ai.models.function import AgentInfo, DeltaToolCall, DeltaToolCalls, FunctionModel
+from accounts import LOGIN_SECONDS, Accounts, User
+from fastapi import Depends, FastAPI, HTTPException, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.requests import HTTPConnection
+from fastapi.staticfiles import StaticFiles
+from pydantic import BaseModel, Field
+from support import agent
 
-from perdure.adapters import Agent, App
-from perdure.adapters.frameworks import tool_context
-from perdure.adapters.frameworks.pydantic_ai import pydantic_ai_producer
+from perdure.adapters import App
 
-
-async def stand_in(messages: list[ModelMessage], _: AgentInfo) -> AsyncIterator[str | DeltaToolCalls]:
-    """Takes the place of a model, so that the example needs no key."""
-    last = messages[-1].parts[-1]
-    if not isinstance(last, ToolReturnPart):
-        yield {0: DeltaToolCall("look_up_order", '{"order": 1042}')}
-    elif last.tool_name == "look_up_order":
-        yield {0: DeltaToolCall("refund", '{"order": 1042, "cents": 4900}')}
-    else:
-        done = "Your lantern arrived broken, so I have refunded $49.00 to your card. It takes three days to show."
-        for word in (done if last.outcome == "success" else "The refund did not go through.").split():
-            await asyncio.sleep(0.1)
-            yield f"{word} "
+COOKIE = "login"
+accounts = Accounts("accounts.db")
 
 
-support = pydantic_ai.Agent(
-    os.environ.get("MODEL") or FunctionModel(stream_function=stand_in), instructions="You are a shop's assistant."
-)
+async def visitor(request: HTTPConnection) -> User | None:
+    return await run_in_threadpool(accounts.user_of, request.cookies.get(COOKIE, ""))
 
 
-@support.tool_plain
-def look_up_order(order: int) -> dict[str, object]:
-    """Read an order."""
-    return {"order": order, "item": "Storm lantern", "cents": 4900, "status": "arrived broken"}
+async def user_id(request: HTTPConnection) -> str | None:
+    user = await visitor(request)
+    return user.id if user else None
 
 
-@support.tool_plain
-def refund(order: int, cents: int) -> str:
-    """Pay an order back to the customer's card."""
-    print(f"Refunding {cents} cents of order {order} with key {tool_context().idempotency_key}", flush=True)
-    return "refunded"
-
-
-agent = Agent("support", producer=pydantic_ai_producer(support, idempotent=["look_up_order"]))
-chat = App(agent, os.environ.get("PERDURE_STORE", "sqlite:///support.db"))
+chat = App(agent, os.environ.get("PERDURE_STORE", "sqlite:///support.db"), user=user_id)
 app = FastAPI(lifespan=chat.lifespan)
 
 
-class Ticket(BaseModel):
-    text: str
+async def logged_in(request: Request) -> User:
+    user = await visitor(request)
+    if user is None:
+        raise HTTPException(401, "Log in first.")
+    return user
 
 
-@app.post("/tickets/{name}")
-async def open_ticket(name: str, ticket: Ticket) -> dict[str, str]:
-    """Start a turn that needs no client."""
-    return {"request": await chat.runtime.chat(agent, name).send(ticket.text)}
+class Credentials(BaseModel):
+    name: str = Field(pattern=r"^[\w.@-]{1,64}$")
+    password: str = Field(min_length=8, max_length=256)
 
 
-@app.get("/tickets/{name}")
-async def read_ticket(name: str) -> dict[str, str]:
-    """Wait for the latest turn."""
-    try:
-        result = await chat.runtime.chat(agent, name).result()
-    except LookupError:
-        raise HTTPException(404, "There is no such ticket.") from None
-    return {"outcome": result.outcome, "text": result.text}
+@app.post("/account", status_code=204)
+def sign_up(given: Credentials, request: Request, response: Response) -> None:
+    if not accounts.sign_up(given.name, given.password):
+        raise HTTPException(409, "That name is taken.")
+    log_in(given, request, response)
+
+
+@app.post("/login", status_code=204)
+def log_in(given: Credentials, request: Request, response: Response) -> None:
+    token = accounts.log_in(given.name, given.password)
+    if token is None:
+        raise HTTPException(403, "The name or the password is wrong.")
+    response.set_cookie(COOKIE, token, LOGIN_SECONDS, httponly=True, secure=request.url.scheme == "https")
+
+
+@app.delete("/login", status_code=204)
+def log_out(request: Request, response: Response) -> None:
+    accounts.log_out(request.cookies.get(COOKIE, ""))
+    response.delete_cookie(COOKIE)
+
+
+@app.get("/account")
+async def read_account(user: Annotated[User, Depends(logged_in)]) -> dict[str, str]:
+    return {"name": user.name}
+
+
+@app.delete("/account", status_code=204)
+async def delete_account(user: Annotated[User, Depends(logged_in)]) -> None:
+    """The account goes last, so that after a crash its user can log in and finish."""
+    await run_in_threadpool(accounts.log_out_everywhere, user)
+    await chat.runtime.erase(user.id)
+    await run_in_threadpool(accounts.delete, user)
 
 
 app.mount("/chat", chat)
+app.mount("/", StaticFiles(directory=Path(__file__).parent / "page", html=True))
 
 if __name__ == "__main__":
     uvicorn.run(app, port=int(os.environ.get("PORT", "8000")))
