@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Mapping
 from datetime import datetime
+from functools import reduce
 from typing import Literal, TypeAlias
 
 import anyio
@@ -71,8 +72,7 @@ async def usage(store: Store, agent: str, owner: str | UnsetType, since: Time | 
     start = _seconds("since", since, otherwise=-math.inf)
     stop = _seconds("until", until, otherwise=math.inf)
     by_model = await store.usage(agent, _whose(owner), start, stop)
-    columns = zip(Sums(0, 0, 0, 0, 0, 0, 0), *by_model.values(), strict=True)
-    total = Sums(*map(sum, columns))
+    total = reduce(Sums.plus, by_model.values(), Sums())
     return Totals(*total, by_model={model: Totals(*sums) for model, sums in sorted(by_model.items())})
 
 

@@ -78,13 +78,16 @@ class Recency(NamedTuple):
 class Sums(NamedTuple):
     """What one model's requests add up to."""
 
-    requests: int
-    estimated_requests: int
-    input_tokens: int
-    output_tokens: int
-    reasoning_tokens: int
-    cache_read_tokens: int
-    cache_write_tokens: int
+    requests: int = 0
+    estimated_requests: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    reasoning_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+
+    def plus(self, other: "Sums") -> "Sums":
+        return Sums(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
 
 
 class Store(Protocol):

@@ -1,14 +1,20 @@
 """Questions about many conversations at once. Each names the index that answers it."""
 
+import math
+
 from perdure.storage.sqlite.database import Database
 from perdure.storage.store import Key, Recency, Summary, Sums, first_key, summary
 
 # JSON would round a time to 15 digits, and the next page must start at exactly that time.
 SUMMARY = "agent, name, status, quote(updated_at), belongs_to, title, metadata"
-SUMS = """
+SUMMED_AT_ONCE = 4096
+"""Commits wait while the store's thread adds up, so a long period is summed in slices."""
+IN_PERIOD = "FROM usage INDEXED BY {whose} AND agent = ? AND at >= ? AND at < ?"
+END_OF_SLICE = f"SELECT at {IN_PERIOD} ORDER BY at LIMIT 1 OFFSET {SUMMED_AT_ONCE}"
+SUMS = f"""
 SELECT model, count(*), sum(estimated), sum(input_tokens), sum(output_tokens), sum(reasoning_tokens),
     sum(cache_read_tokens), sum(cache_write_tokens)
-FROM usage INDEXED BY {whose} AND agent = ? AND at >= ? AND at < ? GROUP BY model
+{IN_PERIOD} GROUP BY model
 """
 
 
@@ -34,10 +40,16 @@ def belonging_to(database: Database, owner: str, after: Key, limit: int) -> list
     return sorted(_page(database, source, owner, *after, limit), key=_key)
 
 
-def usage(database: Database, agent: str, owner: str | None, since: float, until: float) -> dict[str, Sums]:
+def add_usage(
+    database: Database, totals: dict[str, Sums], agent: str, owner: str | None, since: float, until: float
+) -> float:
+    """Add the first slice of a period to `totals`, and return where the next begins."""
     whose = "usage_of_agent WHERE ? IS NULL" if owner is None else "usage_of_owner WHERE belongs_to = ?"
-    found = database.run(SUMS.format(whose=whose), owner, agent, since, until)
-    return {model: Sums(*sums) for model, *sums in found}
+    last = database.run(END_OF_SLICE.format(whose=whose), owner, agent, since, until)
+    stop = math.nextafter(last[0][0], math.inf) if last else until
+    for model, *sums in database.run(SUMS.format(whose=whose), owner, agent, since, stop):
+        totals[model] = Sums(*sums).plus(totals.get(model, Sums()))
+    return stop
 
 
 def _page(database: Database, source: str, *parameters: object) -> list[Summary]:

@@ -7,6 +7,7 @@ import sqlite3
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager
+from functools import partial
 from typing import TypeVar
 
 import anyio
@@ -162,7 +163,10 @@ class SqliteStore:
         return await self._run(lambda: lists.belonging_to(self._database, owner, after, limit))
 
     async def usage(self, agent: str, owner: str | None, since: float, until: float) -> dict[str, Sums]:
-        return await self._run(lambda: lists.usage(self._database, agent, owner, since, until))
+        totals: dict[str, Sums] = {}
+        while since < until:
+            since = await self._run(partial(lists.add_usage, self._database, totals, agent, owner, since, until))
+        return totals
 
     async def erase_usage(self, owner: str) -> None:
         await self._run(lambda: self._writer.erase_usage(owner))

@@ -79,6 +79,12 @@ async def test_usage_is_filed_once_and_only_with_its_write(store):
     assert await store.usage("agent", "bob", *ALWAYS) == await store.usage("other", None, *ALWAYS) == {}
 
 
+async def test_a_long_period_counts_each_request_once_though_many_share_a_time(store):
+    usage = [Usage(float(number // 5000), "model", input_tokens=number) for number in range(14_000)]
+    await write(store, A, await own(store), kept(1), usage=usage)
+    assert await store.usage("agent", None, *ALWAYS) == {"model": Sums(14_000, 0, sum(range(14_000)))}
+
+
 async def test_usage_outlives_a_deletion_and_goes_with_its_owner(store):
     usage = [Usage(1.0, "model", input_tokens=1)]
     await write(store, B, await own(store, B), kept(1), listing=Listing("bob"), usage=usage)
