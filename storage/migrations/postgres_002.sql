@@ -56,6 +56,30 @@ END $$;
 ALTER TABLE perdure.nodes ADD COLUMN version integer NOT NULL;
 CREATE TRIGGER admit BEFORE INSERT ON perdure.nodes FOR EACH ROW EXECUTE FUNCTION perdure.admit();
 
+-- As before, but it spares a session that holds the lock of `enrol`: that has signed, and its row is not visible yet.
+CREATE OR REPLACE FUNCTION perdure.evict() RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    signed record;
+BEGIN
+    FOR signed IN
+        WITH held AS MATERIALIZED (
+            SELECT pid, classid, objid, granted FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 2
+                AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+        )
+        SELECT pid, objid::integer AS node FROM held
+        WHERE classid = 1349674098
+            AND pid NOT IN (SELECT pid FROM held WHERE classid = 1349674097 AND objid = 1 AND granted)
+    LOOP
+        IF NOT EXISTS (SELECT FROM perdure.nodes WHERE id = signed.node) THEN
+            BEGIN
+                PERFORM pg_terminate_backend(signed.pid);
+            EXCEPTION WHEN insufficient_privilege THEN
+                NULL;  -- a node that connects as another role
+            END;
+        END IF;
+    END LOOP;
+END $$;
+
 -- Tables. No statement here rewrites one. -------------------------------------------------------------------------
 
 -- "Mark" now means an entry of the index.

@@ -338,6 +338,20 @@ async def test_an_outage_longer_than_the_lease_whose_links_heal_apart_moves_noth
             late.silent = False
 
 
+def test_a_node_whose_enrolment_has_not_committed_is_not_taken_for_a_dead_one(postgres, url):
+    async def scene():
+        async with open_store(url):
+            pass
+        joining = await asyncpg.connect(url, server_settings={"perdure.version": "99"})
+        await joining.execute("BEGIN; SELECT perdure.enrol(NULL, 1, 10)")
+        postgres.sql(url, "SELECT perdure.evict()")
+        await joining.execute("COMMIT")
+        assert await joining.fetchval("SELECT count(*) FROM perdure.nodes WHERE beacon = 1") == 1
+        await joining.close()
+
+    asyncio.run(scene())
+
+
 async def test_nodes_that_start_together_migrate_once(postgres, url):
     async def start(number):
         async with open_store(url) as store:
