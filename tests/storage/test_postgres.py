@@ -364,7 +364,7 @@ async def test_nodes_that_start_together_migrate_once(postgres, url):
 
 
 @pytest.mark.parametrize("analysed", [False, True])
-def test_finding_work_and_marks_does_not_read_a_whole_table(postgres, url, analysed):
+def test_finding_work_marks_lists_and_usage_does_not_read_a_whole_table(postgres, url, analysed):
     async def pages_read(session, statement, *arguments):
         [plan] = json.loads(await session.fetchval(f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {statement}", *arguments))
         assert plan["Plan"]["Actual Rows"] > 0
@@ -376,8 +376,10 @@ def test_finding_work_and_marks_does_not_read_a_whole_table(postgres, url, analy
             await write(store, A, await own(store), kept(1), marks=marks, due=1.0)
         postgres.sql(
             url,
-            "INSERT INTO perdure.conversations (agent, name, status, due_at) "
-            "SELECT 'agent', n, 'idle', nullif(n % 2, 0) * 1e10 FROM generate_series(1, 50000) n",
+            "INSERT INTO perdure.conversations (agent, name, status, due_at, belongs_to) "
+            "SELECT 'agent', n, 'idle', nullif(n % 2, 0) * 1e10, n / 100 FROM generate_series(1, 50000) n;"
+            "INSERT INTO perdure.usage OVERRIDING SYSTEM VALUE "
+            "SELECT n, 'agent', n / 100, n, 'model', false, 1, 1, 1, 1, 1 FROM generate_series(1, 50000) n",
         )
         if analysed:
             postgres.sql(url, "ANALYZE")
@@ -386,7 +388,12 @@ def test_finding_work_and_marks_does_not_read_a_whole_table(postgres, url, analy
             await pages_read(session, statements.SURVEY, 0, ["agent"], "{}", 2.0),
             await pages_read(session, statements.UNSERVED, [], 2.0),
             await pages_read(session, statements.FIND, *A, [b"777".hex()], [b"777".hex()]),
+            await pages_read(session, statements.BELONGING_TO, "7", "", "", 10),
         ]
+        for owner in ("7", None):
+            whose = statements.whose(owner)
+            pages.append(await pages_read(session, statements.RECENT.format(whose=whose), owner, "agent", 1e10, "", 10))
+            pages.append(await pages_read(session, statements.USAGE.format(whose=whose), owner, "agent", 700, 800))
         await session.close()
         return pages
 
