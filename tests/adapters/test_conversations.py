@@ -3,14 +3,15 @@
 import math
 import time
 from contextlib import asynccontextmanager
+from datetime import UTC, datetime
 
 import anyio
 import pytest
 from attrs import evolve
 
-from perdure.adapters import Agent, Details, Refused, Runtime
+from perdure.adapters import Agent, Details, Refused, Runtime, Totals
 from perdure.adapters.chat import new_id
-from perdure.adapters.models import Pause, ScriptedModel
+from perdure.adapters.models import Finish, Pause, ScriptedModel
 from perdure.core import inputs as i
 from perdure.core.prompt import text_of
 from perdure.core.wire.checks import text_message
@@ -231,6 +232,34 @@ async def test_erasing_an_owner_leaves_nothing_of_them_in_the_files_and_spares_t
         assert await names(runtime) == "b"
         stored = b"".join(path.read_bytes() for path in tmp_path.iterdir())
         assert (b"annabel" in stored, b"the secret of bob" in stored) == (False, True)
+
+
+async def test_usage_is_summed_by_owner_and_period_outlives_a_deletion_and_goes_with_its_owner():
+    counts = {"input_tokens": 100, "output_tokens": 10, "cached_tokens": 60, "cache_write_tokens": 30}
+
+    def script(request):
+        return ["Waiting ", Pause(math.inf)] if request.user_text == "wait" else ["Hi.", Finish("stop", usage=counts)]
+
+    async with Runtime(Agent("test", model=ScriptedModel(script)), "sqlite://") as runtime:
+        await (await talk(runtime, "ann", "a")).delete()
+        middle = datetime.now(UTC)
+        await talk(runtime, "bob", "b")
+        chat = await talk(runtime, "ann", "c")
+        one = Totals(1, 0, 100, 10, 0, 60, 30)
+        for period in ({"since": middle}, {"until": middle.timestamp()}):
+            assert await runtime.usage("test", owner="ann", **period) == evolve(one, by_model={"scripted": one})
+        assert (await runtime.usage("test")).input_tokens == 300
+
+        await chat.send("wait")
+        await shown(chat, "Waiting")
+        await chat.stop()
+        assert (await runtime.usage("test", owner="ann")).estimated_requests == 1
+
+        await chat.send("wait")
+        await shown(chat, "Waiting")
+        await runtime.erase("ann")
+        assert await runtime.usage("test", owner="ann") == Totals()
+        assert await runtime.usage("test") == await runtime.usage("test", owner="bob")
 
 
 async def test_erasing_says_so_if_an_agent_is_missing(tmp_path):

@@ -118,6 +118,7 @@ def test_the_page_survives_a_sigkill_with_one_refund_and_keeps_each_version(shop
     shop.start()
     expect(messages.get_by_text(REFUNDED, exact=True)).to_be_visible()
     assert (shop.folder / "log").read_text().count("of order 1042") == 1
+    expect(page.locator("#usage")).to_contain_text("Model requests this month: 4")
 
     click("Edit")
     expect(messages).to_contain_text("I am a script")
