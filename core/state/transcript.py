@@ -9,7 +9,7 @@ but older messages are in memory only once they have been recalled.
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from perdure.core.state.tree import NO_PARENT, Tree
@@ -113,11 +113,12 @@ class Transcript:
         self.branch.append(number)
         return message
 
-    def cut(self, keep: int, rejoined: Iterable[tuple[int, int]] = ()) -> None:
+    def cut(self, keep: int, rejoined: Sequence[tuple[int, int]] = ()) -> None:
         """Keep the first messages on the branch, and put older ones back after them."""
         self.archived += self.branch[keep:]
         self.branch[keep:] = _numbers_in(rejoined)
-        self._note_what_is_absent()
+        if rejoined or not self._has_branch:
+            self._note_what_is_absent()
 
     def restore(self, messages: Iterable[Message], archived: Iterable[int] = ()) -> None:
         """Take in what was recalled from before the checkpoint."""
