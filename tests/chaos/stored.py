@@ -9,8 +9,12 @@ from perdure.adapters.inspection import timeline
 from perdure.storage import open_store
 from tests.chaos.audit import Token, tokens_in
 
-TALLIES = {"turns": "outcome", "interruptions": "cause", "tool results": "result"}
-"""Each counts the values of one member of the timeline's events."""
+TALLIES = {
+    "turns": ("ended", "outcome"),
+    "interruptions": ("interrupted", "cause"),
+    "tool results": ("tool settled", "result"),
+}
+"""Each counts the values of one member, in one kind of the timeline's events."""
 CHECKPOINT_SLACK = 3
 """Turns by which a checkpoint may be late. A handover can put it off, and loads use it only from the next turn on."""
 
@@ -38,9 +42,9 @@ class Stored:
 
     def add_log(self, name, kept, loaded, checkpoint_turns):
         events = list(timeline(kept))
-        for tally, member in TALLIES.items():
-            self.counts[tally].update(event[member] for event in events if member in event)
-        ended = [event["turn"] for event in events if "outcome" in event]
+        for tally, (kind, member) in TALLIES.items():
+            self.counts[tally].update(event[member] for event in events if event["event"] == kind)
+        ended = [event["turn"] for event in events if event["event"] == "ended"]
         self.ended += ended
         if loaded[0].seq > kept[0].seq:
             self.checkpointed.add(name)

@@ -22,7 +22,7 @@ REPLY = [Token("order", step, place, 1, 0) for step in range(2) for place in ran
 @pytest.mark.usefixtures("postgres")
 def test_one_fault_of_each_kind_loses_repeats_and_strands_nothing():
     report = run(conversations=5, faults=4, lease=1.0, checkpoint_turns=1)
-    assert not any(report.failures.values()), report
+    assert {check: count for check, count in report.failures.items() if count} == {}
     assert len(report.counts["faults"]) == 4
     assert report.counts["interruptions"]
     assert report.counts["totals"]["conversations that load from a checkpoint"] > 0
