@@ -80,7 +80,8 @@ async def test_an_unknown_input_is_refused_with_a_receipt_and_those_behind_it_ar
         assert [message["id"] for message in await chat.messages()][:2] == ["behind", "known"]
         assert len(await chat.messages()) == 4
         records = [json.loads(body.partition(b"\n")[0]) for body in await loaded_rows(store_url)]
-        [receipt] = [record for record in records if record["is"] == "receipt" and record["input"] == "newer"]
+        receipt, *repeats = [record for record in records if record["is"] == "receipt" and record["input"] == "newer"]
+        assert all(repeat == receipt for repeat in repeats)  # mail may be fetched twice
         assert receipt["refusal"]
         assert receipt["reason"]
         await chat.delete()
