@@ -47,7 +47,9 @@ def agent_for(scenario: Scenario, release: Release) -> Agent:
         on_recovery=_on_recovery if policy.asks_on_recovery else None,
         on_turn_end=_on_turn_end if policy.delivers_turn_ends else None,
     )
-    agent.policy = evolve(agent.policy, checkpoint_turns=policy.checkpoint_turns)
+    agent.policy = evolve(
+        agent.policy, checkpoint_turns=policy.checkpoint_turns, checkpoint_bytes=policy.checkpoint_bytes
+    )
     return agent
 
 

@@ -10,10 +10,11 @@ import trio
 from msgspec.json import decode
 
 from perdure.adapters import ShuttingDown, StreamBroken
+from perdure.core.prompt import text_of
 from perdure.core.text import Json, dumps
 from perdure.storage import StoreUnavailable
 from tests.simulation.agents import AGENT
-from tests.simulation.loop import next_id
+from tests.simulation.loop import choose_id
 from tests.simulation.oracles.clients import Reader, Tab
 from tests.simulation.oracles.tape import Violation
 from tests.simulation.process import Process
@@ -70,7 +71,7 @@ class Socket(Connection):
         if self._closed:
             return {"type": "websocket.disconnect", "code": 1006}
         message, input = self._outgoing.popleft()
-        next_id.set(input)
+        choose_id(input)
         return message
 
     async def _send(self, message: Json) -> None:
@@ -82,25 +83,22 @@ class Socket(Connection):
 
 
 class Stream(Connection):
-    """A reader's link: server-sent events where the vocabulary has them and `over_http` is set, else `Chat.follow`."""
+    """A reader's link, which one of `follow`, `get` and `post` opens."""
 
-    def __init__(self, process: Process, conversation: str, reader: Reader, *, over_http: bool) -> None:
+    def __init__(self, process: Process, conversation: str, reader: Reader) -> None:
         super().__init__(process, conversation)
         self.reader = reader
         self.finished = False
         """The run was read to its end, or there is none to read."""
         self._streams = False
         self._following = trio.CancelScope()
-        if not over_http or self.codec.name == "pi":
-            process.serve(self._follow)
-        else:
-            process.serve(self._get)
+        self._unsent: list[Json] = []
 
     def close(self) -> None:
         super().close()
         self._following.cancel()
 
-    async def _follow(self) -> None:
+    async def follow(self) -> None:
         self.reader.start_at_its_run(self.audit)
         with self._following, suppress(StreamBroken, StoreUnavailable, ShuttingDown):
             try:
@@ -113,7 +111,7 @@ class Stream(Connection):
             self._finish()
         self.close()
 
-    async def _get(self) -> None:
+    async def get(self) -> None:
         reader = self.reader
         scope = {"type": "http", "method": "GET", "path": f"/api/{AGENT}/chat/{self.conversation}/stream"}
         if self.codec.name == "ai-sdk":
@@ -128,13 +126,32 @@ class Stream(Connection):
                 reader.tape = []
         await self._request(scope, self._receive, self._send)
 
+    async def post(self, input: str, message: Json) -> None:
+        """Send a new message, and read the reply from the response."""
+        if self.codec.name == "ai-sdk":
+            path = f"/api/{AGENT}/chat"
+            body = {"id": self.conversation, "messages": [message], "trigger": "submit-message"}
+        else:
+            path = f"/api/{AGENT}/ag-ui"
+            sent = {"id": message["id"], "role": "user", "content": text_of(message)}
+            body = {"threadId": self.conversation, "runId": self.reader.request, "messages": [sent]}
+        self._unsent = [{"type": "http.request", "body": dumps(body)}]
+        self.process.counts["stream: opened by a send"] += 1
+        choose_id(input)
+        headers = [(b"content-type", b"application/json")]
+        await self._request(
+            {"type": "http", "method": "POST", "path": path, "headers": headers}, self._receive, self._send
+        )
+
     async def _receive(self) -> Json:
+        if self._unsent:
+            return self._unsent.pop()
         await self._until()
         return {"type": "http.disconnect"}
 
     async def _send(self, message: Json) -> None:
         if message["type"] == "http.response.start":
-            assert message["status"] in (200, 204, 503), message
+            assert message["status"] in (200, 204, 409, 429, 503), message
             self._streams = message["status"] == 200
             self.finished = message["status"] == 204
         elif self._streams:

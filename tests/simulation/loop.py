@@ -36,9 +36,13 @@ class Machine(Protocol):
 
 
 machine: ContextVar[Any] = ContextVar("machine", default=None)
-next_id: ContextVar[str | None] = ContextVar("next_id", default=None)
-"""Hex digits: the task's next random id. So the oracles know an input by the id that it is stored under."""
+_chosen_id: ContextVar[tuple[trio.lowlevel.Task, str | None] | None] = ContextVar("chosen_id", default=None)
 _thread: ContextVar["_Thread"] = ContextVar("thread")
+
+
+def choose_id(id: str | None) -> None:
+    """Make these hex digits the calling task's random ids, so that the oracles know an input by its stored id."""
+    _chosen_id.set((trio.lowlevel.current_task(), id))
 
 
 class _Thread:
@@ -158,6 +162,6 @@ class Loop:
         if machine.get() is None:
             return _real_urandom(size)
         self._ids += 1
-        id = next_id.get() or f"f{self._ids:05x}"
-        next_id.set(None)
-        return bytes.fromhex(id)
+        task, id = _chosen_id.get() or (None, None)
+        is_chosen = id is not None and task is trio.lowlevel.current_task()
+        return bytes.fromhex(id if is_chosen else f"f{self._ids:05x}")

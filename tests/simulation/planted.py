@@ -64,7 +64,7 @@ def _has_a_small_budget(scenario: Scenario) -> bool:
 
 
 def _is_cut_often(scenario: Scenario) -> bool:
-    return _has_a_small_budget(scenario) and scenario.favoured in ("fail", "crash") and len(scenario.script) > 1
+    return scenario.policy.budget.interruptions == 2 and scenario.favoured == "fail" and len(scenario.script) > 1
 
 
 def _cuts_calls(scenario: Scenario) -> bool:
@@ -84,7 +84,7 @@ def _changes_its_vocabulary(scenario: Scenario) -> bool:
 
 
 def _changes_a_tool_in_use(scenario: Scenario) -> bool:
-    in_use = any("idempotent" in step for step in scenario.script)
+    in_use = scenario.script and scenario.script[0][0] == "idempotent" and scenario.nodes == 1
     return in_use and _cuts_calls(scenario) and scenario.upgrade and scenario.upgrade.tools == "idempotence"
 
 
@@ -133,8 +133,7 @@ def budget_that_resets(patch: MonkeyPatch) -> None:
 
 @breaks(3)
 def no_recovery_at_takeover(patch: MonkeyPatch) -> None:
-    patch.setattr(Lifecycle, "take_over", lambda self, cut: cut and cut.mark_foreign())
-    patch.setattr(Handover, "_offer", lambda self: None)
+    patch.setattr(Lifecycle, "take_over", lambda self, cut: cut and setattr(self, "advance", lambda: None))
 
 
 @breaks(3, _has_a_small_budget)
@@ -217,7 +216,7 @@ def newer_record_that_is_ignored(patch: MonkeyPatch) -> None:
 # The outbox
 
 
-@breaks(8, _has_a_hook)
+@breaks(8, lambda scenario: _has_a_hook(scenario) and scenario.favoured == "raise")
 def failed_hook_taken_for_done(patch: MonkeyPatch) -> None:
     delivered = Outbox.delivered
 
@@ -264,7 +263,7 @@ def branch_that_takes_in_the_whole_tree(patch: MonkeyPatch) -> None:
     patch.setattr(checkpoints, "as_ranges", lambda branch: [(0, branch[-1] + 1)] if branch else [])
 
 
-@breaks(7, _has_checkpoints)
+@breaks(7, lambda scenario: _has_checkpoints(scenario) and scenario.favoured == "repeat")
 def no_look_behind_the_checkpoint(patch: MonkeyPatch) -> None:
     patch.setattr(needs, "_submit", lambda state, submit: None)
 

@@ -5,13 +5,14 @@ from typing import Literal, NamedTuple
 
 from attrs import evolve
 
+from perdure.core import writer
 from perdure.core.policy import Budget, Policy
 from perdure.storage import payloads
 from tests.simulation.link import CALLS
 
 TOOLS = ("plain", "idempotent", "reconciled", "streaming", "thread", "gated", "client")
 VOCABULARIES = ("ai-sdk", "ag-ui", "pi")
-_FAVOURED = ("", "", "", "", "fail", "fail", "crash", "drain", "lapse", "lose", "reject", "refuse", "raise")
+_FAVOURED = ("", "", "", "", "fail", "fail", "crash", "drain", "lapse", "lose", "reject", "refuse", "raise", "repeat")
 
 Script = tuple[tuple[str, ...], ...]
 """The tools that each step calls. A step with no call follows the last."""
@@ -55,10 +56,12 @@ class Scenario(NamedTuple):
     """Now and then a node of a newer version posts an input or writes a record."""
     payload_bytes: int = payloads.LARGE
     """A value of this size is cut out of its row and stored once."""
+    pack_rows: int = writer.PACK_ROWS
+    """This many rows of chunks are stored again as one."""
     slow_calls: tuple[str, ...] = CALLS
     """The store's calls that take two steps. The others are answered at once."""
     favoured: str = ""
-    """A fault that a seed chooses whenever it can, one time in eight."""
+    """A fault, or a kind of input, that a seed chooses far more often than the others."""
     cuts_tools: bool = False
     """A seed also favours the loss of a node that is running a tool."""
     skews: tuple[float, ...] = (0.0, 0.0, 0.0)
@@ -97,6 +100,7 @@ def draw(random: Random) -> Scenario:
         slow_to_cancel=chance() < 0.5,
         newer=nodes > 1 and chance() < 0.12,
         payload_bytes=pick((40, payloads.LARGE, payloads.LARGE)),
+        pack_rows=pick((1, writer.PACK_ROWS)),
         slow_calls=tuple(call for call in CALLS if call == "write" or chance() < 0.4),
         favoured=pick(_FAVOURED),
         cuts_tools=chance() < 0.3,
@@ -116,10 +120,11 @@ def _draw_policy(random: Random, *, producer: bool, naive: bool) -> Policy:
         persist=random.random() < 0.75,
         asks_on_recovery=random.random() < 0.2,
         on_tool_error=pick(("stop", "continue")),
-        budget=pick((Budget(), Budget(), Budget(interruptions=3, crashes=2, errors=2))),
+        budget=pick((*[Budget()] * 4, Budget(interruptions=3, crashes=2, errors=2), Budget(interruptions=2))),
         max_queued=pick((2, 16)),
         delivers_turn_ends=random.random() < 0.5,
         checkpoint_turns=pick((1, 1, 2, 32)),
+        checkpoint_bytes=pick((500, 2**18, 2**18)),
     )
 
 

@@ -56,9 +56,9 @@ def simulate(seed: int, trace: Trace | None = None) -> Counter[str]:
 
 
 def _have_earlier_turns(world: World) -> None:
-    for _ in range(world.scenario.earlier_turns):
+    for what in ("send", "edit", "send")[: world.scenario.earlier_turns]:
         for conversation in world.audits:
-            world.do(("call", conversation, 0, "send"))
+            world.do(("call", conversation, 0, what))
         come_to_rest(world)
     if world.scenario.earlier_turns:
         world.do(("crash", 0))  # so that the run begins with a load
@@ -102,9 +102,10 @@ def _timely_faults(world: World) -> list[Step]:
 
 def _ask(world: World, random: Random) -> Step | None:
     tabs = world.users.tabs()
-    through_a_tab = tabs and random.random() < 0.75
+    through_a_tab = tabs and random.random() < (0.3 if world.scenario.favoured in CALLS else 0.75)
     kinds = ASKS if through_a_tab else CALLS
-    [what] = random.choices(kinds, [_ASK_WEIGHTS.get(kind, 1) for kind in kinds])
+    weights = _ASK_WEIGHTS | {world.scenario.favoured: 30}
+    [what] = random.choices(kinds, [weights.get(kind, 1) for kind in kinds])
     if through_a_tab:
         return "ask", random.choice(tabs), what, random.getrandbits(8)
     serving = world.users.serving()

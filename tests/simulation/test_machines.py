@@ -25,6 +25,8 @@ policies = st.builds(
     continuation=st.sampled_from(["prefill", "restart"]),
     overlap=st.sampled_from(["queue", "latest", "drop"]),
     persist=st.booleans(),
+    delivers_turn_ends=st.booleans(),
+    checkpoint_turns=st.sampled_from([1, 32]),
 )
 scripts = st.lists(st.lists(st.sampled_from(TOOLS), min_size=1, max_size=2).map(tuple), max_size=2).map(tuple)
 

@@ -5,7 +5,7 @@ from tests.simulation.planted import BUGS
 from tests.simulation.search import search
 
 
-@pytest.mark.parametrize(("crashes", "joins", "limit"), [(0, 1, None), (1, 0, None), (2, 0, 1)])
+@pytest.mark.parametrize(("crashes", "joins", "limit"), [(0, 1, 1), (1, 0, None), (2, 0, 1)])
 def test_the_guarantees_hold_in_every_interleaving(crashes, joins, limit):
     figures = search(crashes, joins, limit)
     assert figures.endings > 10

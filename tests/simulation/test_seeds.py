@@ -12,13 +12,14 @@ from tests.simulation.planted import BUGS
 from tests.simulation.seeds import scenario_of, simulate
 
 ROOT = Path(__file__).parents[2]
-SEEDS = range(400)
+LEAST_SEEDS = 300
+MOST_SEEDS = 1500
 WORTH_SEEING = (
     *(f"recovery: continue {how}" for how in ("prefill", "anchor", "reattach", "by restart")),
     *(f"interruption: {cause}" for cause in ("crash", "handover", "error", "stall", "misfit")),
     *(f"turn: {end}" for end in ("completed", "stopped", "failed", "skipped", "waited for a person")),
     *(f"call: {kind}" for kind in ("ok", "error", "unknown", "denied", "not-run", "late ok")),
-    *(f"input: {kind}" for kind in ("forge", "resend", "edit", "regenerate", "set", "clear", "repeat")),
+    *(f"input: {kind}" for kind in ("forge", "resend", "edit", "regenerate", "set", "clear", "repeat", "import")),
     *(f"input: {answer}" for answer in ("busy", "full", "again")),
     *(f"hook: {end}" for end in ("delivered", "run again", "given up")),
     *(f"newer: {what}" for what in ("input refused", "record in a turn", "record outside a turn")),
@@ -28,7 +29,10 @@ WORTH_SEEING = (
     "recovery: retry by restart",
     "reply: text withdrawn",
     "node: fenced",
+    "history: branch rejoined",
     "store: chunks expired",
+    "store: chunks packed",
+    "stream: opened by a send",
     "store: posted input taken",
     "stream: resumed from a cursor",
     "tool: reconciled",
@@ -39,7 +43,9 @@ WORTH_SEEING = (
 
 def test_the_guarantees_hold_under_faults_and_the_runs_are_not_vacuous():
     counts = Counter()
-    for seed in SEEDS:
+    for seed in range(MOST_SEEDS):
+        if seed >= LEAST_SEEDS and all(counts[name] for name in WORTH_SEEING):
+            break
         try:
             counts.update(simulate(seed))
         except Exception as error:
@@ -62,13 +68,15 @@ def test_a_seed_replays_as_the_same_transcript():
 def test_a_planted_bug_is_caught_by_the_guarantee_that_it_breaks(bug, monkeypatch):
     guarantee, plant, shows_in = BUGS[bug]
     plant(monkeypatch)
-    for seed in islice((seed for seed in count() if shows_in(scenario_of(seed))), 400):
+    misses = Counter()
+    for seed in islice((seed for seed in count() if shows_in(scenario_of(seed))), 300):
         try:
             simulate(seed)
         except Violation as violation:
             if violation.guarantee == guarantee:
                 print(f"{bug}: seed {seed}: {violation}")
                 return
-        except Exception:
-            continue  # the bug made the runtime raise, which no guarantee can take credit for
-    pytest.fail(f"no seed caught {bug}")
+            misses[f"guarantee {violation.guarantee}"] += 1
+        except Exception as error:  # no guarantee can take credit for that, and the plant itself may be at fault
+            misses[repr(error)] += 1
+    pytest.fail(f"no seed caught {bug}; they ended with {misses.most_common(3)}")

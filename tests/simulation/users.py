@@ -9,8 +9,8 @@ from perdure.core.text import Json, dumps
 from perdure.core.wire.checks import text_message
 from perdure.storage import StoreUnavailable
 from tests.simulation.connections import Socket, Stream
-from tests.simulation.loop import next_id
-from tests.simulation.oracles.audit import FORGED, Asked
+from tests.simulation.loop import choose_id
+from tests.simulation.oracles.audit import FORGED, SWITCHES, Asked
 from tests.simulation.oracles.clients import Reader
 from tests.simulation.oracles.tape import Violation
 from tests.simulation.process import Process, Surroundings
@@ -19,7 +19,7 @@ Step = tuple[Any, ...]
 
 ASKS = ("send", "forge", "resend", "regenerate", "edit", "set", "stop", "clear")
 """What a tab asks for. `resend` is an old message under a new request id."""
-CALLS = ("send", "resend", "repeat", "stop", "clear")
+CALLS = ("send", "resend", "repeat", "edit", "import", "switch", "stop", "clear")
 """What server code asks for. `repeat` is a new message under an old request id."""
 
 
@@ -54,15 +54,19 @@ class Users:
         """What viewers may do, apart from asking for something. `pick` chooses among nodes, runs and manners."""
         steps: list[Step] = []
         serving = self.serving()
+        node = serving[pick % len(serving)] if serving else None
+        speaks_http = serving and self._processes[node].release.policy.codec.name != "pi"
         for at, (seat, link) in enumerate(zip(self.seats, self.links, strict=True)):
             if link and link.is_open:
                 steps.append(("probe" if seat.is_tab and pick % 5 < 2 else "leave", at))
             elif serving and seat.is_tab:
-                steps += [("connect", at, serving[pick % len(serving)], pick % 5 > 0)] * 3
+                steps += [("connect", at, node, pick % 5 > 0)] * 3
+            elif speaks_http and pick % 11 < 3:
+                steps += [("send_over_http", at, node)] * 3
             elif serving and self._audits[seat.conversation].runs:
-                steps += [("follow", at, serving[pick % len(serving)], pick)] * 3
+                steps += [("follow", at, node, pick)] * 3
         for conversation in self._audits if serving else ():
-            steps.append(("browse", conversation, serving[pick % len(serving)], pick // 3))
+            steps.append(("browse", conversation, node, pick // 3))
         return steps
 
     # Viewers
@@ -91,12 +95,21 @@ class Users:
         conversation = self.seats[at].conversation
         process = self._processes[node]
         earlier = self.links[at]
-        if earlier and not earlier.finished and earlier.codec is process.release.policy.codec:
+        was_cut = earlier and not earlier.finished and earlier.reader.request in self._audits[conversation].runs
+        if was_cut and earlier.codec is process.release.policy.codec:
             reader = earlier.reader
         else:
             requests = [*self._audits[conversation].runs][-2:]
             reader = Reader(requests[-1 if pick % 4 else 0])
-        self.links[at] = Stream(process, conversation, reader, over_http=pick % 7 > 1)
+        stream = self.links[at] = Stream(process, conversation, reader)
+        process.serve(stream.get if pick % 7 > 1 and stream.codec.name != "pi" else stream.follow)
+
+    def send_over_http(self, at: int, node: int) -> None:
+        conversation = self.seats[at].conversation
+        process = self._processes[node]
+        _, id, _, message = self._intent(conversation, "send", pick=0)
+        stream = self.links[at] = Stream(process, conversation, Reader(id))
+        process.serve(lambda: stream.post(id, message))
 
     def browse(self, conversation: str, node: int, pick: int = 0) -> None:
         """Server code reads a page of the history, or the ledger, which takes all of the past."""
@@ -113,25 +126,25 @@ class Users:
             try:
                 page = await chat.messages(before=before, limit=limit)
             except LookupError:
-                audit.check_missing(before)
+                audit.history.check_missing(before)
             else:
-                audit.check_page(page, before, limit)
+                audit.history.check_page([id for id, _ in audit.check_listed(page)], before, limit)
 
         _run_server_code(process, conversation, "a page", look)
 
     # Inputs
 
-    def new_input(self, conversation: str, meant: str, request: str | None = None) -> str:
+    def new_input(self, conversation: str, meant: str, names: str | None = None) -> str:
         id = f"a{self._inputs:03}"
         self._inputs += 1
-        self._audits[conversation].asked[id] = Asked(meant, request)
+        self._audits[conversation].asked[id] = Asked(meant, names)
         return id
 
     def ask(self, at: int, what: str, pick: int = 0) -> None:
         """A tab asks for something, from its own copy of the history or from an older one."""
         socket = self.links[at]
         what, id, request, message = self._intent(socket.conversation, what, pick)
-        forged = {"id": "a000", "role": ("assistant", "system")[pick % 2], "parts": [{"type": "text", "text": FORGED}]}
+        forged = text_message(socket.audit.asked[id].names, FORGED) | {"role": ("assistant", "system")[pick % 2]}
         if what == "stop":
             frame = {"type": "cf_agent_chat_request_cancel", "id": request}
         elif what == "clear":
@@ -157,6 +170,11 @@ class Users:
             self._call(node, conversation, id, lambda chat: chat.stop(request))
         elif what == "clear":
             self._call(node, conversation, id, Chat.delete)
+        elif what == "switch":
+            named = self._audits[conversation].asked[id].names
+            self._call(node, conversation, id, lambda chat: chat.switch(named))
+        elif what == "import":
+            self._call(node, conversation, id, lambda chat: chat.import_messages([message]))
         else:
             self._call(node, conversation, id, lambda chat: chat.send(message, request=request))
 
@@ -189,12 +207,13 @@ class Users:
         audit = self._audits[conversation]
         users = audit.users
         requests = [*audit.runs]
-        if not users and what in ("resend", "repeat", "regenerate", "edit"):
+        if not (users and requests) and what in ("resend", "repeat", "regenerate", "edit"):
             what = "send"
         if what == "stop":
             request = [None, *requests][-1 - pick % 2] if requests else None
             return what, self.new_input(conversation, what, request), request, {}
-        id = self.new_input(conversation, what)
+        replies = [id for id in audit.history.removed if id in audit.turns] or ["a000"]
+        id = self.new_input(conversation, what, replies[pick % len(replies)] if what in SWITCHES else None)
         request = requests[-1 - pick % len(requests)] if what == "repeat" else f"r{id}"
         is_old = what in ("resend", "regenerate", "edit")
         name = users[-1 - pick % len(users)] if is_old else f"{conversation}-{id}"
@@ -202,7 +221,7 @@ class Users:
 
     def _call(self, node: int, conversation: str, id: str, ask: Callable[[Chat], Awaitable[object]]) -> None:
         async def call(chat: Chat) -> None:
-            next_id.set(id)
+            choose_id(id)
             with suppress(Refused):
                 await ask(chat)
             if id not in self._audits[conversation].receipts:

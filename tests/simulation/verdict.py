@@ -1,5 +1,6 @@
 """The end of a run: the faults stop, all that is due happens, and then everything must be in order."""
 
+import re
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -33,6 +34,7 @@ def settle(world: World) -> None:
     for node in range(world.scenario.nodes):
         world.do(("crash", node))
     for conversation in world.audits:
+        _check_erasure(world, conversation)
         _check_cold_node(world, conversation)
 
 
@@ -124,6 +126,15 @@ def _essence(state: State, loaded: State) -> list[object]:
     return essence
 
 
+def _check_erasure(world: World, conversation: str) -> None:
+    log = world.log((AGENT, conversation))
+    stored = b"".join(row.body for row in log.whole(log.rows)).decode()
+    for id, turn in world.audits[conversation].turns.items():
+        text, _ = shown(turn.tape)
+        if turn.cleared and any(wording in stored for wording in re.findall(r"is v\d+a", text)):
+            raise Violation(7, f"the store still has the reply of {id}, which was cleared")
+
+
 def _check_cold_node(world: World, conversation: str) -> None:
     """A process that has only the store must serve what the audit saw go into it."""
     audit = world.audits[conversation]
@@ -151,8 +162,8 @@ async def _check_history(chat: Chat, audit: Audit) -> None:
     if audit.check_listed(messages) != audit.listing():
         raise Violation(7, f"a new node serves {messages}, and the history is {audit.listing()}")
     archived = [message["id"] for message in await chat.archived()]
-    if archived != audit.removed:
-        raise Violation(7, f"the archive is {archived}, and the removed messages are {audit.removed}")
+    if archived != audit.history.removed:
+        raise Violation(7, f"the archive is {archived}, and the removed messages are {audit.history.removed}")
 
 
 async def _check_ledger(chat: Chat, audit: Audit) -> None:

@@ -10,6 +10,7 @@ from typing import Self
 
 from pytest import MonkeyPatch
 
+from perdure.core import writer
 from perdure.core.log import Append
 from perdure.storage import Key, payloads
 from tests.simulation.agents import AGENT
@@ -42,6 +43,7 @@ class World(Database):
         self._around = Surroundings(scenario, self.loop, self, self.audits, self.counts, [])
         self._patch = MonkeyPatch()
         self._patch.setattr(payloads, "LARGE", scenario.payload_bytes)
+        self._patch.setattr(writer, "PACK_ROWS", scenario.pack_rows)
         watch_cores(self._patch, trace)
         watch_logs(self._patch, self._around.failures)
         self.processes = [Process(self._around, node, restarts=0) for node in range(scenario.nodes)]
@@ -197,6 +199,7 @@ class World(Database):
             with author.watched():
                 audit.stored(self.scenario.policy, author.author, append, self.counts)
         self.writes += 1
+        self.counts["store: chunks packed"] += any(low for low, high in append.drops if high > low + 1)
         self.counts["store: posted input taken"] += len(append.consumed)
         self._authors[key] = by
         for process in self.processes:

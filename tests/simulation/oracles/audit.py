@@ -1,7 +1,6 @@
 """One conversation, as the rows in the store tell it. Each write, and all that a client is shown, is checked here."""
 
 from collections import Counter
-from itertools import dropwhile
 from typing import NamedTuple
 
 from msgspec.json import decode
@@ -11,6 +10,7 @@ from perdure.core.log import Append
 from perdure.core.policy import Policy
 from perdure.core.text import Json
 from tests.simulation.oracles.calls import Calls
+from tests.simulation.oracles.history import History
 from tests.simulation.oracles.outbox import Outbox
 from tests.simulation.oracles.tape import Shown, Tape, Violation, shown, shown_by
 from tests.simulation.oracles.turns import Author, StoredTurn
@@ -19,8 +19,9 @@ FORGED = "FORGED"
 """Clients put this in every message that they have no right to write."""
 NOVELTY = "novelty"
 """The tag of an input, and of a record, that only a newer version knows."""
-CUTS = ("regenerate", "edit", "set", "clear", "forge")
-"""A forged reply has the id of a real one, so the send after it may choose that reply's branch."""
+CUTS = ("regenerate", "edit", "set", "clear")
+SWITCHES = ("switch", "forge")
+"""These may only go to the branch of the message that they name. A forged reply has the id of a real one."""
 _TURN_RECORDS = (
     "attempted",
     "progressed",
@@ -38,8 +39,8 @@ Listing = list[tuple[str, Shown | None]]
 
 class Asked(NamedTuple):
     meant: str
-    request: str | None = None
-    """The request that it names."""
+    names: str | None = None
+    """The request to stop, or the message whose branch is wanted."""
 
 
 class Run(NamedTuple):
@@ -66,10 +67,7 @@ class Audit:
         self.active: str | None = None
         self.paused = False
         self.queue: list[str] = []
-        self._tree: list[tuple[str, list[int]]] = []
-        """Each message's id, and the numbers of those before it on its branch."""
-        self._branch: list[int] = []
-        self._left: list[int] = []
+        self.history = History()
         self.users: list[str] = []
         """The id of every user message that was ever stored."""
         self.receipts: list[str] = []
@@ -81,11 +79,13 @@ class Audit:
         self.handed_over = False
         self._histories: list[list[str]] = []
         """The transcript as each turn found it."""
-        self._listings: list[list[str]] = [[]]
-        """The ids that the history has had."""
         self._has_novelty = False
         self._attempts = 0
         self._changes: list[Change] = []
+
+    @property
+    def transcript(self) -> list[str]:
+        return self.history.transcript
 
     # The store
 
@@ -107,7 +107,7 @@ class Audit:
                 self._current(row).apply(policy, author, row, counts)
             self._apply(policy, author, row, counts)
             self._file_passed()
-            self._note_listing()
+            self.history.note_listing(self._listed_ids(with_reply=self.paused))
         for change in self._changes:
             raise Violation(change.guarantee, f"{change.what}, and nobody asked for that")
         self.handed_over = self.handed_over and not self.active
@@ -137,7 +137,6 @@ class Audit:
                 counts[f"turn: {row['outcome']}"] += 1
                 self._end(row, author)
             case "rewritten":
-                self._changes.append(Change(7, CUTS, "the history was rewritten"))
                 self._rewrite(row)
             case "cleared":
                 self._clear()
@@ -160,7 +159,7 @@ class Audit:
 
     def _receipt(self, row: Json, counts: Counter[str]) -> None:
         id = row["input"]
-        meant, request = self.asked.get(id, Asked("late result"))
+        meant, named = self.asked.get(id, Asked("late result"))
         if meant == "resend" and self.was_asked("edit"):
             meant = "edit"  # the old wording of a message that was edited is an edit too
         is_repeat = id in self.receipts
@@ -169,8 +168,12 @@ class Audit:
                 raise Violation(7, f"the input {id} was applied twice")
             if meant not in change.allowed:
                 raise Violation(change.guarantee, f"{change.what} for the input {id}, which was a {meant}")
-        if meant == "stop" and not is_repeat and request in self.runs and not self.turn_of(request).outcome:
-            raise Violation(5, f"{request} goes on after its stop was stored")
+        if meant == "stop" and not is_repeat and named in self.runs and not self.turn_of(named).outcome:
+            raise Violation(5, f"{named} goes on after its stop was stored")
+        if meant in SWITCHES and self._changes:
+            counts["history: branch rejoined"] += 1
+            if named not in self.transcript:
+                raise Violation(7, f"the input {id} left its branch for one that does not have {named}")
         if meant == NOVELTY:
             counts["newer: input refused"] += 1
             if "refusal" not in row:
@@ -200,7 +203,7 @@ class Audit:
     def _begin(self, id: str) -> None:
         self.active = id
         self.queue.remove(id)
-        self._file(self.turns[id].message)
+        self.history.add(self.turns[id].message)
         self._histories.append(self._with_text(self.transcript))
 
     def _pause(self) -> None:
@@ -217,46 +220,31 @@ class Audit:
         id = row.get("turn", self.active)
         self.turns[id].outcome = row["outcome"]
         if row["outcome"] == "stopped":
-            self._changes.append(Change(5, ("stop", *CUTS), f"{id} was stopped"))
+            self._changes.append(Change(5, ("stop", "forge", *CUTS), f"{id} was stopped"))
         if row["is"] == "passed":
             return
         if author.hooked:
             self.outbox.expect(id)
         if row["message"]:
-            self._file(id)
+            self.history.add(id)
         self.active = None
         self.paused = False
         self.calls.questions.clear()
 
-    @property
-    def transcript(self) -> list[str]:
-        return [self._tree[number][0] for number in self._branch]
-
-    @property
-    def removed(self) -> list[str]:
-        return [self._tree[number][0] for number in dict.fromkeys(self._left) if number not in self._branch]
-
-    def _file(self, id: str | None) -> None:
-        if id:
-            self._tree.append((id, list(self._branch)))
-            self._branch.append(len(self._tree) - 1)
-
     def _rewrite(self, row: Json) -> None:
-        self._left += self._branch[row["keep"] :]
-        self._branch[row["keep"] :] = [number for span in row.get("rejoined", ()) for number in range(*span)]
-        if self._branch and self._tree[self._branch[-1]][1] != self._branch[:-1]:
-            raise Violation(7, f"the history became {self.transcript}, which is no stored branch")
-        for message in row.get("tail", ()):
-            self._file(message["id"])
+        tail = row.get("tail", ())
+        allowed = CUTS
+        if not tail:
+            allowed += SWITCHES
+        elif not self.transcript[row["keep"] :]:
+            allowed += ("import",)
+        self._changes.append(Change(7, allowed, "the history was rewritten"))
+        self.history.rewrite(row)
+        self.users += [message["id"] for message in tail if message["role"] == "user"]
 
     def _file_passed(self) -> None:
         while self.active is None and self.queue and self.turns[self.queue[0]].outcome:
-            self._file(self.turns[self.queue.pop(0)].message)
-
-    def _note_listing(self) -> None:
-        ids = self._listed_ids(with_reply=self.paused)
-        if ids != self._listings[-1]:
-            self._listings.append(ids)
+            self.history.add(self.turns[self.queue.pop(0)].message)
 
     def _listed_ids(self, *, with_reply: bool) -> list[str]:
         unfinished = [self.active if with_reply else None, *(self.turns[id].message for id in self.queue)]
@@ -264,9 +252,7 @@ class Audit:
 
     def _clear(self) -> None:
         self._changes.append(Change(7, ("clear",), "the history was cleared"))
-        self._tree = []
-        self._branch = []
-        self._left = []
+        self.history.clear()
         self.queue = []
         self._has_novelty = False
         self.outbox.cleared()
@@ -331,22 +317,6 @@ class Audit:
             if not is_user:
                 self.turns[id].check_shown(shown_by(message))
         return listed
-
-    def check_page(self, messages: list[Json], before: str | None, limit: int) -> None:
-        """A page is cut from the history as it was at one moment."""
-        ids = [id for id, _ in self.check_listed(messages)]
-        for listing in self._listings:
-            if before is None and ids == listing[-limit:]:
-                return
-            if before in listing and ids == listing[: listing.index(before)][-limit:]:
-                return
-        raise Violation(7, f"the {limit} messages before {before} were never {ids}")
-
-    def check_missing(self, id: str | None) -> None:
-        """A client was told that the history no longer has a message."""
-        listings = dropwhile(lambda listing: id not in listing, self._listings)
-        if all(id in listing for listing in listings):
-            raise Violation(1, f"a client was told that {id} is gone before that was stored")
 
     def check_end(self, request: str, outcome: str | None, tape: Tape | None) -> None:
         """A client was told that a run is over, and perhaps how. `tape` is what it read of it, if anything."""

@@ -121,7 +121,9 @@ class StoredTurn:
         self.errors += cause in ("error", "stall")
         if self.interruptions > policy.budget.interruptions:
             raise Violation(3, f"the turn went on past its budget, to {self.interruptions} interruptions")
-        if cause == "handover" and self._may_finish_in_the_grace(author) and author.source == "model":
+        # A producer is handed over once the calls that end its response have their results.
+        is_mid_response = author.source == "model" or not shown(self.tape)[0].endswith("c.")
+        if cause == "handover" and self._may_finish_in_the_grace(author) and is_mid_response:
             raise Violation(5, "a shutdown cut a response that had time to finish")
         self._end_attempt()
 
