@@ -18,7 +18,7 @@ from time import monotonic
 import sniffio
 import trio
 
-SLICE_SECONDS = 0.001
+SLICE_SECONDS = 0.002
 """A busy loop lets trio run after this long."""
 
 
@@ -30,8 +30,11 @@ class _Selector(selectors.DefaultSelector):
     due = -math.inf
     """When the loop must run again, even if no descriptor is ready."""
 
+    def is_due(self) -> bool:
+        return monotonic() >= self.due
+
     def has_work(self) -> bool:
-        return monotonic() >= self.due or bool(super().select(0))
+        return self.is_due() or bool(super().select(0))
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         ready = super().select(0)
@@ -50,34 +53,47 @@ class Guest(trio.abc.Instrument):
         self._selector = _Selector()
         self.loop = asyncio.SelectorEventLoop(self._selector)
         self._selector.loop = self.loop
-        self._waiting = trio.CancelScope()
+        self._alarm = trio.CancelScope()
+        self._resting = trio.lowlevel.ParkingLot()
+        self._clock_offset = trio.current_time() - monotonic()
 
     def wake(self) -> None:
         """Trio code calls this after it has given the loop something to do."""
         self._selector.due = -math.inf
-        self._set_alarm()
+        self._resting.unpark()
 
     def after_io_wait(self, timeout: float) -> None:
-        if not self._selector.has_work():
+        selector = self._selector
+        if not selector.has_work():
             return
-        self._selector.slice_end = monotonic() + SLICE_SECONDS
+        selector.slice_end = monotonic() + SLICE_SECONDS
         sniffio.thread_local.name = "asyncio"
         try:
             self.loop.run_forever()
         except (SystemExit, KeyboardInterrupt):  # a task raised it, and whoever awaits that task gets it too
-            self._selector.due = -math.inf
+            selector.due = -math.inf
         finally:
             sniffio.thread_local.name = "trio"
-        self._set_alarm()
+        # The alarm is moved before trio looks at its deadlines. So it ends trio's polls, and hardly ever has to ring.
+        if selector.is_due():
+            self._alarm.deadline = math.inf
+            self._resting.unpark()
+        else:
+            self._alarm.deadline = selector.due + self._clock_offset
 
     async def wait_in_its_place(self) -> None:
-        while True:
-            with trio.CancelScope() as self._waiting:
-                self._set_alarm()
-                await trio.lowlevel.wait_readable(self._selector.fileno())
+        """These two tasks do nothing but end trio's poll, after which the loop is stepped."""
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._wait_until_due)
+            descriptor = self._selector.fileno()
+            while True:
+                await trio.lowlevel.wait_readable(descriptor)
 
-    def _set_alarm(self) -> None:
-        self._waiting.deadline = trio.current_time() + self._selector.due - monotonic()
+    async def _wait_until_due(self) -> None:
+        while True:
+            with trio.CancelScope(deadline=self._selector.due + self._clock_offset) as self._alarm:
+                while True:
+                    await (trio.lowlevel.checkpoint() if self._selector.is_due() else self._resting.park())
 
 
 @asynccontextmanager
