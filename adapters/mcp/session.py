@@ -207,11 +207,10 @@ def _offer(tool: types.Tool) -> Offer:
 
 
 def _output(result: types.CallToolResult) -> Any:
-    """A server that gives structured content is asked to repeat it as text, so that is used only where it has not."""
+    """Structured content repeats the content, an image's base64 too, so it is used only where there is no other."""
+    if not result.content:
+        return result.structured_content
     pieces = [_piece(block) for block in result.content]
-    has_text = any(isinstance(block, types.TextContent) for block in result.content)
-    if result.structured_content is not None and not has_text:
-        pieces.insert(0, result.structured_content)
     return pieces[0] if len(pieces) == 1 else pieces
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import anyio
 from mcp.server.mcpserver import Context, Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
-from mcp.types import ToolAnnotations
+from mcp.types import CallToolResult, ToolAnnotations
 
 FOLDER = Path(sys.argv[1])
 server = MCPServer("shop", log_level="ERROR")
@@ -58,6 +58,13 @@ async def pack(context: Context) -> str:
 @server.tool()
 def photo(size: int) -> list:
     return ["The shelf.", Image(data=b"\x89" * size, format="png")]
+
+
+@server.tool()
+def structured(with_image: bool) -> CallToolResult:
+    """With the image, as the reference filesystem server answers."""
+    content = [Image(data=b"\x89", format="png").to_image_content()] if with_image else []
+    return CallToolResult(content=content, structured_content={"data": "iQ=="})
 
 
 @server.tool()

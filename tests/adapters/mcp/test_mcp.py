@@ -94,6 +94,8 @@ async def test_results_images_errors_progress_and_a_stop_come_through(shop):
         assert results((await ask(chat, 'charge {"cents": 5}')).message) == ["5 paid"]
         photographed = await ask(chat, 'photo {"size": 2000000}')
         assert results(photographed.message) == [["The shelf.", File(b"\x89" * 2_000_000, "image/png")]]
+        assert results((await ask(chat, 'structured {"with_image": true}')).message) == [File(b"\x89", "image/png")]
+        assert results((await ask(chat, 'structured {"with_image": false}')).message) == [{"data": "iQ=="}]
 
         refused = await ask(chat, "refuse")
         assert states(refused) == ["error", "error"]
