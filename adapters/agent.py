@@ -8,6 +8,9 @@ from msgspec import UNSET, UnsetType
 from perdure.adapters.definition import Definition
 from perdure.adapters.hooks import TurnResult
 from perdure.adapters.runtime.standalone import Standalone
+from perdure.adapters.subagents import SubAgent
+from perdure.adapters.tools import Tool
+from perdure.core.policy import check_seconds
 from perdure.core.text import Json
 
 
@@ -16,6 +19,14 @@ class Agent(Definition):
 
     See `docs/agents.md` for each setting.
     """
+
+    def as_tool(
+        self, description: str, *, name: str | None = None, needs_approval: bool = False, timeout: float | None = None
+    ) -> Tool:
+        """This agent as another's tool. Each call runs it on a `task`, in a durable conversation of its own."""
+        if timeout is not None:
+            check_seconds("timeout", timeout)
+        return SubAgent(self, description, name=name, needs_approval=needs_approval, timeout=timeout)
 
     def stream(
         self,

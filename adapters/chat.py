@@ -1,15 +1,17 @@
 """One conversation, for server code."""
 
+import math
 import os
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing
+from datetime import datetime
 from functools import partial
 from typing import Any, TypeVar
 
 from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
-from perdure.adapters.hooks import CallRecord, HistoryEntry, TurnResult, call_record, turn_result
+from perdure.adapters.hooks import CallRecord, HistoryEntry, TurnResult, call_records, turn_result
 from perdure.adapters.runtime.node import Node
 from perdure.adapters.runtime.outlet import Outlet
 from perdure.adapters.runtime.room import Room
@@ -100,8 +102,12 @@ class Chat:
         fields: Mapping[str, Any] | None = None,
         persist: bool | None = None,
         tool_call_concurrency: int | UnsetType | None = UNSET,
+        at: float | datetime | None = None,
     ) -> str:
-        """Start a turn, and return its request's id once it is stored. A `request` that is known starts nothing."""
+        """Start a turn, now or `at` a time, and return its request's id once that is stored.
+
+        A `request` that is known starts nothing.
+        """
         if tool_call_concurrency is not UNSET:
             check_concurrency(tool_call_concurrency)
         if persist is not None:
@@ -118,6 +124,7 @@ class Chat:
             caller=stored_form(caller, "caller"),
             persist=persist,
             concurrency=tool_call_concurrency,
+            at=None if at is None else _unix_time(at),
         )
         return (await self._ask(submit)).request or submit.request
 
@@ -134,6 +141,11 @@ class Chat:
         """Give a client tool's output. Returns the request to follow."""
         answer = i.Answer(call_id, output=stored_form(output, "output"), error=error)
         return (await self._ask(i.Respond(new_id(), [answer], insist=True))).request
+
+    async def resolve(self, call_id: str, output: Any = None, *, error: str | None = None) -> None:
+        """Give a result to a call whose tool returned `context.wait()`. Raises `Refused` if no such call waits."""
+        report = i.Report("ok", stored_form(output, "output")) if error is None else i.Report("error", error=error)
+        await self._ask(i.Resolve(new_id(), call_id, report))
 
     async def stop(self, request: str | None = None) -> None:
         """Stop one request, or the turn in progress."""
@@ -258,6 +270,14 @@ class Chat:
             return await ask_as(self._user, room, input)
 
 
+def _unix_time(at: float | datetime) -> float:
+    if isinstance(at, datetime):
+        return at.timestamp()
+    if isinstance(at, bool) or not isinstance(at, int | float) or not math.isfinite(at):
+        raise TypeError(f"at= takes a datetime or Unix seconds, not {at!r}.")
+    return float(at)
+
+
 def _page(before: str | None, limit: int | None) -> Page:
     if limit is not None:
         check_count("limit", limit)
@@ -298,4 +318,10 @@ def _result_or_request(request: str | None, core: Conversation) -> TurnResult | 
 
 
 def _all_calls(core: Conversation) -> list[CallRecord]:
-    return [call_record(entry) for turn in core.state.turns.values() for entry in turn.ledger.entries.values()]
+    state = core.state
+    records = []
+    for turn in state.turns.values():
+        if turn.ledger.entries:
+            stored = state.replies.get(turn.id)
+            records += call_records(turn.ledger.entries.values(), loads(stored.body) if stored else turn.message())
+    return records

@@ -244,6 +244,7 @@ class CallRecord:
     name: str
     arguments: Any
     state: Literal["pending", "running", "ok", "error", "unknown", "denied", "not-run"]
+    output: Any = None
     approved: bool | None
     decided_by: Any
     """The caller who approved or denied it."""
@@ -286,8 +287,16 @@ class TurnResult:
         return f"{self.turn}-end"
 
 
-def call_record(entry: Entry) -> CallRecord:
+def call_records(entries: Iterable[Entry], reply: Json | None) -> list[CallRecord]:
+    """A planned call's output is stored in the reply."""
+    parts = reply["parts"] if reply else []
+    outputs = {part["toolCallId"]: part.get("output") for part in parts if "toolCallId" in part}
+    return [_call_record(entry, outputs.get(entry.call.id)) for entry in entries]
+
+
+def _call_record(entry: Entry, shown_output: Any) -> CallRecord:
     result = entry.result
+    output = result.output if result and entry.is_effect else shown_output
     unsettled: Literal["pending", "running"] = "running" if entry.starts else "pending"
     return CallRecord(
         turn=entry.key.turn,
@@ -295,6 +304,7 @@ def call_record(entry: Entry) -> CallRecord:
         name=entry.call.name,
         arguments=parsed(entry.call.arguments),
         state=result.kind if result else unsettled,
+        output=output if result and result.kind == "ok" else None,
         approved=entry.approved,
         decided_by=entry.decided_by,
         started_at=entry.started_at,
@@ -328,7 +338,7 @@ def turn_result(
         error=account.reason if account.outcome == "failed" else None,
         finish_reason=(account.reason or "stop") if account.outcome == "completed" else None,
         message=message,
-        calls=[call_record(entry) for entry in calls],
+        calls=call_records(calls, message),
         usage=dict(account.usage),
         caller=account.caller,
         fields=account.fields,

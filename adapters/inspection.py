@@ -82,7 +82,7 @@ def _event(state: State, record: r.Record | r.Foreign) -> Json | None:
             return {"event": "newer record"}
         case r.Tried() | r.Done() if record.id in state.debts.open:
             debt = state.debts.open[record.id]
-            return {"turn": debt.turn} | _delivery_event(debt, record)
+            return {"turn": debt.turn} | _delivery_event(debt, record) if debt.turn else None
         case r.CallStarted() | r.CallSettled() | r.Decided() if record.key.turn in state.turns:
             entry = state.turns[record.key.turn].ledger.entries[record.key]
             event = {"turn": record.key.turn, "tool": entry.call.name, "call": entry.call.id} | _call_event(record)
@@ -105,6 +105,10 @@ def _turn_event(turn: Turn, record: r.Record) -> Json | None:
             return {"event": "replaced"}
         case r.Planned():
             return {"event": "planned", "step": turn.ledger.steps + 1, "tools": [call.name for call in record.calls]}
+        case r.Deferred() if record.key in turn.ledger.entries:
+            entry = turn.ledger.entries[record.key]
+            child = {"agent": record.child, "conversation": entry.idempotency_key} if record.child else {}
+            return {"event": "child started" if child else "tool waits", "tool": entry.call.name} | child
         case r.Paused():
             return {"event": "waiting"}
         case r.Resumed():

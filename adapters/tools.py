@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, get_args, get_type_hints, overload
 
-from attrs import frozen
+from attrs import field, frozen
 
 from perdure.adapters.json_schema import InvalidSchema, JsonSchema
 from perdure.adapters.models.model import ModelError
@@ -40,6 +40,24 @@ class OutcomeUnknown(ToolError):
 
 
 @frozen
+class Wait:
+    """What a tool returns in place of a result that will come later. `ToolContext.wait` makes one."""
+
+    timeout: float | None
+    child: str = ""
+    task: str = ""
+    harmless: bool = False
+
+
+class RunningCall(Protocol):
+    """What the runtime does for a call while it runs."""
+
+    def emit(self, part: Mapping[str, Any]) -> None: ...
+
+    def run_tool(self, tool: "Tool", arguments: Mapping[str, Any]) -> Any: ...
+
+
+@frozen
 class ToolContext:
     """Given to a parameter of this type, which the model does not see."""
 
@@ -55,6 +73,29 @@ class ToolContext:
     """The app's fields from that request. The client wrote them, so do not trust them."""
     resources: Any = None
     """What the agent's `lifespan` yielded."""
+    _call: RunningCall | None = field(default=None, repr=False, eq=False)
+
+    def emit(self, part: Mapping[str, Any]) -> None:
+        """Add a source, a `File` or a `data-*` part to the reply."""
+        self._running().emit(part)
+
+    def run_tool(self, tool: "Tool", arguments: Mapping[str, Any] | None = None) -> Any:
+        """Run a durable inner step, and give its output as JSON. An async tool awaits this, and a sync tool blocks.
+
+        When this tool is run again after a crash, a step that had finished gives its recorded output.
+        """
+        return self._running().run_tool(tool, arguments or {})
+
+    def wait(self, timeout: float | None = None) -> Wait:
+        """Return this to have the turn wait, holding no task, until server code calls `chat.resolve(call_id, ...)`."""
+        if timeout is not None:
+            check_seconds("timeout", timeout)
+        return Wait(timeout)
+
+    def _running(self) -> RunningCall:
+        if self._call is None:
+            raise RuntimeError("This works only inside a tool that is running, not in its `needs_approval`.")
+        return self._call
 
 
 class Tool:
@@ -72,6 +113,7 @@ class Tool:
         needs_approval: bool | Callable[..., Any] = False,
         reconcile: Callable[..., Any] | None = None,
         client: bool = False,
+        wait_timeout: float | None = None,
     ) -> None:
         self.function = function
         self.name: str = name or getattr(function, "__name__", "")
@@ -83,6 +125,7 @@ class Tool:
         self.needs_approval = needs_approval
         self.reconcile = reconcile
         self.client = client
+        self.wait_timeout = wait_timeout
         self._given = None if parameters is None else JsonSchema(parameters)
         if not is_tool_name(self.name):
             raise ValueError(f"A tool's name is 1 to 64 letters, digits, _ or -, not {self.name!r}. Pass name=.")
@@ -99,6 +142,8 @@ class Tool:
         check_function("reconcile", reconcile)
         if timeout is not None:
             check_seconds("timeout", timeout)
+        if wait_timeout is not None:
+            check_seconds("wait_timeout", wait_timeout)
         if inspect.isgeneratorfunction(function):
             raise TypeError(f"The tool {self.name!r} is a generator. A streaming tool must be `async def`.")
         for parameter in _open_parameters(function).values():
@@ -140,7 +185,7 @@ class Tool:
         except ValidationError as error:
             faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()[:10])
             raise _invalid(faults) from None
-        return {str(field.alias): getattr(checked, name) for name, field in type(checked).model_fields.items()}
+        return {str(info.alias): getattr(checked, name) for name, info in type(checked).model_fields.items()}
 
     @cached_property
     def _arguments(self) -> "type[BaseModel]":
@@ -188,6 +233,7 @@ def tool(
     needs_approval: bool | Callable[..., Any] = ...,
     reconcile: Callable[..., Any] | None = ...,
     client: bool = ...,
+    wait_timeout: float | None = ...,
 ) -> _Decorator: ...
 def tool(function: Callable[..., Any] | None = None, /, **terms: Any) -> Any:
     """Make a tool of a sync, async or async-generator function. See `docs/tools.md` for the terms."""

@@ -12,7 +12,7 @@ from perdure.core.inputs import Input
 from perdure.core.log import Append, Recall
 from perdure.core.model import Strategy
 from perdure.core.state.ledger import Entry
-from perdure.core.state.records import Account, Action, Call, CallKey, Cause, Receipt, Result, Submitted
+from perdure.core.state.records import Account, Action, Address, Call, CallKey, Cause, Receipt, Result, Submitted
 from perdure.core.state.turn import Turn
 from perdure.core.text import Json
 
@@ -151,11 +151,36 @@ class Deliver:
 
 
 @define
+class Forward:
+    """Have a conversation take an input, and report `Delivered` once it has. With no address, it is this one."""
+
+    debt: str
+    input: Input
+    to: Address | None
+
+
+@define
+class Erase:
+    """Have the agent erase what it keeps of the conversation, and report `Delivered`."""
+
+    debt: str
+
+
+@define
+class Watch:
+    """Report a child's progress as `ToolYielded`, for as long as `Conversation.watches` this key."""
+
+    key: CallKey
+    child: Address
+
+
+@define
 class DeliveryGivenUp:
     """For logs and metrics."""
 
     turn: str
     tries: int
+    kind: str
 
 
 @define
@@ -199,6 +224,9 @@ Command: TypeAlias = (
     | CancelTool
     | SettleEffect
     | Deliver
+    | Forward
+    | Erase
+    | Watch
     | DeliveryGivenUp
     | TurnRecovering
     | OutcomeUnknown

@@ -50,7 +50,7 @@ class Conversation:
         self._writer = Writer(self.state)
         self._receipts = Receipts(self.state, self._gate, awaited)
         self._backlog = Backlog(self.state, self._gate)
-        self._lifecycle = Lifecycle(self._writer, self._gate, self._clock, self.policy)
+        self._lifecycle = Lifecycle((self.agent, self.name), self._writer, self._gate, self._clock, self.policy)
         self._admission = Admission(self._writer, self._clock, self.policy, self._lifecycle)
         self._handover = Handover(self.state, self._gate, self._clock, self._lifecycle)
         self._viewers = Viewers(self.agent, self.name, self.state, self._gate, self._clock)
@@ -81,6 +81,9 @@ class Conversation:
     def awaits(self, input_id: str) -> bool:
         """Whether an input that came through here is still on its way."""
         return input_id in self._receipts.awaited or any(input.id == input_id for input in self._receipts.unstored())
+
+    def watches(self, key: r.CallKey) -> bool:
+        return self.owned and key in self._lifecycle.waits.watched
 
     def standing(self, submitted: r.Submitted) -> c.StartAttempt:
         """A turn as an attempt would find it now, for an adapter that must choose its settings before a tool runs."""
@@ -162,6 +165,12 @@ class Conversation:
                 lifecycle.recovery_chosen(event)
             case e.ToolYielded():
                 lifecycle.calls.preliminary(event.key, event.output)
+            case e.ToolEmitted():
+                lifecycle.calls.emitted(event.key, event.part)
+            case e.InnerCallWanted():
+                lifecycle.calls.request_within(event.key, event.ticket, event.call)
+            case e.ToolDeferred():
+                lifecycle.waits.defer(event)
             case e.ToolEnded():
                 self._tool_ended(event)
             case e.Delivered():

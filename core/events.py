@@ -9,6 +9,7 @@ from perdure.core.inputs import Input, Report
 from perdure.core.log import Mark, Recall, Row
 from perdure.core.model import Finish, ProviderDetail, Refusal, Strategy, ToolCall
 from perdure.core.state.records import Call, CallKey
+from perdure.core.text import Json
 
 Dialect: TypeAlias = Literal["ai-sdk", "ag-ui", "chunks"]
 """How a stream frames its chunks: as one of the two kinds of server-sent events, or not at all."""
@@ -244,6 +245,37 @@ class EffectWanted:
 
 
 @define
+class InnerCallWanted:
+    """The running call `key` asks to run a step of its own. `call.occurrence` counts its likes in this run."""
+
+    now: float
+    key: CallKey
+    ticket: int
+    call: Call
+
+
+@define
+class ToolEmitted:
+    """A running call adds a source, a file or a data part to the reply."""
+
+    now: float
+    key: CallKey
+    part: Json
+
+
+@define
+class ToolDeferred:
+    """In place of `ToolEnded`: the result will come as a `Resolve`, or from a `child` that is given `task`."""
+
+    now: float
+    key: CallKey
+    timeout: float | None = None
+    child: str = ""
+    task: str = ""
+    harmless: bool = False
+
+
+@define
 class ToolYielded:
     now: float
     key: CallKey
@@ -277,5 +309,7 @@ ViewerEvent: TypeAlias = SocketOpened | FrameReceived | StreamOpened | ViewerLef
 AttemptEvent: TypeAlias = (
     Prepared | Produced | KeptAlive | Finished | Failed | Summarised | EffectWanted | RequestBegan | RequestEnded
 )
-WorkEvent: TypeAlias = RecoveryChosen | ToolYielded | ToolEnded | Delivered
+WorkEvent: TypeAlias = (
+    RecoveryChosen | InnerCallWanted | ToolEmitted | ToolDeferred | ToolYielded | ToolEnded | Delivered
+)
 Event: TypeAlias = StoreEvent | Committed | Fenced | Tick | Drain | Asked | ViewerEvent | AttemptEvent | WorkEvent

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeAlias
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
-from perdure.core.state.records import CallKey, Stored
+from perdure.core.state.records import Call, CallKey, Metered, Parent, Result, Stored
 from perdure.core.text import Json
 
 
@@ -71,6 +71,9 @@ class Submit(_Input, tag="submit"):
     """The vocabulary that the asker reads. The node that takes the input fills it in."""
     after: str | None = None
     """The message that comes before this one in the client's copy."""
+    at: float | None = None
+    """If set, the conversation sends this to itself at that Unix time."""
+    parent: Parent | None = None
 
 
 class Respond(_Input, tag="respond"):
@@ -141,7 +144,39 @@ class LateResult(_Input, tag="lateresult", forbid_unknown_fields=False):
     report: Report
 
 
-Input: TypeAlias = Submit | Respond | Stop | Clear | Update | Switch | Fork | SetMessages | Import | LateResult
+class Resolve(_Input, tag="resolve"):
+    """Server code's result for a call that its tool has deferred. No client can send this."""
+
+    call: str
+    report: Report
+
+
+class Expire(_Input, tag="expire"):
+    """A call's wait has reached its time limit."""
+
+    key: CallKey
+
+
+class ChildNews(_Input, tag="childnews", forbid_unknown_fields=False):
+    """From a child: that it waits for `asks` or for the outside, or with `report` that it has ended."""
+
+    key: CallKey
+    number: int
+    asks: list[Call] = []
+    results: dict[str, Result] = {}
+    report: Report | None = None
+    requests: list[Metered] = []
+
+
+class Dismiss(_Input, tag="dismiss", forbid_unknown_fields=False):
+    """From a parent: stop, or `erase`. It holds even if the `task` comes later."""
+
+    task: str
+    erase: bool = False
+
+
+ClientInput: TypeAlias = Submit | Respond | Stop | Clear | Update | Switch | Fork | SetMessages | Import
+Input: TypeAlias = ClientInput | LateResult | Resolve | Expire | ChildNews | Dismiss
 
 
 class Unreadable(Struct):

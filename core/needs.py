@@ -14,8 +14,10 @@ from perdure.core import inputs as i
 from perdure.core.events import StreamOpened
 from perdure.core.log import Recall, Span
 from perdure.core.state import marks
+from perdure.core.state.debts import TURN_END
 from perdure.core.state.fold import State
 from perdure.core.state.pages import Page
+from perdure.core.state.records import Owed
 
 Need: TypeAlias = Callable[[State], Recall | None]
 
@@ -52,10 +54,15 @@ def turn(state: State, id: str) -> Recall | None:
     return None if id in state.turns else everything(state)
 
 
-def debts(state: State) -> Recall | None:
-    """The turns that something is owed for."""
-    has_all = all(debt.account or debt.turn in state.turns for debt in state.debts.open.values())
-    return None if has_all else everything(state)
+def debt(state: State, owed: Owed) -> Recall | None:
+    return turn(state, owed.turn) if owed.kind == TURN_END and not owed.account else None
+
+
+def clearing(state: State) -> Recall | None:
+    """The turns that something is owed for, and every child."""
+    if state.has_children:
+        return everything(state)
+    return next(filter(None, (debt(state, owed) for owed in state.debts.open.values())), None)
 
 
 def run(state: State, request: str | None) -> Recall | None:
@@ -88,8 +95,10 @@ def input(state: State, input: i.Input | i.Unreadable) -> Recall | None:
         case i.SetMessages() | i.Import():
             return branch(state)
         case i.Clear():
-            return debts(state)
-        case i.LateResult():
+            return clearing(state)
+        case i.Dismiss():
+            return everything(state)
+        case i.LateResult() | i.ChildNews():
             return turn(state, input.key.turn)
     return None
 

@@ -8,7 +8,7 @@ from attrs.validators import optional
 from perdure.core.codecs import Codec, codec_for
 from perdure.core.model import Strategy
 
-Overlap: TypeAlias = Literal["queue", "latest", "drop"]
+Overlap: TypeAlias = Literal["queue", "latest", "drop", "steer"]
 OnToolError: TypeAlias = Literal["stop", "continue"]
 
 MAX_MESSAGE_BYTES = 32 * 2**20
@@ -79,6 +79,10 @@ class Policy:
     """Whether `AskRecovery` comes before each recovery."""
     delivers_turn_ends: bool = False
     """Whether each turn's end is owed to someone, and so given as `Deliver`."""
+    delivers_erasures: bool = False
+    """Whether the agent keeps something outside the log, so that a clearing is followed by `Erase`."""
+    wait_timeout: float | None = field(default=None, validator=optional(_seconds))
+    """For a wait whose call has no limit of its own."""
     model: str = ""
     """The name under which the requests of the agent's own model are recorded."""
     summarises: bool = False

@@ -63,9 +63,9 @@ class Scheduler(Generic[K]):
         return started
 
     @property
-    def idle(self) -> bool:
-        """Whether nothing runs, and nothing will until a call is added or approved."""
-        return not self.running and not self._next(0)
+    def has_work_to_start(self) -> bool:
+        """Whether a call can start now, or could but for lingering work."""
+        return bool(self._next(len(self.running)))
 
     @property
     def starved(self) -> bool:

@@ -59,8 +59,8 @@ class Writer:
         self._small = None
         if isinstance(record, r.Checkpointed):
             append.marks += state.new_marks()
-        elif isinstance(record, r.Metered) and record.usage:
-            append.usage.append(_usage_of(record))
+        elif isinstance(record, r.Metered | r.ChildHeard):
+            append.usage += self._usage_in(record)
         elif isinstance(record, r.Began):
             append.floor = row.seq
         elif isinstance(record, r.Cleared):
@@ -146,6 +146,14 @@ class Writer:
         if details is not self._stored_details:
             self._stored_details = details
             append.listing = Listing(details.owner, details.title, dumps(details.metadata))
+
+    def _usage_in(self, record: r.Metered | r.ChildHeard) -> list[Usage]:
+        """A child's requests are filed with its parent's, under the agent and the owner that a client knows."""
+        turn = self.state.active or self.state.latest
+        if turn and turn.submitted.parent:
+            return []
+        requests = record.requests if isinstance(record, r.ChildHeard) else [record]
+        return [_usage_of(request) for request in requests if request.usage]
 
     def _base(self) -> int | None:
         """The last checkpoint, if a load may begin there. The latest turn stays in a load, for clients to resume."""

@@ -1,13 +1,18 @@
 """A conversation, as the attempts, tools and hooks that work for it see it."""
 
 from collections.abc import Awaitable, Callable
-from typing import Protocol
+from contextlib import AbstractAsyncContextManager
+from typing import Protocol, TypeVar
 
 from perdure.adapters.definition import Definition
 from perdure.adapters.runtime.process import Process
 from perdure.core import Conversation
 from perdure.core.events import Event
+from perdure.core.inputs import Input
+from perdure.core.state.records import Receipt
 from perdure.storage import Key
+
+T = TypeVar("T")
 
 
 class Host(Protocol):
@@ -27,6 +32,15 @@ class Host(Protocol):
 
     async def settled(self) -> None:
         """Wait until all that the core knows now is stored, or lost."""
+
+    async def ask(self, input: Input) -> Receipt: ...
+
+    async def read(self, look: Callable[[Conversation], T]) -> T: ...
+
+    def serves(self, agent: str) -> bool: ...
+
+    def visit(self, key: Key) -> AbstractAsyncContextManager["Host"]:
+        """Another conversation, caught up with the store and kept in memory for the block."""
 
 
 def named(host: Host, turn: str) -> dict[str, str]:

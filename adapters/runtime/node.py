@@ -85,6 +85,9 @@ class Node:
     def watched(self) -> bool:
         return any(room.outlets for room in self.rooms.values())
 
+    def serves(self, agent: str) -> bool:
+        return agent in self._agents
+
     @asynccontextmanager
     async def room(self, key: Key) -> AsyncIterator[Room]:
         """A conversation, caught up with the store and kept in memory for the block."""
@@ -101,7 +104,8 @@ class Node:
     def _room(self, key: Key) -> Room:
         if key not in self.rooms:
             agent, _ = key
-            self.rooms[key] = Room(key, self._agents[agent], self.process, self._committer, self._alarms, self._loading)
+            shared = (self.process, self._committer, self._alarms, self._loading, self)
+            self.rooms[key] = Room(key, self._agents[agent], *shared)
             self.process.metrics.rooms.inc()
         return self.rooms[key]
 

@@ -12,6 +12,7 @@ from perdure.adapters.runtime.host import Host, named
 from perdure.adapters.telemetry import log, log_exception
 from perdure.core import commands as c
 from perdure.core import events as e
+from perdure.core.state.debts import TURN_END
 from perdure.core.text import loads
 
 DELIVERY_TIMEOUT = 600.0
@@ -59,6 +60,17 @@ async def deliver(host: Host, command: c.Deliver) -> None:
     host.handle(e.Delivered(host.process.now(), command.debt, ok))
 
 
+async def erase(host: Host, command: c.Erase) -> None:
+    ok = False
+    try:
+        with anyio.fail_after(DELIVERY_TIMEOUT):
+            await getattr(host.agent.producer, "erase")(*host.key)  # noqa: B009 (a producer's optional attribute)
+        ok = True
+    except Exception as error:
+        log_exception("erasing failed", error, agent=host.key[0], conversation=host.key[1])
+    host.handle(e.Delivered(host.process.now(), command.debt, ok))
+
+
 def note(host: Host, notice: Notice) -> None:
     metrics = host.process.metrics
     agent, _ = host.key
@@ -77,6 +89,8 @@ def note(host: Host, notice: Notice) -> None:
         case c.OutcomeUnknown():
             metrics.unknown_outcomes.labels(agent, notice.name).inc()
             log(logging.WARNING, "tool outcome unknown", **named(host, notice.key.turn), tool=notice.name)
+        case c.DeliveryGivenUp() if notice.kind != TURN_END:
+            log(logging.ERROR, "delivery given up", agent=agent, conversation=host.key[1], kind=notice.kind)
         case c.DeliveryGivenUp():
             metrics.undelivered.labels(agent).inc()
             log(logging.ERROR, "on_turn_end given up", **named(host, notice.turn), tries=notice.tries)

@@ -9,14 +9,14 @@ import itertools
 import logging
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractAsyncContextManager, contextmanager
 from functools import partial
 from typing import Protocol, TypeVar, assert_never
 
 import anyio
 
 from perdure.adapters.definition import Definition
-from perdure.adapters.runtime import reports
+from perdure.adapters.runtime import messages, reports
 from perdure.adapters.runtime.alarms import Alarms
 from perdure.adapters.runtime.attempts import Attempts
 from perdure.adapters.runtime.committer import Committer
@@ -49,9 +49,24 @@ class Loader(Protocol):
         """Bring the room up to date with the store."""
 
 
+class Neighbours(Protocol):
+    """The node's other conversations."""
+
+    def serves(self, agent: str) -> bool: ...
+
+    def room(self, key: Key) -> AbstractAsyncContextManager["Room"]: ...
+
+
 class Room:
     def __init__(
-        self, key: Key, agent: Definition, process: Process, committer: Committer, alarms: Alarms, loader: Loader
+        self,
+        key: Key,
+        agent: Definition,
+        process: Process,
+        committer: Committer,
+        alarms: Alarms,
+        loader: Loader,
+        neighbours: Neighbours,
     ) -> None:
         self.key = key
         self.agent = agent
@@ -59,6 +74,7 @@ class Room:
         self._committer = committer
         self._alarms = alarms
         self._loader = loader
+        self._neighbours = neighbours
         self.core = Conversation(*key, agent.policy)
         self.epoch = 0
         self.generation = 0
@@ -132,6 +148,12 @@ class Room:
                 self._attempts.tools.settle(command)
             case c.Deliver():
                 self.spawn("on_turn_end", reports.deliver, self, command)
+            case c.Forward():
+                self.spawn("forwarding", messages.forward, self, command)
+            case c.Watch():
+                self.spawn("watching a child", messages.watch, self, command)
+            case c.Erase():
+                self.spawn("erasing", reports.erase, self, command)
             case c.AskRecovery():
                 self.process.spawn("on_recovery", reports.ask_recovery, self, command)
             case Recall():
@@ -145,6 +167,12 @@ class Room:
                 raise AssertionError("handled on the hot path")
             case _:
                 assert_never(command)
+
+    def serves(self, agent: str) -> bool:
+        return self._neighbours.serves(agent)
+
+    def visit(self, key: Key) -> AbstractAsyncContextManager["Room"]:
+        return self._neighbours.room(key)
 
     # Staying in memory
 

@@ -16,6 +16,7 @@ from perdure.adapters.lifespan import open_lifespans
 from perdure.adapters.runtime.detached import detached
 from perdure.adapters.runtime.node import Node
 from perdure.adapters.runtime.process import Process
+from perdure.adapters.subagents import descendants
 from perdure.adapters.telemetry import Metrics
 from perdure.core.policy import check_seconds
 from perdure.core.wire.checks import check_id
@@ -47,6 +48,10 @@ class Runtime:
         self.agents = {agent.name: agent for agent in listed}
         if len(self.agents) < len(listed):
             raise ValueError("Two of the agents have the same name.")
+        self._all = self.agents | descendants(listed)
+        """Sub-agents too, by the names that their conversations are stored under."""
+        if len({agent.name for agent in self._all.values()}) < len(set(self._all.values())):
+            raise ValueError("A sub-agent has the same name as another agent.")
         for name, seconds in {"grace": grace, "lease": lease, "retention": retention, "idle": idle}.items():
             check_seconds(name, seconds)
         self.metrics = Metrics()
@@ -136,7 +141,7 @@ class Runtime:
     @asynccontextmanager
     async def in_this_task(self) -> AsyncIterator[None]:
         """For a server's main task. As `async with runtime`, and a fault that ends the runtime also ends the block."""
-        lifespans = {name: agent.lifespan for name, agent in self.agents.items()}
+        lifespans = {agent.name: agent.lifespan for agent in self._all.values()}
         async with open_lifespans(lifespans) as resources, self._run(resources):
             yield
 
@@ -144,11 +149,11 @@ class Runtime:
     async def _run(self, resources: Mapping[str, Any]) -> AsyncIterator[None]:
         opening = open_store(self._store, lease=self._lease) if isinstance(self._store, str) else self._store()
         async with opening as store, anyio.create_task_group() as tasks:
-            node = Node(self.agents, Process(store, tasks, self.metrics, resources))
+            node = Node(self._all, Process(store, tasks, self.metrics, resources))
             self._node = node
             try:
                 node.start(idle=self._idle, retention=self._retention)
-                node.process.mcp.keep(server for agent in self.agents.values() for server in agent.servers)
+                node.process.mcp.keep(server for agent in self._all.values() for server in agent.servers)
                 # Now, so that taking over another node's turns does not have to wait for an import.
                 warmers = self._warmers()
                 if warmers:
@@ -164,12 +169,12 @@ class Runtime:
 
     def _warmers(self) -> list[Callable[[], object]]:
         warmers: list[Callable[[], object]] = self._model_methods("warm")
-        tools = [tool for agent in self.agents.values() for tool in agent.tools.values()]
+        tools = [tool for agent in self._all.values() for tool in agent.tools.values()]
         if tools:
             warmers.append(lambda: [tool.schema for tool in tools])
         return warmers
 
     def _model_methods(self, name: str) -> list[Callable[[], Any]]:
         """An optional method of each model that has it. Agents may share a model."""
-        models = {id(agent.model): agent.model for agent in self.agents.values()}
+        models = {id(agent.model): agent.model for agent in self._all.values()}
         return [getattr(model, name) for model in models.values() if hasattr(model, name)]

@@ -7,22 +7,21 @@ from functools import partial
 from typing import Any
 
 import anyio
-from attrs import Factory, define
+from attrs import Factory, define, evolve
 
 from perdure.adapters.hooks import call_hook
-from perdure.adapters.models.model import ModelError
 from perdure.adapters.runtime.faults import is_fault, wrong_loop
 from perdure.adapters.runtime.host import Host, named
 from perdure.adapters.runtime.invocation import RaisedInThread, as_json, invoke
 from perdure.adapters.runtime.outcomes import may_have_taken_effect
+from perdure.adapters.runtime.running_call import RunningCall, effect_call
 from perdure.adapters.runtime.settings import TurnSettings
 from perdure.adapters.telemetry import log_exception, root_of
-from perdure.adapters.tools import OutcomeUnknown, Tool, ToolContext, ToolError, bind
+from perdure.adapters.tools import OutcomeUnknown, Tool, ToolContext, ToolError, Wait, bind
 from perdure.core import commands as c
 from perdure.core import events as e
 from perdure.core.inputs import Report
 from perdure.core.model import ToolCall
-from perdure.core.state.ledger import signature
 from perdure.core.state.records import Call, CallKey, Result, Submitted
 from perdure.core.text import mend
 from perdure.core.turn import terms
@@ -35,7 +34,7 @@ class _Refused(Exception):
 
 @define
 class _Effect:
-    """A side effect that a producer is waiting for."""
+    """A side effect that a producer or a tool is waiting for."""
 
     tool: Tool
     context: contextvars.Context = Factory(contextvars.copy_context)
@@ -78,6 +77,7 @@ class ToolRuns:
                 idempotent=tool.idempotent,
                 reconcilable=tool.reconcile is not None,
                 needs_approval=bool(gated),
+                wait_timeout=tool.wait_timeout,
             )
         except ToolError as error:
             return terms.ToolTerms(invalid=str(error))
@@ -87,17 +87,19 @@ class ToolRuns:
 
     async def effect(self, attempt: str, tool: Tool, arguments: Mapping[str, Any], call_id: str) -> Any:
         """`Turn.run_tool`."""
-        if not isinstance(tool, Tool) or tool.needs_approval or tool.client:
-            raise ModelError("turn.run_tool takes a @tool that runs on the server and needs no approval.")
-        name, canonical = signature(tool.name, as_json(dict(arguments)))
-        tool.validate(canonical)
-        call = Call(call_id, name, canonical, idempotent=tool.idempotent, reconcilable=tool.reconcile is not None)
+        call = effect_call(tool, arguments, call_id)
+        return await self._through_ledger(tool, lambda now, ticket: e.EffectWanted(now, attempt, ticket, call))
+
+    async def _inner_step(self, key: CallKey, tool: Tool, call: Call) -> Any:
+        return await self._through_ledger(tool, lambda now, ticket: e.InnerCallWanted(now, key, ticket, call))
+
+    async def _through_ledger(self, tool: Tool, wanted: Callable[[float, int], e.Event]) -> Any:
         ticket = next(self._tickets)
         effect = _Effect(tool)
         self._effects[ticket] = effect
         try:
             self._flush()
-            self._host.handle(e.EffectWanted(self._host.process.now(), attempt, ticket, call))
+            self._host.handle(wanted(self._host.process.now(), ticket))
             await effect.settled.wait()
         finally:
             del self._effects[ticket]
@@ -129,7 +131,7 @@ class ToolRuns:
     # Running
 
     async def _run(self, command: c.RunTool, effect: _Effect | None, scope: anyio.CancelScope) -> None:
-        report = Report("cancelled")
+        report: Report | Wait = Report("cancelled")
         try:
             with scope:
                 await anyio.lowlevel.checkpoint_if_cancelled()
@@ -137,9 +139,15 @@ class ToolRuns:
         finally:
             if self._scopes.get(command.key) is scope:
                 del self._scopes[command.key]
-        self._host.handle(e.ToolEnded(self._host.process.now(), command.key, report))
+        now = self._host.process.now()
+        if isinstance(report, Wait):
+            self._host.handle(
+                e.ToolDeferred(now, command.key, report.timeout, report.child, report.task, report.harmless)
+            )
+        else:
+            self._host.handle(e.ToolEnded(now, command.key, report))
 
-    async def _report(self, command: c.RunTool, effect: _Effect | None) -> Report:
+    async def _report(self, command: c.RunTool, effect: _Effect | None) -> Report | Wait:
         was_called = False
         try:
             tool = effect.tool if effect else await self._tool_for(command)
@@ -147,7 +155,7 @@ class ToolRuns:
             was_called = True
             with anyio.move_on_after(tool.timeout):
                 output = await invoke(self._host, command.key, function, tool.timeout)
-                return Report("missing") if command.reconcile and output is None else Report("ok", as_json(output))
+                return self._report_of(command, output)
             return Report("timeout")
         except _Refused as refusal:
             return Report("refused", error=str(refusal))
@@ -158,6 +166,17 @@ class ToolRuns:
                 raise
             tells_outcome = not command.reconcile and (was_called or not command.started_before)
             return self._failure(command, error, tells_outcome=tells_outcome)
+
+    def _report_of(self, command: c.RunTool, output: Any) -> Report | Wait:
+        if not isinstance(output, Wait):
+            return Report("missing") if command.reconcile and output is None else Report("ok", as_json(output))
+        if output.child and not self._host.serves(output.child):
+            raise ToolError("Not run: a sub-agent must be among the `tools` of an agent, so that every node has it.")
+        if command.ticket is None:
+            return output
+        if output.child:
+            raise ToolError("Not run: a sub-agent is a model's tool, and cannot be run with run_tool.")
+        return Report("unknown", detail="A tool that is run with run_tool cannot wait.")
 
     async def _tool_for(self, command: c.RunTool) -> Tool:
         if command.ticket is not None:
@@ -173,7 +192,8 @@ class ToolRuns:
     def _bound(self, command: c.RunTool, tool: Tool) -> "partial[Any]":
         function = tool.reconcile if command.reconcile else tool.function
         assert function
-        context = self._context(command.turn, command.call, command.idempotency_key)
+        running = RunningCall(self._host, command.key, partial(self._inner_step, command.key))
+        context = evolve(self._context(command.turn, command.call, command.idempotency_key), call=running)
         return partial(function, **bind(function, tool.validate(command.call.arguments), context))
 
     def _failure(self, command: c.RunTool, raised: BaseException, *, tells_outcome: bool) -> Report:

@@ -17,6 +17,8 @@ from perdure.core.model import PROVIDER_ITEM
 from perdure.core.state.records import Trim
 from perdure.core.text import Json, dumps
 
+RELAY_MARK = "perdure"
+"""The key, in a call's provider metadata, that marks it as a sub-agent's. It is for people, and no model sees it."""
 FILE_SIZE = 6000
 """What a file counts for at most, in characters. An image costs a model far less than its base64 suggests."""
 
@@ -28,7 +30,7 @@ def trimmed(message: Json, trims: Iterable[Trim], number: int, *, under_way: boo
     """The message with this number, under the trims that cover it. None if it is left out."""
     parts = message["parts"]
     covering = [trim for trim in trims if trim.first <= number <= trim.last]
-    if not covering:
+    if not covering and not any(map(_is_relayed, parts)):
         return message
     if not under_way and any(trim.kind == "omit" and _reach(trim, number, parts) == len(parts) for trim in covering):
         return None
@@ -45,6 +47,8 @@ def _reach(trim: Trim, number: int, parts: list[Json]) -> int:
 
 
 def _trimmed_part(part: Json, trims: list[Trim], *, under_way: bool) -> list[Json]:
+    if _is_relayed(part):
+        return []
     kinds = {trim.kind for trim in trims}
     if "bare" in kinds:
         if _is_the_providers(part):
@@ -60,6 +64,11 @@ def _trimmed_part(part: Json, trims: list[Trim], *, under_way: bool) -> list[Jso
     if "plain" in kinds and is_call(part) and not under_way:
         part = _text(call_as_text(part))
     return [part]
+
+
+def _is_relayed(part: Json) -> bool:
+    data = part.get("callProviderMetadata")
+    return isinstance(data, dict) and RELAY_MARK in data
 
 
 def _is_the_providers(part: Json) -> bool:

@@ -15,7 +15,7 @@ from functools import cached_property
 import msgspec
 from attrs import evolve, frozen
 
-from perdure.core.context.trims import size_of, trimmed
+from perdure.core.context.trims import RELAY_MARK, size_of, trimmed
 from perdure.core.state.fold import State
 from perdure.core.state.records import Summary, Trim
 from perdure.core.state.transcript import Message
@@ -25,6 +25,7 @@ from perdure.core.text import Json, loads
 SUMMARY_HEAD = "[This conversation began earlier. A summary of it so far:]"
 LEFT_OUT = "[Earlier messages of this conversation are left out, as they do not fit. Say so if you need them.]"
 REFUSED = "[Some messages are left out here, because the provider refused them.]"
+_RELAY_KEY = b'"%b":' % RELAY_MARK.encode()
 
 
 class _Head(msgspec.Struct):
@@ -66,10 +67,11 @@ class View:
 
     def history(self) -> list[Json]:
         """The messages before the reply."""
-        is_whole = not (self.trims or self.summary)
-        if is_whole:
-            whole: list[Json] = loads(b"[%b]" % b",".join(message.body for message in self.messages))
-            return whole
+        if not (self.trims or self.summary):
+            stored_form = b"[%b]" % b",".join(message.body for message in self.messages)
+            if _RELAY_KEY not in stored_form:
+                whole: list[Json] = loads(stored_form)
+                return whole
         history = [message for message in map(self.shown, self.instructions) if message]
         if self.summary:
             history += _aside("summary", self._summary_note(self.summary))

@@ -6,6 +6,12 @@ from msgspec.structs import replace
 
 from perdure.core.state import records as r
 
+TURN_END = "turn-end"
+INPUT = "input"
+ERASE = "erase"
+LATER = "later-"
+"""Begins the id of a debt that holds a send for later."""
+
 
 class Debts:
     def __init__(self) -> None:
@@ -18,6 +24,10 @@ class Debts:
     def due(self) -> float:
         """When the conversation next needs an owner for them. Infinity if it owes nothing."""
         return min((debt.due for debt in self.open.values()), default=inf)
+
+    @property
+    def holds_a_send(self) -> bool:
+        return any(id.startswith(LATER) for id in self.open)
 
     def apply(self, seq: int, record: r.OutboxRecord) -> None:
         if isinstance(record, r.Owed):

@@ -74,13 +74,14 @@ class State:
         self.call_ids: set[str] = set()
         self.barred: dict[str, int] = {}
         """Tools with an unknown outcome, and the `seq` at which that was found."""
+        self.has_children = False
         self.has_foreign_rows = False
         self.since = SinceCheckpoint()
         self.base = 0
         """The `seq` of the checkpoint that the load began with, until all of the past has been recalled. Else 0."""
         self.looked_up: dict[str, bool] = {}
         """The marks that have been looked for in the past, and whether each was there."""
-        self._late_for_past: list[r.CallSettled] = []
+        self._late_for_past: list[r.CallSettled | r.ChildHeard] = []
         self._with_chunks: list[Turn] = []
 
     # Reading
@@ -91,7 +92,8 @@ class State:
             return "waiting"
         if self.active or self.queue:
             return "running"
-        return "idle" if self.transcript.count or self.turns or self._is_described else "empty"
+        is_used = self.transcript.count or self.turns or self._is_described or self.debts.holds_a_send
+        return "idle" if is_used else "empty"
 
     def admits(self, user: str | None) -> bool:
         """Whether a user may read and write here: it is theirs, or nobody has used it. None stands for the server."""
@@ -203,6 +205,8 @@ class State:
                     self._begin(self.turns[record.turn])
             case r.CallSettled():
                 self._settle(seq, record)
+            case r.ChildHeard():
+                self._hear_child(record)
             case r.Owed() | r.Tried() | r.Done():
                 self.debts.apply(seq, record)
             case r.Rewritten():
@@ -245,7 +249,6 @@ class State:
         self.queue.remove(turn)
         self.active = turn
         self.latest = turn
-        turn.begin()
         self._with_chunks.append(turn)
         if len(self._with_chunks) > REPLIES_IN_MEMORY:
             self._with_chunks.pop(0).forget_chunks(self._no_reply)
@@ -253,6 +256,7 @@ class State:
             self._file_question(turn)
             # A message that was already queued is no answer to an outcome that its writer had not seen.
             self.barred = {name: seq for name, seq in self.barred.items() if seq > turn.seq}
+        turn.begin(self.transcript.branch[-1] if self.transcript.branch else None)
 
     def _apply_to_turn(self, turn: Turn, seq: int, record: r.TurnRecord, lines: bytes) -> None:
         if isinstance(record, r.Metered):
@@ -262,6 +266,8 @@ class State:
         turn.apply(seq, record, lines)
         if isinstance(record, r.Planned):
             self.call_ids.update(call.id for call in record.calls)
+        elif isinstance(record, r.Deferred):
+            self.has_children |= bool(record.child)
         elif isinstance(record, r.Resumed):
             self.runs[record.request] = turn.run
         elif isinstance(record, r.Ended):
@@ -280,6 +286,12 @@ class State:
             self.context = context.after_success(self.context, trial, self.transcript.count - 1)
         elif not (was_refused and record.outcome == "failed"):
             self.context = context.after_no_verdict(self.context, trial)
+
+    def _hear_child(self, record: r.ChildHeard) -> None:
+        if record.key.turn in self.turns:
+            self.turns[record.key.turn].hear(record)
+        elif self.base:
+            self._late_for_past.append(record)
 
     def _settle(self, seq: int, record: r.CallSettled) -> None:
         turn = self.turns.get(record.key.turn)
@@ -324,6 +336,7 @@ class State:
         self.transcript = Transcript(Tree(checkpoint.messages, checkpoint.offshoots), checkpoint.branch)
         self.details = checkpoint.details
         self.barred = dict(checkpoint.barred)
+        self.has_children = checkpoint.has_children
         self.context = checkpoint.context or r.Context()
         for submitted_at, submitted in checkpoint.queue:
             self._submit(submitted_at, submitted)
@@ -366,6 +379,8 @@ class State:
         self.call_ids |= past.call_ids
         self.base = 0
         for record in self._late_for_past:
-            if record.key.turn in self.turns:
+            if isinstance(record, r.ChildHeard):
+                self._hear_child(record)
+            elif record.key.turn in self.turns:
                 self.turns[record.key.turn].settle(record)
         self._late_for_past = []

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeAlias
 import msgspec
 from attrs import define
 
-from perdure.core.state.records import Call, CallKey, Result
+from perdure.core.state.records import Call, CallKey, Deferred, Result
 from perdure.core.text import dumps, loads
 
 Signature: TypeAlias = tuple[str, str]
@@ -38,10 +38,34 @@ class Entry:
     """The true result of a call that had to be settled without it."""
     follows_cut_run: bool = False
     """Whether the same side effect was cut before, and was written off only because it was idempotent then."""
+    deferred: Deferred | None = None
+    waits: bool = False
+    """For a deferred call: whether nobody is at work on it, so that the turn may pause."""
+    news: int = 0
+    """The number of the last news from its child."""
+
+    @property
+    def child(self) -> str:
+        return self.deferred.child if self.deferred else ""
+
+    @property
+    def child_has_ended(self) -> bool:
+        """The news of an end has an odd number, and that of a wait an even one."""
+        return self.news % 2 == 1
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether making the call again, as a new call, would do no harm."""
+        return self.deferred.harmless if self.deferred else self.call.idempotent
+
+    @property
+    def may_have_had_effect(self) -> bool:
+        outcome = self.outcome
+        return bool(self.starts) and not self.is_repeatable and (outcome is None or outcome.kind in ("ok", "unknown"))
 
     @property
     def is_effect(self) -> bool:
-        """Whether a producer asked for it, as opposed to a step having planned it."""
+        """Whether a producer or a tool asked for it, as opposed to a step having planned it."""
         return self.key.step == 0
 
     @property
@@ -78,7 +102,8 @@ class Ledger:
         self.entries: dict[CallKey, Entry] = {}
         self.open: dict[CallKey, Entry] = {}
         """The entries that are not yet dealt with, in call order."""
-        self.effects: dict[tuple[str, str, int], Entry] = {}
+        self.children = 0
+        self.effects: dict[tuple[object, ...], Entry] = {}
         """The latest entry for each side effect."""
         self.started_for: set[Literal["model", "producer"]] = set()
         """Whose calls have been started. Empty if the turn has not acted."""
@@ -91,7 +116,34 @@ class Ledger:
         """The entry from the last time that this side effect was asked for."""
         return self.effects.get(_identity(call))
 
+    def relays_of(self, key: CallKey) -> dict[str, Entry]:
+        """The calls that a child has waited on, by the ids that they have there."""
+        relays = [(entry.call.relay, entry) for entry in self.entries.values()]
+        return {relay.id: entry for relay, entry in relays if relay and relay.via == key}
+
     # For the fold
+
+    def defer(self, deferred: Deferred) -> None:
+        entry = self.entries.get(deferred.key)
+        if entry:
+            entry.deferred = deferred
+            entry.waits = not deferred.child
+            self.children += bool(deferred.child)
+
+    def hear(self, key: CallKey, number: int, *, waits: bool) -> None:
+        if key in self.entries:
+            self.entries[key].news = number
+            self.entries[key].waits = waits
+
+    def relay(self, call: Call) -> None:
+        self._enter(CallKey(self._turn, -1, len(self.entries)), call)
+
+    def _answered(self, entry: Entry) -> None:
+        """A child goes back to work once the last of its questions has an answer."""
+        relay = entry.call.relay
+        others = self.relays_of(relay.via).values() if relay else ()
+        if relay and not any(other.awaits_decision or other.awaits_output for other in others):
+            self.entries[relay.via].waits = False
 
     def plan(self, calls: list[Call]) -> None:
         self.steps += 1
@@ -108,7 +160,8 @@ class Ledger:
         entry = self.entries.get(key)
         if entry is None:
             return
-        self.started_for.add("producer" if entry.is_effect else "model")
+        if not entry.call.within:
+            self.started_for.add("producer" if entry.is_effect else "model")
         entry.starts += 1
         if entry.started_at is None:
             entry.started_at = at
@@ -119,17 +172,21 @@ class Ledger:
             return
         entry.approved = approved
         entry.decided_by = caller
-        if approved and entry.call.runner == "producer":
-            del self.open[key]  # the producer runs it on its next attempt
+        if approved and entry.call.runner in ("producer", "child"):
+            del self.open[key]  # whoever asked will run it
+        self._answered(entry)
 
     def settle(self, key: CallKey, at: float, result: Result) -> Entry | None:
         entry = self.entries.get(key)
         if entry is None:
             return None
         if entry.result is None:
+            is_an_answer = entry.awaits_output and result.kind in ("ok", "error")
             entry.result = result
             entry.ended_at = at
             self.open.pop(key, None)
+            if is_an_answer:
+                self._answered(entry)
         else:
             entry.late = result
         return entry
@@ -141,5 +198,6 @@ class Ledger:
         return entry
 
 
-def _identity(effect: Call) -> tuple[str, str, int]:
-    return effect.name, effect.arguments, effect.occurrence
+def _identity(effect: Call) -> tuple[object, ...]:
+    asked = (effect.name, effect.arguments, effect.occurrence)
+    return (*asked, effect.within) if effect.within else asked

@@ -30,7 +30,7 @@ Cause: TypeAlias = Literal["crash", "handover", "error", "stall", "misfit", "ref
 the messages, and may take leaner ones.
 """
 
-Purpose: TypeAlias = Literal["step", "summary"]
+Purpose: TypeAlias = Literal["step", "summary", "child"]
 RequestOutcome: TypeAlias = Literal["completed", "failed", "refused", "stopped", "cut", "unsent"]
 
 TurnOutcome: TypeAlias = Literal["completed", "stopped", "failed"]
@@ -40,11 +40,30 @@ Action: TypeAlias = Literal["step", "continue", "retry"]
 
 
 class CallKey(NamedTuple):
-    """A call's place in the ledger. Step 0 holds the side effects that a producer asked for."""
+    """A call's place in the ledger. Step 0 holds side effects that were asked for, and step -1 relayed calls."""
 
     turn: str
     step: int
     position: int
+
+
+Address: TypeAlias = tuple[str, str]
+"""An agent's name and a conversation's."""
+
+
+class Parent(NamedTuple):
+    """The call that a sub-agent's turn answers."""
+
+    address: Address
+    key: CallKey
+    depth: int
+
+
+class Relay(NamedTuple):
+    """The call that a child waits on, and the parent's call of that child."""
+
+    via: CallKey
+    id: str
 
 
 class Stored(Struct, tag_field="is", omit_defaults=True, gc=False):
@@ -64,7 +83,7 @@ class Call(Struct, omit_defaults=True):
     id: str
     name: str
     arguments: str
-    runner: Literal["server", "client", "producer"] = "server"
+    runner: Literal["server", "client", "producer", "child"] = "server"
     idempotent: bool = False
     reconcilable: bool = False
     approval: str = ""
@@ -73,6 +92,18 @@ class Call(Struct, omit_defaults=True):
     """Why it cannot run, in words that the model can act on."""
     occurrence: int = 0
     """For a producer's side effect: how many with this name and these arguments its attempt had asked for."""
+    within: str = ""
+    """For an inner step of a tool: that tool's idempotency key."""
+    wait_timeout: float | None = None
+    relay: Relay | None = None
+    inherits: int | None = None
+    """If it repeats a call of an earlier answer to the same message: which of the turn's `inherited`."""
+
+
+class Inherited(NamedTuple):
+    name: str
+    arguments: str
+    result: Result
 
 
 class Trim(Struct, omit_defaults=True):
@@ -173,6 +204,9 @@ class Submitted(Stored, tag="submitted"):
     """The turn's own `tool_call_concurrency`, if server code gave it one."""
     vocabulary: str = ""
     """The vocabulary that its chunks are in, whatever the agent speaks later. Format 1 did not record it."""
+    parent: Parent | None = None
+    inherited: list[Inherited] = []
+    """For a regenerate: the side effects of the earlier answers."""
 
 
 class Passed(Stored, tag="passed"):
@@ -283,6 +317,31 @@ class CallStarted(Stored, tag="callstarted"):
     reconciling: bool = False
 
 
+class Deferred(Stored, tag="deferred"):
+    """The tool has returned with no result. That will come from the outside, or from a `child` of this agent's."""
+
+    key: CallKey
+    at: float
+    child: str = ""
+    harmless: bool = False
+    """Whether the child has no side effects, so that its call may be made again."""
+
+
+class ChildHeard(Stored, tag="childheard"):
+    """A child `waits`, or has ended and made these requests. `number` rises with each piece of news from it."""
+
+    key: CallKey
+    at: float
+    number: int
+    waits: bool
+    requests: list[Metered] = []
+
+
+class Relayed(Stored, tag="relayed"):
+    at: float
+    call: Call
+
+
 class CallSettled(Stored, tag="callsettled"):
     """A second one for the same call is its late result: it corrects the ledger and leaves the message alone."""
 
@@ -365,7 +424,7 @@ class Owed(Stored, tag="owed"):
 
     id: str
     kind: str
-    """`turn-end` is the one kind so far. A node leaves a kind that it does not know to others."""
+    """`turn/outbox.py` has the kinds. A node leaves a kind that it does not know to others."""
     turn: str
     due: float
     tries: int = 0
@@ -404,6 +463,7 @@ class Checkpointed(Stored, tag="checkpointed"):
     """Each message that does not follow the one before it, with its parent."""
     details: Details = Details()
     context: Context | None = None
+    has_children: bool = False
     debts: list[Owed] = []
     receipts: list[Receipt] = []
 
@@ -427,6 +487,8 @@ TurnRecord: TypeAlias = (
     | Planned
     | EffectRequested
     | CallStarted
+    | Deferred
+    | Relayed
     | Decided
     | Paused
     | ResumeWanted
@@ -439,6 +501,7 @@ OutboxRecord: TypeAlias = Owed | Tried | Done
 
 Record: TypeAlias = (
     Receipt
+    | ChildHeard
     | Submitted
     | Passed
     | Began

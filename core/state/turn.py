@@ -11,7 +11,7 @@ A turn is always in one of seven phases, and only a record moves it:
                 or was until it was interrupted.           Planned    tools
     tools       The step's calls are being run.            Attempted  generating
                                                            Paused     paused
-    paused      A call waits for a person.                 Resumed    tools
+    paused      A call waits for an answer.                Resumed    tools
     passed      It was skipped or stopped in the queue.
     ended       It is completed, stopped or failed.
 
@@ -84,6 +84,8 @@ class Turn:
     foreign: bool = False
     """Whether it has a record or a vocabulary that this node cannot read, so that only another node can go on."""
     continuation: Strategy | None = None
+    question: int | None = None
+    """The number of the message that it answers."""
     attempts: int = 0
     step_offset: int = 0
     """Where the current step begins. Nothing before it is ever withdrawn."""
@@ -162,7 +164,8 @@ class Turn:
         self.phase = "passed"
         self._end_run(seq, record.at, Ending(record.outcome))
 
-    def begin(self) -> None:
+    def begin(self, question: int | None) -> None:
+        self.question = question
         self.phase = "ready"
         self.reply = Reply(self.codec)
 
@@ -182,6 +185,14 @@ class Turn:
         self.recovering = False
         self.cursor = cursor or self.cursor
         return True
+
+    def hear(self, record: r.ChildHeard) -> None:
+        self.ledger.hear(record.key, record.number, waits=record.waits)
+        self._credit_progress()
+        for request in record.requests:
+            self.requests.append(replace(request, purpose="child"))
+            if request.outcome == "completed" and not request.estimated:
+                self._count_usage(request.usage)
 
     def close_trial(self) -> Trial:
         trial = self.trial
@@ -222,6 +233,10 @@ class Turn:
             case r.CallStarted():
                 self.interruption = None
                 self.ledger.start(record.key, record.at)
+            case r.Deferred():
+                self.ledger.defer(record)
+            case r.Relayed():
+                self.ledger.relay(record.call)
             case r.Decided():
                 self.ledger.decide(record.key, record.approved, record.caller)
             case r.Paused():

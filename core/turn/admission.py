@@ -24,14 +24,19 @@ from perdure.core import inputs as i
 from perdure.core.clock import Clock
 from perdure.core.policy import Policy
 from perdure.core.state import records as r
+from perdure.core.state.debts import LATER
 from perdure.core.state.transcript import Message, as_ranges
 from perdure.core.state.turn import Turn
 from perdure.core.text import Json, loads
+from perdure.core.turn import children, repeats
 from perdure.core.turn.lifecycle import Lifecycle
 from perdure.core.writer import Writer
 
 MESSAGES_IN_A_ROW = 100
 """A long import is split, so that recalling one of its messages does not read them all."""
+
+MAX_DEBTS = 1000
+"""No further send is taken for later while a conversation owes this much."""
 
 TOO_NEW = "This was sent through a newer version of the server than the one that has the conversation. Try again."
 NOT_YOURS = "You are not allowed to use this conversation."
@@ -88,6 +93,15 @@ class Admission:
                 return self._import(input)
             case i.LateResult():
                 self._lifecycle.calls.late(input.key, input.report)
+            case i.Resolve():
+                if not self._lifecycle.waits.resolve(input):
+                    return _invalid(input, "No call with that id waits for a result. Only the first one counts.")
+            case i.Expire():
+                self._lifecycle.waits.expire(input)
+            case i.ChildNews():
+                self._lifecycle.waits.hear(input)
+            case i.Dismiss():
+                self._dismiss(input)
             case _:
                 assert_never(input)
         return None
@@ -99,6 +113,8 @@ class Admission:
         message = submit.message
         if submit.request in self._state.runs:
             return r.Receipt(submit.id, submit.request)
+        if submit.at is not None and submit.at > self._clock.now:
+            return self._send_later(submit)
         left = transcript.off_branch(message["id"] if message else submit.regenerate_after)
         if left and _reworks(submit, left):
             return self._rework(submit, left)
@@ -116,6 +132,15 @@ class Admission:
         if stored["parts"] != message["parts"]:
             return self._start_branch(submit, message, keep=position)
         return self._submit_again(submit, position)
+
+    def _send_later(self, submit: i.Submit) -> r.Receipt:
+        debts = self._state.debts.open
+        if LATER + submit.request not in debts:
+            if len(debts) >= MAX_DEBTS:
+                reason = f"This conversation already has {MAX_DEBTS} things waiting for their time."
+                return r.Receipt(submit.id, refusal="full", reason=reason)
+            self._lifecycle.outbox.send(replace(submit, at=None), at=submit.at, id=LATER + submit.request)
+        return r.Receipt(submit.id, submit.request)
 
     def _submit_new(self, submit: i.Submit, message: Json) -> r.Receipt:
         state = self._state
@@ -146,7 +171,7 @@ class Admission:
         """Apply the overlap policy. Returns the refusal, if the message is not taken."""
         policy = self._policy
         waiting = self._state.to_run
-        if policy.overlap == "latest":
+        if policy.overlap in ("latest", "steer"):
             for turn in waiting:
                 self._writer.write(r.Passed(turn.id, self._clock.now, "skipped"))
         elif policy.overlap == "drop" and (self._state.streaming or waiting):
@@ -191,6 +216,8 @@ class Admission:
             persist=self._policy.persist if submit.persist is None else submit.persist,
             concurrency=submit.concurrency,
             vocabulary=submit.vocabulary or self._policy.codec.name,
+            parent=submit.parent,
+            inherited=[] if message else repeats.inheritance(self._state),
         )
         self._writer.write(submitted)
         return r.Receipt(submit.id, submit.request)
@@ -228,9 +255,18 @@ class Admission:
         if request is None:
             self._stop_turn(state.active or next(iter(state.queue), None))
             return
+        self._lifecycle.outbox.call_off(LATER + request)
         run = state.runs.get(request) or state.runs.get(self._request_behind(request))
         if run:
             self._stop_turn(run.turn)
+
+    def _dismiss(self, dismiss: i.Dismiss) -> None:
+        if dismiss.task not in self._state.receipts:
+            self._writer.write(r.Receipt(dismiss.task))  # so that the task, should it still come, counts as a repeat
+        if dismiss.erase:
+            self._clear(disown=False)
+        else:
+            self._stop_all()
 
     def _request_behind(self, alias: str) -> str:
         """The run that a client attached to, under a name of its own."""
@@ -250,10 +286,16 @@ class Admission:
     def _clear(self, *, disown: bool) -> None:
         self._stop_all()
         debts = self._lifecycle.outbox.outliving()
+        entries = [entry for turn in self._state.turns.values() for entry in turn.ledger.entries.values()]
+        with_children = [entry for entry in entries if entry.child]
         owner = None if disown else self._state.details.owner
         self._writer.write(r.Cleared(self._clock.now, list(self._state.receipts.values()), owner))
         for debt in debts:
             self._writer.write(debt)
+        for entry in with_children:
+            self._lifecycle.outbox.send(children.erase(entry), children.address(entry))
+        if self._policy.delivers_erasures:
+            self._lifecycle.outbox.owe_erasure()
 
     # The details
 

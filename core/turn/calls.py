@@ -4,7 +4,8 @@ The ledger is what is stored, and the scheduler is what this process is doing ab
 the ledger, both after a step is planned and after a takeover. A call's start is written before its `RunTool` is given,
 so a call with a start and no result may have taken effect. It runs again only if it is idempotent.
 
-A producer's side effects come one by one, through `request`. Each holds a ticket, on which the producer waits.
+A producer's side effects come one by one, through `request`. Each holds a ticket, on which the producer waits. So
+do a tool's inner steps, which run in that tool's slot.
 """
 
 from collections.abc import Iterable
@@ -21,17 +22,21 @@ from perdure.core.state import records as r
 from perdure.core.state.ledger import Entry
 from perdure.core.state.records import Call, CallKey, Result
 from perdure.core.state.turn import Turn
-from perdure.core.turn import results
+from perdure.core.text import Json
+from perdure.core.turn import children, repeats, results
+from perdure.core.turn.outbox import Outbox
 from perdure.core.turn.results import not_run, result_chunks, result_of, unknown
 from perdure.core.writer import Writer
 
 
 class Calls:
-    def __init__(self, writer: Writer, gate: Gate, clock: Clock, policy: Policy) -> None:
+    def __init__(self, writer: Writer, gate: Gate, clock: Clock, policy: Policy, outbox: Outbox) -> None:
         self._writer = writer
         self._state = writer.state
         self._gate = gate
         self._clock = clock
+        self._outbox = outbox
+        self._wait_timeout = policy.wait_timeout
         self._patience = policy.stall_timeout
         self._source = policy.source
         self._scheduler: Scheduler[CallKey] = Scheduler(on_error=policy.on_tool_error)
@@ -43,12 +48,17 @@ class Calls:
 
     @property
     def running(self) -> bool:
-        return bool(self._scheduler.running)
+        """Whether this process is at work on a call."""
+        return any(not self._entry(key).deferred for key in self._scheduler.running)
 
     @property
     def idle(self) -> bool:
-        """Whether every open call, if there is any, waits for a person."""
-        return self._enrolled and self._scheduler.idle
+        """Whether every open call, if there is any, waits for an answer."""
+        all_wait = all(self._entry(key).waits for key in self._scheduler.running)
+        return self._enrolled and all_wait and not self._scheduler.has_work_to_start
+
+    def is_running(self, key: CallKey) -> bool:
+        return key in self._scheduler.running
 
     # Starting
 
@@ -59,12 +69,19 @@ class Calls:
         self._scheduler.set_limit(limit)
 
     def plan(self, turn: Turn, planned: r.Planned) -> None:
-        self._writer.write(planned)
-        for call in planned.calls:
+        calls = [self._with_time_limit(call) for call in repeats.matched(turn, planned.calls)]
+        self._writer.write(replace(planned, calls=calls))
+        for entry in list(turn.ledger.open.values()):
+            if entry.awaits_decision or entry.awaits_output:
+                self._outbox.expire(entry, entry.call.wait_timeout)
+        for call in calls:
             if call.approval and call.runner != "producer":  # a producer has written its own request
                 self._writer.output(turn, turn.codec.approval_request(call.id, call.approval))
         self._planned_here = (turn.id, turn.ledger.steps)
         self._enrolled = False
+
+    def _with_time_limit(self, call: Call) -> Call:
+        return replace(call, wait_timeout=call.wait_timeout or self._wait_timeout)
 
     def run(self, turn: Turn) -> None:
         """Start every call that may start."""
@@ -90,11 +107,23 @@ class Calls:
         else:
             self._gate.emit(SettleEffect(ticket, outcome))
 
+    def request_within(self, key: CallKey, ticket: int, call: Call) -> None:
+        """A running call asks for an inner step."""
+        if key in self._scheduler.running:
+            self.request(self._state.turns[key.turn], ticket, replace(call, within=self._entry(key).idempotency_key))
+        else:
+            self._gate.emit(SettleEffect(ticket, not_run("The call is over.")))
+
     def _request_afresh(self, turn: Turn, ticket: int, call: Call) -> None:
+        [call] = repeats.matched(turn, [call])
         self._writer.write(r.EffectRequested(self._clock.now, call))
         entry = next(reversed(turn.ledger.entries.values()))
         self._tickets[entry.key] = ticket
-        if call.idempotent or not entry.follows_cut_run:
+        may_run = call.idempotent or not entry.follows_cut_run
+        if may_run and call.within:
+            self._scheduler.restore(entry.key)
+            self._start(entry)
+        elif may_run:
             self._scheduler.add(entry.key)
         elif call.reconcilable:
             self._reconcile(entry)
@@ -111,6 +140,8 @@ class Calls:
             if entry.is_effect:  # it runs again only if the producer asks again
                 is_unknown = entry.starts and not entry.call.idempotent
                 self._settle(entry, unknown() if is_unknown else not_run(results.INTERRUPTED))
+            elif entry.deferred:
+                self._scheduler.restore(entry.key)
             elif entry.starts:
                 self._scheduler.restore(entry.key)
                 cut.append(entry)
@@ -119,17 +150,19 @@ class Calls:
         for entry in cut:
             fate = after_interruption(idempotent=entry.call.idempotent, reconcilable=entry.call.reconcilable)
             if fate == "unknown":
-                self._finish(entry, unknown())
+                self.finish(entry, unknown())
             else:
                 self._run(entry, reconcile=fate == "reconcile")
 
     def _start(self, entry: Entry) -> None:
         if entry.call.invalid:
-            self._finish(entry, Result("error", error=entry.call.invalid))
+            self.finish(entry, Result("error", error=entry.call.invalid))
+        elif entry.call.inherits is not None:
+            self.finish(entry, self._state.turns[entry.key.turn].submitted.inherited[entry.call.inherits].result)
         elif self._source == "producer" and not entry.is_effect:  # a model planned it, before a deploy
-            self._finish(entry, not_run(results.AGENT_CHANGED))
+            self.finish(entry, not_run(results.AGENT_CHANGED))
         elif entry.call.name in self._state.barred:
-            self._finish(entry, not_run(results.BARRED))
+            self.finish(entry, not_run(results.BARRED))
         else:
             self._run(entry)
 
@@ -175,10 +208,21 @@ class Calls:
             turn = self._state.turns[key.turn]
             self._writer.output(turn, turn.codec.output(call.id, call.name, output, preliminary=True))
 
+    def emitted(self, key: CallKey, part: Json) -> None:
+        """A tool that runs again after a crash emits the same again, which is shown once."""
+        if key in self._scheduler.running:
+            turn = self._state.turns[key.turn]
+            if part not in turn.reply.draft().partial().parts:
+                self._writer.output(turn, turn.codec.part(part))
+
+    def free(self, key: CallKey) -> None:
+        """The work on a call has ended, after the call was given its result."""
+        self._scheduler.free(key)
+
     def ended(self, key: CallKey, report: Report, *, final: bool) -> None:
         if key in self._scheduler.running:
             entry = self._entry(key)
-            self._finish(entry, result_of(entry, report), lingers=not final)
+            self.finish(entry, result_of(entry, report), lingers=not final)
         elif final:
             self._scheduler.free(key)
             self.late(key, report)
@@ -190,9 +234,11 @@ class Calls:
         if turn is None or entry is None or not entry.starts or entry.late or not report.is_definite:
             return
         result = result_of(entry, report)
-        if key in self._scheduler.running:  # it is being run again, or reconciled
+        if key in self._scheduler.running and not entry.deferred:  # it is being run again, or reconciled
             self._gate.emit(CancelTool(key))
-            self._finish(entry, result, lingers=True)
+            self.finish(entry, result, lingers=True)
+        elif key in self._scheduler.running:
+            self.finish(entry, result)
         elif entry.result is None:
             self._settle(entry, result)
             if result.kind == "error" and self._scheduler.stops_on_error:
@@ -211,44 +257,69 @@ class Calls:
                 continue
             if answer.approved is not None and entry.awaits_decision:
                 self._decide(turn, entry, answer.approved, answer.reason, caller)
+                self._pass_on(turn, entry, answer, caller)
             elif answer.approved is None and entry.awaits_output:
                 result = Result("ok", answer.output) if answer.error is None else Result("error", error=answer.error)
                 self._settle(entry, result)
+                self._pass_on(turn, entry, answer, caller)
         return self._state.head > head
+
+    def _pass_on(self, turn: Turn, entry: Entry, answer: Answer, caller: object) -> None:
+        if entry.call.relay:
+            child = children.address(turn.ledger.entries[entry.call.relay.via])
+            self._outbox.send(children.passed_on(entry, answer, caller), child)
 
     def _decide(self, turn: Turn, entry: Entry, approved: bool, reason: str | None, caller: object) -> None:
         self._writer.write(r.Decided(entry.key, self._clock.now, approved, caller))
         self._writer.output(turn, turn.codec.approval_response(entry.call.id, entry.call.approval, approved, reason))
+        self._outbox.call_off_expiry(entry)
         if approved:
             self._scheduler.approve(entry.key)
         else:
             self._scheduler.discard(entry.key)
             self._settle(entry, Result("denied"))
 
-    def _finish(self, entry: Entry, result: Result, *, lingers: bool = False) -> None:
-        skipped = self._scheduler.finish(entry.key, failed=result.kind != "ok", lingers=lingers)
+    def finish(self, entry: Entry, result: Result, *, lingers: bool = False) -> None:
+        """Give a call that has started its result. An inner step's failure is for its tool to deal with."""
+        if entry.key not in self._scheduler.running:  # it was deferred, and has not been enrolled since a takeover
+            self._scheduler.restore(entry.key)
+        failed = result.kind != "ok" and not entry.call.within
+        skipped = self._scheduler.finish(entry.key, failed=failed, lingers=lingers)
         self._settle(entry, result)
         self._skip(skipped, results.SKIPPED)
 
+    def drop(self, entry: Entry, result: Result) -> None:
+        """Give a call that has not started here its result."""
+        self._scheduler.discard(entry.key)
+        self._settle(entry, result)
+
     def _skip(self, keys: Iterable[CallKey], why: str) -> None:
         for key in keys:
-            self._scheduler.discard(key)
-            self._settle(self._entry(key), not_run(why))
+            self.drop(self._entry(key), not_run(why))
 
     def _settle(self, entry: Entry, result: Result) -> None:
         key = entry.key
+        self._outbox.call_off_expiry(entry)
+        if entry.child and not entry.child_has_ended:
+            self._dismiss_child(entry)
         is_still_unknown = entry.result is not None and result.kind == "unknown"
         if not is_still_unknown:
             # A planned call's output is stored in its chunk, and then in the message.
             stored = result if entry.is_effect else replace(result, output=None)
             self._writer.write(r.CallSettled(key, self._clock.now, stored))
-            if result.kind == "unknown":
+            if result.kind == "unknown" and not entry.call.relay:
                 self._gate.emit(OutcomeUnknown(key, entry.call.name))
         if not entry.is_effect:
             turn = self._state.turns[key.turn]
             self._writer.output(turn, result_chunks(turn.codec, entry.call.id, entry.call.name, result))
         elif key in self._tickets:
             self._gate.emit(SettleEffect(self._tickets.pop(key), result))
+
+    def _dismiss_child(self, entry: Entry) -> None:
+        self._outbox.send(children.stop(entry), children.address(entry))
+        for relay in self._state.turns[entry.key.turn].ledger.relays_of(entry.key).values():
+            if relay.result is None:
+                self.drop(relay, unknown("was stopped") if relay.approved else not_run(results.UNFINISHED))
 
     def _entry(self, key: CallKey) -> Entry:
         return self._state.turns[key.turn].ledger.entries[key]
@@ -265,7 +336,7 @@ class Calls:
         self._starved_since = None
         revoked = {run.key: run for run in self._gate.revoke(RunTool)}
         for key in cancelled:
-            if key in revoked:
+            if key in revoked or self._entry(key).deferred:
                 self._scheduler.free(key)
             else:
                 self._gate.emit(CancelTool(key))
@@ -275,6 +346,8 @@ class Calls:
         """The turn is ending, so every open call gets its result now."""
         unstarted = self.cancel()
         for entry in list(turn.ledger.open.values()):
+            if entry.result:  # a relayed call, which has gone with its child
+                continue
             never_ran = not entry.starts or (entry.key in unstarted and not entry.call.idempotent)
             if entry.awaits_output:
                 self._settle(entry, not_run(results.UNANSWERED))

@@ -32,6 +32,7 @@ def checkpoint(state: State, now: float) -> r.Checkpointed:
         offshoots=list(state.transcript.tree.offshoots.items()),
         details=state.details,
         context=state.context,
+        has_children=state.has_children,
         debts=list(state.debts.open.values()),
         receipts=list(state.receipts.values())[-RECEIPTS_KEPT:],
     )

@@ -21,7 +21,6 @@ from perdure.core.gate import Gate
 from perdure.core.state.fold import State
 from perdure.core.state.turn import Turn
 from perdure.core.turn.lifecycle import Lifecycle
-from perdure.core.turn.results import unshown_effects
 
 FOREIGN_KEPT = 0.5
 """How long a conversation with a foreign turn is kept after a claim, for an input that may be on its way."""
@@ -94,16 +93,11 @@ class Handover:
         if attempt and leaving.start_effects_until is not None and not self._gate.holds(c.StartAttempt):
             if self._clock.now < leaving.start_effects_until:
                 lifecycle.calls.run(attempt.turn)
-            if lifecycle.calls.idle and not self._is_between_steps(attempt.turn):
+            if lifecycle.calls.idle and not lifecycle.is_between_steps:
                 return True
         if lifecycle.fitting.summarising and leaving.start_effects_until is not None:
             return True
-        return lifecycle.calls.running or bool(lifecycle.outbox.trying)
-
-    def _is_between_steps(self, turn: Turn) -> bool:
-        """Whether a producer is about to get the results of the calls that it has shown, and so can go on from them."""
-        shown = turn.reply.unsettled.keys()
-        return bool(shown) and self._gate.holds(c.SettleEffect) and shown <= unshown_effects(turn).keys()
+        return lifecycle.calls.running or lifecycle.outbox.runs_a_hook
 
     # What only a newer node can do
 

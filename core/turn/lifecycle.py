@@ -23,7 +23,7 @@ from perdure.core.state import records as r
 from perdure.core.state.chunks import PROSE
 from perdure.core.state.turn import Turn
 from perdure.core.text import Json, dumps
-from perdure.core.turn import checkpoints, recovery
+from perdure.core.turn import checkpoints, children, recovery
 from perdure.core.turn.attempt import Attempt, DoesNotFit, NoReplacement, withdraw
 from perdure.core.turn.calls import Calls
 from perdure.core.turn.fitting import Fitting
@@ -31,12 +31,14 @@ from perdure.core.turn.from_model import InvalidEvent
 from perdure.core.turn.from_producer import ProducerFailed
 from perdure.core.turn.meter import Meter
 from perdure.core.turn.outbox import Outbox
-from perdure.core.turn.results import close_calls, not_run
+from perdure.core.turn.results import close_calls, not_run, unshown_effects
+from perdure.core.turn.waits import Waits
 from perdure.core.turn.watchdog import Watchdog
 from perdure.core.writer import Writer
 
 OWN_REQUEST = 0
 """The ticket of the request that a model's attempt is."""
+STEERED = "steered"
 HOOK_TIMEOUT = 30.0
 OWN_TOOL_TIMEOUT = 600.0
 """How long a producer may be silent while it runs a tool outside the ledger."""
@@ -51,14 +53,15 @@ class _Question:
 
 
 class Lifecycle:
-    def __init__(self, writer: Writer, gate: Gate, clock: Clock, policy: Policy) -> None:
+    def __init__(self, own: r.Address, writer: Writer, gate: Gate, clock: Clock, policy: Policy) -> None:
         self._writer = writer
         self._state = writer.state
         self._gate = gate
         self._clock = clock
         self._policy = policy
-        self.calls = Calls(writer, gate, clock, policy)
         self.outbox = Outbox(writer, gate, clock)
+        self.calls = Calls(writer, gate, clock, policy, self.outbox)
+        self.waits = Waits(own, writer, gate, clock, self.calls, self.outbox)
         self.watchdog = Watchdog(writer.state, gate, clock)
         self._meter = Meter(writer, clock)
         self.fitting = Fitting(writer, gate, clock, policy, self._meter)
@@ -73,7 +76,8 @@ class Lifecycle:
         turn = self._state.active
         if turn is None or turn.foreign or turn.interruption:
             return None
-        return turn if turn.phase in ("generating", "tools") else None
+        is_all_elsewhere = turn.ledger.open and all(entry.deferred for entry in turn.ledger.open.values())
+        return turn if turn.phase == "generating" or (turn.phase == "tools" and not is_all_elsewhere) else None
 
     def take_over(self, cut: Turn | None) -> None:
         """Recover the turn that a process which is gone had under way, unless it has been ended since."""
@@ -86,6 +90,15 @@ class Lifecycle:
     def advance(self) -> None:
         while self._step():
             pass
+        self.waits.watch()
+
+    @property
+    def is_between_steps(self) -> bool:
+        """Whether a producer is about to get the results of the calls that it has shown, and so can go on from them."""
+        turn = self._state.active
+        if turn is None or not turn.reply.unsettled or not self.calls.idle:
+            return False
+        return self._gate.holds(c.SettleEffect) and turn.reply.unsettled.keys() <= unshown_effects(turn).keys()
 
     def _step(self) -> bool:
         """Do the next thing. Returns whether something else may now be due."""
@@ -102,13 +115,26 @@ class Lifecycle:
             if user_moved_on:
                 self.end(turn, "completed")
             return user_moved_on
+        steered = self._policy.overlap == "steer" and bool(state.to_run)
         if self.attempt:
             self.calls.run(turn)
-            return False
+            return steered and self.is_between_steps and self._make_way(turn)
         if isinstance(self._asked, _Question):
             return False
         step = recovery.what_next(turn, self._policy, self._clock.now, calls_idle=self.calls.idle, choice=self._asked)
+        if steered and isinstance(step, recovery.BeginStep) and turn.ledger.steps:
+            return self._make_way(turn)
         return self._take(turn, step)
+
+    def _make_way(self, turn: Turn) -> bool:
+        """Steering: the reply ends at this step, and the next step is that of the message which came meanwhile."""
+        self._gate.revoke(c.SettleEffect)
+        self.end(turn, "completed", STEERED)
+        return True
+
+    def _tell_parent(self, turn: Turn) -> None:
+        if turn.submitted.parent:
+            self.outbox.send(children.news(turn), turn.submitted.parent.address)
 
     def _take(self, turn: Turn, step: recovery.Next) -> bool:
         match step:
@@ -125,6 +151,7 @@ class Lifecycle:
                 self._recover(turn, step)
             case recovery.WaitForAPerson():
                 self._writer.write(r.Paused(self._clock.now, turn.reply.offset))
+                self._tell_parent(turn)
                 return True
             case recovery.GiveUp():
                 if step.keep is not None:
@@ -368,6 +395,7 @@ class Lifecycle:
         unplanned = [id for id in turn.reply.calls if id not in self._state.call_ids]
         writer.write(r.Ended(self._clock.now, outcome, turn.reply.offset, Raw(body), reason, usage, unplanned, detail))
         self._gate.emit(c.TurnEnded(turn, body if message else None))
+        self._tell_parent(turn)
         if self._policy.delivers_turn_ends:
             self.outbox.owe_end(turn)
 

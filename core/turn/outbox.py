@@ -4,26 +4,38 @@ A debt is written in the same commit as the fact behind it. Each try is written 
 next, so a try that kills its process counts and backs off like one that fails. The store knows the earliest due time,
 and finds the conversation an owner then.
 
-The one kind of debt so far is a turn's end.
+    turn-end   The app's hook must hear that a turn has ended.
+    input      A conversation must take an input: a child or a parent, or this one at a later time.
+    erase      The agent must erase what it keeps of this conversation outside the log.
 """
 
+import msgspec
 from msgspec.structs import replace
 
+from perdure.core import commands as c
+from perdure.core import inputs as i
 from perdure.core import needs
 from perdure.core.clock import Clock
-from perdure.core.commands import Deliver, DeliveryGivenUp
 from perdure.core.events import Delivered
 from perdure.core.gate import Gate
 from perdure.core.log import Recall
 from perdure.core.state import records as r
+from perdure.core.state.debts import ERASE, INPUT, TURN_END
+from perdure.core.state.ledger import Entry
 from perdure.core.state.turn import Turn
 from perdure.core.writer import Writer
 
-TURN_END = "turn-end"
 MAX_TRIES = 30
 FIRST_BACKOFF = 1.0
 MAX_BACKOFF = 3600.0
 """The wait doubles from a second to an hour, so the last try comes about 18 hours after the first."""
+
+
+class _Letter(msgspec.Struct):
+    """The payload of an `input` debt."""
+
+    input: i.Input
+    to: r.Address | None = None
 
 
 class Outbox:
@@ -32,18 +44,67 @@ class Outbox:
         self._state = writer.state
         self._gate = gate
         self._clock = clock
-        self.trying: set[str] = set()
-        """The debts that this process is delivering now."""
+        self.trying: dict[str, str] = {}
+        """The debts that this process is delivering now, and their kinds."""
+
+    @property
+    def runs_a_hook(self) -> bool:
+        return TURN_END in self.trying.values()
 
     @property
     def has_foreign_debt_due(self) -> bool:
-        return any(debt.kind != TURN_END and debt.due <= self._clock.now for debt in self._state.debts.open.values())
+        due = [debt for debt in self._state.debts.open.values() if debt.due <= self._clock.now]
+        return any(debt.id not in self.trying and _is_foreign(debt) for debt in due)
+
+    # Owing
 
     def owe_end(self, turn: Turn) -> None:
         """The first try is made at once, while the reply is still there even if a clearing follows."""
         debt = r.Owed(f"{turn.id}-end", TURN_END, turn.id, self._clock.now)
         self._writer.write(debt)
         self._try(debt)
+
+    def owe_erasure(self) -> None:
+        self._writer.write(r.Owed(f"erase-{self._state.head}", ERASE, "", self._clock.now))
+
+    def send(self, input: i.Input, to: r.Address | None = None, *, at: float | None = None, id: str = "") -> None:
+        """With no address, to this conversation."""
+        letter = _Letter(input, to)
+        self._writer.write(r.Owed(id or input.id, INPUT, "", self._clock.now if at is None else at, payload=letter))
+
+    def expire(self, entry: Entry, seconds: float | None) -> None:
+        """End the call's wait after this long, unless that is called off."""
+        if seconds is not None:
+            id = f"{_expiry_of(entry)}-{self._state.head}"
+            self.send(i.Expire(id, entry.key), at=self._clock.now + seconds, id=_expiry_of(entry))
+
+    def call_off_expiry(self, entry: Entry) -> None:
+        if self._state.debts.open:
+            self.call_off(_expiry_of(entry))
+
+    def call_off(self, id: str) -> None:
+        if id in self._state.debts.open:
+            self._writer.write(r.Done(id, self._clock.now))
+
+    def outliving(self) -> list[r.Owed]:
+        """The open debts, as they must be written again after a clearing: with nothing of what was said.
+
+        The client wrote a turn's `fields`, and a provider's error can quote its messages, so both are erased too.
+        """
+        debts = []
+        for debt in self._state.debts.open.values():
+            turn = self._state.turns.get(debt.turn)
+            letter = _letter_of(debt)
+            if turn and turn.run.ending:
+                debts.append(replace(debt, account=replace(turn.account(), fields={}, detail=None)))
+            elif letter is None or isinstance(letter.input, i.Dismiss):
+                debts.append(debt)
+            elif isinstance(letter.input, i.ChildNews) and letter.input.report:
+                usage_alone = replace(letter.input, report=i.Report("unknown"), results={})
+                debts.append(replace(debt, payload=_Letter(usage_alone, letter.to)))
+        return debts
+
+    # Trying
 
     def advance(self) -> Recall | None:
         """Try what is due. Returns what must be recalled before the rest can be."""
@@ -52,51 +113,65 @@ class Outbox:
                 continue
             if self._clock.now < debt.due:
                 self._clock.wake(debt.due)
-            elif debt.kind != TURN_END:
+            elif _is_foreign(debt):
                 continue
             elif debt.tries >= MAX_TRIES:
                 self._give_up(debt)
             else:
-                recall = None if debt.account else needs.turn(self._state, debt.turn)
+                recall = needs.debt(self._state, debt)
                 if recall:
                     return recall
                 self._try(debt)
         return None
 
     def delivered(self, event: Delivered, *, owned: bool) -> None:
-        self.trying.discard(event.debt)
+        self.trying.pop(event.debt, None)
         debt = self._state.debts.open.get(event.debt) if owned else None
-        if debt and event.ok:
+        if debt is None or not debt.tries:  # it has been called off, or owed anew
+            return
+        if event.ok:
             self._writer.write(r.Done(debt.id, self._clock.now))
-        elif debt and debt.tries >= MAX_TRIES:
+        elif debt.tries >= MAX_TRIES:
             self._give_up(debt)
-
-    def outliving(self) -> list[r.Owed]:
-        """The open debts, as they must be written again after a clearing: each with the account of its turn.
-
-        The client wrote the turn's `fields`, and a provider's error can quote its messages, so both are erased too.
-        """
-        debts = []
-        for debt in self._state.debts.open.values():
-            turn = self._state.turns.get(debt.turn)
-            account = replace(turn.account(), fields={}, detail=None) if turn and turn.run.ending else debt.account
-            debts.append(replace(debt, account=account))
-        return debts
 
     def _try(self, debt: r.Owed) -> None:
         now = self._clock.now
         backoff = min(MAX_BACKOFF, FIRST_BACKOFF * 2.0**debt.tries)
         self._writer.write(r.Tried(debt.id, now, now + backoff))
-        self.trying.add(debt.id)
+        self.trying[debt.id] = debt.kind
         self._gate.emit(self._delivery(debt))
 
-    def _delivery(self, debt: r.Owed) -> Deliver:
+    def _delivery(self, debt: r.Owed) -> c.Deliver | c.Forward | c.Erase:
+        letter = _letter_of(debt)
+        if letter and letter.to is None and isinstance(letter.input, i.Submit):
+            # A send that was refused has its receipt, so the next try needs another id. Its request stays the same.
+            return c.Forward(debt.id, replace(letter.input, id=f"{letter.input.id}-{debt.tries}"), None)
+        if letter:
+            return c.Forward(debt.id, letter.input, letter.to)
+        if debt.kind == ERASE:
+            return c.Erase(debt.id)
         if debt.account:
-            return Deliver(debt.id, debt.account, calls=(), message=None)
+            return c.Deliver(debt.id, debt.account, calls=(), message=None)
         turn = self._state.turns[debt.turn]
         reply = self._state.replies.get(turn.id)
-        return Deliver(debt.id, turn.account(), list(turn.ledger.entries.values()), reply.body if reply else None)
+        return c.Deliver(debt.id, turn.account(), list(turn.ledger.entries.values()), reply.body if reply else None)
 
     def _give_up(self, debt: r.Owed) -> None:
         self._writer.write(r.Done(debt.id, self._clock.now, given_up=True))
-        self._gate.emit(DeliveryGivenUp(debt.turn, debt.tries))
+        self._gate.emit(c.DeliveryGivenUp(debt.turn, debt.tries, debt.kind))
+
+
+def _expiry_of(entry: Entry) -> str:
+    return f"{entry.idempotency_key}-expiry"
+
+
+def _letter_of(debt: r.Owed) -> _Letter | None:
+    """None for a debt of another kind, or an input that only a newer version can read."""
+    try:
+        return msgspec.convert(debt.payload, _Letter) if debt.kind == INPUT else None
+    except msgspec.ValidationError:
+        return None
+
+
+def _is_foreign(debt: r.Owed) -> bool:
+    return debt.kind not in (TURN_END, ERASE) and _letter_of(debt) is None

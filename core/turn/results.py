@@ -38,7 +38,7 @@ def result_of(entry: Entry, report: Report) -> Result:
             return Result(report.kind, report.output, report.error, report.detail)
         case "timeout" | "cancelled":
             how = "timed out" if report.kind == "timeout" else "was stopped"
-            return Result("error", error=f"The call {how}.") if entry.call.idempotent else unknown(how)
+            return Result("error", error=f"The call {how}.") if entry.is_repeatable else unknown(how)
         case "unknown" | "missing":
             return unknown(detail=report.detail)
         case "refused":

@@ -25,6 +25,7 @@ class ToolTerms:
     idempotent: bool = False
     reconcilable: bool = False
     needs_approval: bool = False
+    wait_timeout: float | None = None
     invalid: str = ""
     """Why it does not take these arguments."""
 
@@ -40,6 +41,7 @@ def assign(call: Call, tool: ToolTerms | None, tools: Collection[str], turn: Sub
             approval="needed" if tool.needs_approval else "",
             idempotent=tool.idempotent,
             reconcilable=tool.reconcilable,
+            wait_timeout=tool.wait_timeout,
         )
     client_tools = [given["name"] for given in turn.client_tools]
     if call.name not in client_tools:

@@ -151,7 +151,7 @@ class Broadcast:
         if turn is None or turn.phase != "paused":
             return
         answers = [change.record for change in applied if change.seq > turn.run.ended_by]
-        if any(isinstance(record, r.Decided | r.CallSettled) and record.key.turn == turn.id for record in answers):
+        if any(_changes_a_call(record, turn.id) for record in answers):
             message = turn.message()
             if message:
                 self._audience.send(self._audience.sockets, [f.message_updated(message)])
@@ -230,6 +230,10 @@ class Broadcast:
         self._audience.cancel_list()
         others = [viewer for viewer, socket in self._audience.sockets.items() if not socket.requests.clears]
         self._audience.tell(others, "chat_clear")
+
+
+def _changes_a_call(record: r.Record | r.Foreign, turn: str) -> bool:
+    return isinstance(record, r.Relayed) or (isinstance(record, r.Decided | r.CallSettled) and record.key.turn == turn)
 
 
 def _may_answer_a_probe(record: r.Record | r.Foreign) -> bool:

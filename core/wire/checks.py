@@ -14,6 +14,11 @@ T = TypeVar("T")
 
 _STRING_FIELDS = {"text": ("text",), "reasoning": ("text",), "file": ("url", "mediaType")}
 """The fields that each type of part must have as strings."""
+_EMITTED_FIELDS = {
+    "file": ("url", "mediaType"),
+    "source-url": ("sourceId", "url"),
+    "source-document": ("sourceId", "mediaType", "title"),
+}
 _CALL_FIELDS = ("toolCallId", "state")
 
 
@@ -99,6 +104,20 @@ def _check_part(part: Json) -> None:
 def _could_pass_for_a_call(part: Json) -> bool:
     """Clients and apps often tell a call by its id alone, so a stray id is held to the same rules."""
     return is_call(part) or "toolCallId" in part
+
+
+def checked_emitted_part(value: object) -> Json:
+    """A part that a tool adds to the reply."""
+    part = convert(shallow(value, "part"), Json, "part")
+    kind = str(part.get("type"))
+    if kind.startswith("data-") and "data" in part and isinstance(part.get("id", ""), str):
+        return part
+    if kind not in _EMITTED_FIELDS:
+        raise BadRequest(f"A tool emits a source, a file, or a `data-*` part with `data`, not this {kind[:40]!r} part.")
+    for name in _EMITTED_FIELDS[kind]:
+        if not isinstance(part.get(name), str):
+            raise BadRequest(f"A {kind!r} part needs the string field `{name}`.")
+    return part
 
 
 def checked_user_message(value: object) -> Json:
