@@ -14,16 +14,18 @@ from attrs import evolve
 from perdure.adapters import Agent, Interruption, Recovery, Tool, ToolContext, ToolError, Turn, TurnResult, tool
 from perdure.adapters.models.model import ContinuationRefused, ModelError, ModelRequest
 from perdure.core.model import Finish, ModelEvent, Strategy
-from perdure.core.text import Json
+from perdure.core.text import Json, dumps
 from tests.simulation import writers
 from tests.simulation.loop import block_thread, machine
 from tests.simulation.oracles.calls import Effect
+from tests.simulation.oracles.requests import check_all_on_record
 from tests.simulation.oracles.tape import Violation
 from tests.simulation.pauses import Injected
 from tests.simulation.scenario import Release, Scenario
 
 AGENT = "agent"
 TOOL_TIMEOUT = 10.0
+WINDOW_BYTES = 1200
 _RECOVERIES = {"keep": Recovery(persist=True), "drop": Recovery(persist=False), "give up": Recovery(resume=False)}
 _RECOVERIES["drop and give up"] = Recovery(persist=False, resume=False)
 
@@ -61,6 +63,14 @@ class _Model:
         self.continuation = continuation
 
     async def stream(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
+        process = machine.get()
+        _send_a_request()
+        if request.instructions:  # only a request for a summary has any
+            if await process.pauses.wait("summarise", [("fail", "transient")]) != ("summarise",):
+                raise ModelError("the provider failed.", transient=True)
+            yield "They said hello."
+            yield Finish()
+            return
         history = request.messages[: len(request.messages) - len(request.reply) - bool(request.anchor)]
         conversation = history[-1]["id"].partition("-")[0]
         parts = [part for message in request.reply for part in message["parts"]]
@@ -76,7 +86,9 @@ class _Model:
 
 
 async def _producer(turn: Turn) -> AsyncGenerator[Json, None]:
-    brief = _brief(turn.conversation, turn.messages, turn.reply["parts"], turn.prefix, turn.anchor, None)
+    end_request = await turn.begin_request("the producer's model")
+    _send_a_request()
+    brief = _brief(turn.conversation, turn.model_messages, turn.reply["parts"], turn.prefix, turn.anchor, None)
     items = writers.producer(brief, turn.codec, turn.id)
     afresh = writers.producer(brief, turn.codec, turn.id, afresh=True) if turn.prefix else None
     with _attempt(turn.conversation) as paced:
@@ -84,6 +96,14 @@ async def _producer(turn: Turn) -> AsyncGenerator[Json, None]:
             chunks = await _side_effect(turn, item) if isinstance(item, writers.Effect) else item
             for chunk in chunks:
                 yield chunk
+    end_request(Finish())
+
+
+def _send_a_request() -> None:
+    process = machine.get()
+    with process.watched():
+        process.counts["request: sent"] += 1
+        check_all_on_record(process.counts)
 
 
 async def _side_effect(turn: Turn, effect: writers.Effect) -> list[Json]:
@@ -100,8 +120,16 @@ def _brief(conversation: str, history: Any, parts: Any, prefix: str, anchor: str
     process = machine.get()
     audit = process.audits[conversation]
     with process.watched():
-        wording = audit.attempt_started(process.name, history)
+        wording = audit.attempt_started(process.name, history, whole=not process.scenario.refuses)
+    if _is_refused(process.scenario, history[:-1], audit.users[0]):
+        raise ModelError("the provider refused the request.", refusal=process.scenario.refuses)
     return writers.Brief(process.scenario, process.release, wording, parts, prefix, anchor, cursor)
+
+
+def _is_refused(scenario: Scenario, earlier: list[Json], first_message: str) -> bool:
+    if scenario.refuses == "too-long":
+        return len(dumps(earlier)) > WINDOW_BYTES
+    return scenario.refuses == "content" and any(message["id"] == first_message for message in earlier)
 
 
 class _Paced:

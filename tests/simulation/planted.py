@@ -22,8 +22,10 @@ from perdure.core.state.ledger import Entry
 from perdure.core.state.turn import Spent, Turn
 from perdure.core.turn import calls, checkpoints, merge, recovery, terms
 from perdure.core.turn.admission import Admission
+from perdure.core.turn.fitting import Fitting
 from perdure.core.turn.handover import Handover
 from perdure.core.turn.lifecycle import Lifecycle
+from perdure.core.turn.meter import Meter
 from perdure.core.turn.outbox import Outbox
 from perdure.core.wire import cloudflare as frames
 from perdure.core.wire.checks import parse
@@ -65,6 +67,12 @@ def _has_a_small_budget(scenario: Scenario) -> bool:
 
 def _is_cut_often(scenario: Scenario) -> bool:
     return scenario.policy.budget.interruptions == 2 and scenario.favoured == "fail" and len(scenario.script) > 1
+
+
+def _continues_often(scenario: Scenario) -> bool:
+    policy = scenario.policy
+    keeps_partials = policy.continuation == "prefill" and policy.persist and not policy.asks_on_recovery
+    return keeps_partials and scenario.favoured == "fail" and not scenario.terse and not scenario.script
 
 
 def _cuts_calls(scenario: Scenario) -> bool:
@@ -118,7 +126,7 @@ def no_fence(patch: MonkeyPatch) -> None:
 # Recovery
 
 
-@breaks(2, lambda scenario: scenario.policy.continuation == "prefill" and scenario.favoured == "fail")
+@breaks(2, _continues_often)
 def blind_append_of_a_misfit(patch: MonkeyPatch) -> None:
     def blind(verdict: merge.Verdict, seam: merge.Seam, text: str) -> merge.Verdict:
         return merge.Joined(text) if isinstance(verdict, merge.Misfit) else verdict
@@ -216,7 +224,7 @@ def newer_record_that_is_ignored(patch: MonkeyPatch) -> None:
 # The outbox
 
 
-@breaks(8, lambda scenario: _has_a_hook(scenario) and scenario.favoured == "raise")
+@breaks(9, lambda scenario: _has_a_hook(scenario) and scenario.favoured == "raise")
 def failed_hook_taken_for_done(patch: MonkeyPatch) -> None:
     delivered = Outbox.delivered
 
@@ -226,14 +234,27 @@ def failed_hook_taken_for_done(patch: MonkeyPatch) -> None:
     patch.setattr(Outbox, "delivered", hopeful)
 
 
-@breaks(8, _has_a_hook)
+@breaks(9, _has_a_hook)
 def due_time_that_the_store_is_not_told(patch: MonkeyPatch) -> None:
     patch.setattr(Append, "due", property(lambda self: None, lambda self, due: None))
 
 
-@breaks(8, _has_a_hook)
+@breaks(9, _has_a_hook)
 def clear_that_cancels_debts(patch: MonkeyPatch) -> None:
     patch.setattr(Outbox, "outliving", lambda self: [])
+
+
+# Requests
+
+
+@breaks(8, lambda scenario: scenario.refuses)
+def refusal_that_ends_the_turn(patch: MonkeyPatch) -> None:
+    patch.setattr(Fitting, "refused", lambda self, turn, failed: failed.reason)
+
+
+@breaks(9, lambda scenario: scenario.policy.source == "model")
+def cut_request_that_is_not_metered(patch: MonkeyPatch) -> None:
+    patch.setattr(Meter, "cut", lambda self, turn, outcome: None)
 
 
 # The history
@@ -268,7 +289,7 @@ def no_look_behind_the_checkpoint(patch: MonkeyPatch) -> None:
     patch.setattr(needs, "_submit", lambda state, submit: None)
 
 
-@breaks(8, lambda scenario: _has_checkpoints(scenario) and _has_a_hook(scenario) and scenario.favoured == "raise")
+@breaks(9, lambda scenario: _has_checkpoints(scenario) and _has_a_hook(scenario) and scenario.favoured == "raise")
 def checkpoint_without_its_debts(patch: MonkeyPatch) -> None:
     _after(patch, checkpoints, "checkpoint", lambda checkpoint, *_: replace(checkpoint, debts=[]))
 

@@ -46,6 +46,8 @@ class Scenario(NamedTuple):
     """Every attempt fails after one token, also once the faults have stopped."""
     attentive: bool = True
     """A person answers every question in the end."""
+    refuses: Literal["too-long", "content"] | None = None
+    """The provider takes only a few earlier messages, or never takes a conversation's first as an earlier one."""
     hook_is_down: bool = False
     """Every call of `on_turn_end` fails, also once the faults have stopped."""
     earlier_turns: int = 0
@@ -81,6 +83,7 @@ def draw(random: Random) -> Scenario:
     naive = producer and chance() < 0.5
     policy = _draw_policy(random, producer=producer, naive=naive)
     tools = TOOLS[:5] if naive else TOOLS
+    refuses = pick(("too-long", "content")) if chance() < 0.15 else None
     nodes = pick((1, 2, 2, 2, 3))
     return Scenario(
         policy,
@@ -95,8 +98,9 @@ def draw(random: Random) -> Scenario:
         insists=chance() < 0.6,
         broken=chance() < 0.02,
         attentive=chance() < 0.7,
+        refuses=refuses,
         hook_is_down=chance() < 0.02,
-        earlier_turns=pick((0, 0, 0, 0, 1, 2, 3)),
+        earlier_turns=pick((2, 3, 5) if refuses == "too-long" else (0, 0, 0, 0, 1, 2, 3)),
         slow_to_cancel=chance() < 0.5,
         newer=nodes > 1 and chance() < 0.12,
         payload_bytes=pick((40, payloads.LARGE, payloads.LARGE)),

@@ -56,7 +56,7 @@ def simulate(seed: int, trace: Trace | None = None) -> Counter[str]:
 
 
 def _have_earlier_turns(world: World) -> None:
-    for what in ("send", "edit", "send")[: world.scenario.earlier_turns]:
+    for what in ("send", "edit", "send", "send", "send")[: world.scenario.earlier_turns]:
         for conversation in world.audits:
             world.do(("call", conversation, 0, what))
         come_to_rest(world)

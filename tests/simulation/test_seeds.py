@@ -16,7 +16,7 @@ LEAST_SEEDS = 300
 MOST_SEEDS = 1500
 WORTH_SEEING = (
     *(f"recovery: continue {how}" for how in ("prefill", "anchor", "reattach", "by restart")),
-    *(f"interruption: {cause}" for cause in ("crash", "handover", "error", "stall", "misfit")),
+    *(f"interruption: {cause}" for cause in ("crash", "handover", "error", "stall", "misfit", "refusal")),
     *(f"turn: {end}" for end in ("completed", "stopped", "failed", "skipped", "waited for a person")),
     *(f"call: {kind}" for kind in ("ok", "error", "unknown", "denied", "not-run", "late ok")),
     *(f"input: {kind}" for kind in ("forge", "resend", "edit", "regenerate", "set", "clear", "repeat", "import")),
@@ -29,6 +29,7 @@ WORTH_SEEING = (
     "recovery: retry by restart",
     "reply: text withdrawn",
     "node: fenced",
+    "request: summary completed",
     "history: branch rejoined",
     "store: chunks expired",
     "store: chunks packed",

@@ -7,6 +7,7 @@ from math import inf
 
 from pytest import MonkeyPatch
 
+from perdure.adapters import ShuttingDown
 from perdure.core import Conversation
 from perdure.core import commands as c
 from perdure.core import events as e
@@ -16,6 +17,9 @@ from tests.simulation.oracles.tape import Violation
 from tests.simulation.pauses import Injected
 
 Trace = Callable[[str], None]
+
+_EXPECTED = (Injected, TimeoutError, ShuttingDown)
+"""A leap of the clock can time a hook out, or end a shutdown while a producer still waits for a commit."""
 
 
 def watch_cores(patch: MonkeyPatch, trace: Trace | None) -> None:
@@ -62,8 +66,7 @@ def watch_logs(patch: MonkeyPatch, failures: list[BaseException]) -> None:
             error = error.exceptions[0]
         process = machine.get()
         logs_an_exception = "traceback" in getattr(record, "fields", ())
-        # A leap of the clock can make a hook time out.
-        if logs_an_exception and error and not isinstance(error, Injected | TimeoutError) and not process.dead:
+        if logs_an_exception and error and not isinstance(error, _EXPECTED) and not process.dead:
             failures.append(error)
 
     patch.setattr(logging.getLogger("perdure"), "handle", handle)

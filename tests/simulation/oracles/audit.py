@@ -23,14 +23,8 @@ CUTS = ("regenerate", "edit", "set", "clear")
 SWITCHES = ("switch", "forge")
 """These may only go to the branch of the message that they name. A forged reply has the id of a real one."""
 _TURN_RECORDS = (
-    "attempted",
-    "progressed",
-    "planned",
-    "withdrawn",
-    "interrupted",
-    "callstarted",
-    "paused",
-    "ended",
+    *("attempted", "progressed", "planned", "withdrawn", "interrupted", "callstarted", "paused", "ended"),
+    *("requesting", "metered"),
 )
 
 Listing = list[tuple[str, Shown | None]]
@@ -261,12 +255,17 @@ class Audit:
 
     # The agent
 
-    def attempt_started(self, process: str, history: list[Json]) -> int:
-        """Returns a number that no other attempt has."""
+    def attempt_started(self, process: str, history: list[Json], *, whole: bool) -> int:
+        """Returns a number that no other attempt has. Unless it must be `whole`, the history may leave some out."""
         if FORGED in str(history):
             raise Violation(7, "the model was shown a forged message")
-        ids = self._with_text([id for id, _ in self.check_listed(history)])
-        if ids not in self._histories:
+        if whole:
+            ids = self._with_text([id for id, _ in self.check_listed(history)])
+            is_right = ids in self._histories
+        else:
+            ids = self._with_text([m["id"] for m in history if m["id"] in self.users or m["id"] in self.turns])
+            is_right = any(_is_leaner(ids, found) for found in self._histories)
+        if not is_right:
             raise Violation(7, f"the model was shown {ids}, and the history is {self.transcript}")
         if self.active and process == self.writer:
             turn = self.turns[self.active]
@@ -287,9 +286,9 @@ class Audit:
         again = self.outbox.hook_started(result.turn, result.idempotency_key, has_text=result.message is not None)
         turn = self.turns[result.turn]
         if result.outcome != turn.outcome:
-            raise Violation(8, f"on_turn_end was told that {result.turn} was {result.outcome}, not {turn.outcome}")
+            raise Violation(9, f"on_turn_end was told that {result.turn} was {result.outcome}, not {turn.outcome}")
         if not turn.cleared and shown_by(result.message or {"parts": []}) != shown(turn.tape):
-            raise Violation(8, f"on_turn_end was given {result.message} as the reply of {result.turn}")
+            raise Violation(9, f"on_turn_end was given {result.message} as the reply of {result.turn}")
         return again
 
     # Clients
@@ -357,3 +356,8 @@ class Audit:
         """The messages that every client should have, once all is quiet."""
         ids = self._listed_ids(with_reply=True)
         return [(id, shown(self.turns[id].tape) if id in self.turns else None) for id in ids]
+
+
+def _is_leaner(ids: list[str], history: list[str]) -> bool:
+    """Whether these are some of the history's messages, in order, and end in its last."""
+    return ids[-1:] == history[-1:] and ids == [id for id in history if id in ids]

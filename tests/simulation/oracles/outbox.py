@@ -43,22 +43,22 @@ class Outbox:
         turn = self._turns[row["id"]]
         debt = self._debts[turn]
         if debt.done:
-            raise Violation(8, f"the end of {turn} was {row['is']} after it was done")
+            raise Violation(9, f"the end of {turn} was {row['is']} after it was done")
         if row["is"] == "tried":
             self._try(turn, debt, row["at"])
             return
         debt.done = True
         counts[f"hook: {'delivered' if debt.delivered else 'given up'}"] += 1
         if not debt.delivered and debt.tries < MOST_TRIES:
-            raise Violation(8, f"the end of {turn} is done after {debt.tries} tries, and its hook never returned")
+            raise Violation(9, f"the end of {turn} is done after {debt.tries} tries, and its hook never returned")
 
     def _try(self, turn: str, debt: Debt, at: float) -> None:
         if debt.tries and at < debt.tried_at + FIRST_BACK_OFF / 2:
-            raise Violation(8, f"the end of {turn} was tried again with no back-off")
+            raise Violation(9, f"the end of {turn} was tried again with no back-off")
         debt.tries += 1
         debt.tried_at = at
         if debt.tries > MOST_TRIES:
-            raise Violation(8, f"the end of {turn} was tried {debt.tries} times")
+            raise Violation(9, f"the end of {turn} was tried {debt.tries} times")
 
     def cleared(self) -> None:
         for debt in self._debts.values():
@@ -75,9 +75,9 @@ class Outbox:
         debt.runs += 1
         debt.key = debt.key or key
         if debt.key != key:
-            raise Violation(8, f"on_turn_end ran again for {turn} under another idempotency key")
+            raise Violation(9, f"on_turn_end ran again for {turn} under another idempotency key")
         if sum(other.key == key for other in self._debts.values()) > 1:
-            raise Violation(8, f"{turn} has the idempotency key of another turn")
+            raise Violation(9, f"{turn} has the idempotency key of another turn")
         if has_text and debt.runs_with_text is not None and debt.runs > debt.runs_with_text:
             raise Violation(7, f"on_turn_end was given the reply of {turn} after it was erased")
         return debt.runs > 1
@@ -88,4 +88,4 @@ class Outbox:
     def check_at_rest(self) -> None:
         for turn, debt in self._debts.items():
             if not debt.done:
-                raise Violation(8, f"the end of {turn} is still owed, after {debt.tries} tries")
+                raise Violation(9, f"the end of {turn} is still owed, after {debt.tries} tries")

@@ -9,6 +9,7 @@ from perdure.core.codecs import codec_for
 from perdure.core.codecs.codec import Codec
 from perdure.core.policy import Policy
 from perdure.core.text import Json
+from tests.simulation.oracles.requests import Requests
 from tests.simulation.oracles.tape import Shown, Tape, Violation, record, shown, shown_by
 from tests.simulation.writers import step_of
 
@@ -45,6 +46,8 @@ class StoredTurn:
         """A newer version has written a record into it."""
         self.started_calls_for: list[str] = []
         """For each start of a call, whether a model or a producer was behind it."""
+        self._requests = Requests()
+        self._was_refused = False
         self.attempted = False
         """Whether an attempt is on record, with no end."""
         self.responder: str | None = None
@@ -63,6 +66,8 @@ class StoredTurn:
         if self.foreign and row["is"] in ("attempted", "callstarted"):
             raise Violation(4, "a turn went on past a record that its node cannot read")
         match row["is"]:
+            case "requesting" | "metered":
+                self._requests.apply(row, counts)
             case "callstarted":
                 self.started_calls_for.append(author.source)
             case "attempted":
@@ -116,6 +121,7 @@ class StoredTurn:
             raise Violation(4, f"a withdrawal took away a settled result among {results}")
 
     def _interrupt(self, policy: Policy, author: Author, cause: str) -> None:
+        self._was_refused = cause == "refusal"
         self.interruptions += cause in ("crash", "error", "stall")
         self.crashes += cause == "crash"
         self.errors += cause in ("error", "stall")
@@ -128,6 +134,8 @@ class StoredTurn:
         self._end_attempt()
 
     def _check_outcome(self, policy: Policy, author: Author, row: Json) -> None:
+        if self._requests.open and not self.foreign:
+            raise Violation(9, f"the turn ended, and its requests {self._requests.open} were never metered")
         if row["outcome"] != "failed":
             return
         if not row.get("reason"):
@@ -137,6 +145,8 @@ class StoredTurn:
         limited = self.steps >= policy.max_steps or len(shown(self.tape)[0]) >= policy.max_reply_chars
         changed_source = any(source != author.source for source in self.started_calls_for)
         if not (self.doomed or self.foreign or changed_source or spent or self.errors >= budget.errors or limited):
+            if self._was_refused:
+                raise Violation(8, f"a plain message was not answered: {row['reason']}")
             raise Violation(3, f"a turn was given up within its budget: {row['reason']}")
 
     def _check_message(self, message: Json, *, whole: bool) -> None:
