@@ -15,6 +15,7 @@ from perdure.adapters.hooks import Access, Action, Hook
 from perdure.adapters.runtime.process import ShuttingDown
 from perdure.adapters.runtime.runtime import Runtime
 from perdure.core.wire.checks import check_id
+from perdure.core.wire.cloudflare import name_in_url
 from perdure.storage import Key
 
 
@@ -34,12 +35,13 @@ class Door:
 
     def agent(self, connection: HTTPConnection) -> Definition:
         name = connection.path_params["agent"]
-        agent = self.runtime.agents.get(name)
-        if agent is None:
-            raise HTTPException(
-                404, f"There is no agent named {name[:64]!r}. Clients kebab-case the name they are given."
-            )
-        return agent
+        agents = self.runtime.agents
+        if name in agents:
+            return agents[name]
+        alike = [agent for agent in agents.values() if name_in_url(agent.name) == name]
+        if len(alike) != 1:
+            raise HTTPException(404, f"There is no agent named {name[:64]!r}.")
+        return alike[0]
 
     async def to_conversation(self, connection: HTTPConnection, action: Action, name: str | None = None) -> Visit:
         agent = self.agent(connection)

@@ -21,15 +21,16 @@ from perdure.adapters.hooks import Action
 from perdure.core import Conversation, needs
 from perdure.core.events import Holds, StreamOpened
 from perdure.core.inputs import Respond, Stop, Submit
-from perdure.core.policy import MAX_MESSAGE_BYTES
 from perdure.core.state.pages import Page
 from perdure.core.text import dumps
 from perdure.core.viewers.hydration import hydration
 from perdure.core.viewers.replay import held_by_asker
+from perdure.core.viewers.standing import standing
 from perdure.core.wire.ag_ui import ag_ui_request, read_ticket
 from perdure.core.wire.ai_sdk import ai_sdk_request
-from perdure.core.wire.checks import parse
+from perdure.core.wire.checks import check_id, parse
 from perdure.core.wire.cloudflare import wrong_vocabulary
+from perdure.core.wire.sizes import MAX_REQUEST_BYTES, TOO_LARGE
 from perdure.core.wire.sse import run_error
 
 T = TypeVar("T")
@@ -60,6 +61,7 @@ class Routes:
             WebSocketRoute("/agents/{agent}/{conversation:path}", self._socket),
             Route("/agents/{agent}/{conversation:path}/get-messages", self._messages),
             Route("/api/{agent}/chat", self._ai_sdk_send, methods=["POST"]),
+            Route("/api/{agent}/chat/{conversation:path}/state", self._ai_sdk_state),
             Route("/api/{agent}/chat/{conversation:path}/stream", self._ai_sdk_resume),
             Route("/api/{agent}/chat/{conversation:path}/stop", self._ai_sdk_stop, methods=["POST"]),
             Route("/api/{agent}/ag-ui", self._ag_ui, methods=["GET", "POST"]),
@@ -91,16 +93,23 @@ class Routes:
     async def _ai_sdk_send(self, request: Request) -> Responder:
         id = new_id()
         self._door.agent(request)
-        chat, input = ai_sdk_request(await read_body(request), id, id, None, over_http=True)
+        run = check_id(request.headers.get("idempotency-key", id), "Idempotency-Key")
+        chat, input = ai_sdk_request(await read_body(request), id, run, None, over_http=True)
         return await self._send(request, chat, input, "ai-sdk")
+
+    async def _ai_sdk_state(self, request: Request) -> Response:
+        visit = await self._admit(request, "read", vocabulary="ai-sdk")
+        page = Page(limit=count_in(request, "limit"))
+        need = partial(needs.page, wanted=page)
+        return json_response(await self._read(visit, lambda core: standing(core.state, page), need))
 
     async def _ai_sdk_resume(self, request: Request) -> Responder:
         visit = await self._admit(request, "read", vocabulary="ai-sdk")
-        run = await self._read(visit, Conversation.resumable)
+        run = _named_run(request) or await self._read(visit, Conversation.resumable)
         return self._stream(visit, "ai-sdk", run) if run else Response(status_code=204)
 
     async def _ai_sdk_stop(self, request: Request) -> Response:
-        return await self._stop(request, None, None)
+        return await self._stop(request, None, _named_run(request))
 
     # AG-UI
 
@@ -214,6 +223,11 @@ def _crowded(limit: int) -> HTTPException:
     return HTTPException(503, f"This server is at its limit of {limit} connections. Try again.", {"retry-after": "1"})
 
 
+def _named_run(request: Request) -> str | None:
+    run = request.query_params.get("request")
+    return None if run is None else check_id(run, "`request`")
+
+
 def count_in(request: Request, name: str, most: int = 10**9) -> int | None:
     text = request.query_params.get(name)
     if text is None:
@@ -235,13 +249,17 @@ def not_found() -> Iterator[None]:
 
 
 async def read_body(request: Request) -> bytes:
-    too_large = HTTPException(413, f"A request body is limited to {MAX_MESSAGE_BYTES} bytes.")
+    encoding = request.headers.get("content-encoding", "identity")
+    if encoding.lower() != "identity":
+        reason = f"A body with the Content-Encoding {encoding[:40]!r} cannot be read. Send it uncompressed."
+        raise HTTPException(415, reason, {"accept-encoding": "identity"})
+    too_large = HTTPException(413, TOO_LARGE)
     declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and int(declared) > MAX_MESSAGE_BYTES:
+    if declared.isdecimal() and int(declared) > MAX_REQUEST_BYTES:
         raise too_large
     body = bytearray()
     async for part in request.stream():
         body += part
-        if len(body) > MAX_MESSAGE_BYTES:
+        if len(body) > MAX_REQUEST_BYTES:
             raise too_large
     return bytes(body)

@@ -7,12 +7,13 @@ import anyio
 from starlette.types import Receive, Scope, Send
 from starlette.websockets import WebSocketDisconnect
 
+from perdure.adapters.asgi.reset import ResetUnlessWhole
 from perdure.adapters.chat import new_id
 from perdure.adapters.runtime.outlet import Outlet
 from perdure.adapters.runtime.process import ShuttingDown
 from perdure.adapters.runtime.room import Room
 from perdure.core.events import FrameReceived, SocketOpened, StreamOpened
-from perdure.core.policy import MAX_MESSAGE_BYTES
+from perdure.core.wire.sizes import MAX_REQUEST_BYTES, TOO_LARGE
 from perdure.core.wire.sse import KEEP_ALIVE
 
 DIRECT_WRITE = "perdure.write"
@@ -56,9 +57,8 @@ async def serve_socket(
             tasks.start_soon(write)
             while (message := await receive())["type"] == "websocket.receive":
                 data = message["text"] if message.get("text") is not None else message["bytes"]
-                if len(data) > MAX_MESSAGE_BYTES:
-                    reason = f"A frame is limited to {MAX_MESSAGE_BYTES} bytes."
-                    await send({"type": "websocket.close", "code": 1009, "reason": reason})
+                if len(data) > MAX_REQUEST_BYTES:
+                    await send({"type": "websocket.close", "code": 1009, "reason": TOO_LARGE})
                     break
                 room.handle(FrameReceived(now(), viewer, data, new_id()))
                 del data, message
@@ -79,6 +79,7 @@ async def serve_stream(
 ) -> None:
     extensions = scope.get("extensions") or {}
     outlet = Outlet(extensions.get(DIRECT_WRITE))
+    reset = ResetUnlessWhole(scope, receive)
 
     async def watch() -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -106,6 +107,7 @@ async def serve_stream(
                     await send({"type": "http.response.body", "body": b"".join(frames), "more_body": True})
             tasks.cancel_scope.cancel()
         if outlet.closed == "done":
+            reset.call_off()
             await send({"type": "http.response.body", "body": b""})
     if outlet.closed in ("restart", "dropped"):
         if ABORT not in extensions:

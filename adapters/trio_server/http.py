@@ -13,6 +13,7 @@ import h11
 import trio
 from starlette.types import ASGIApp, Message, Scope
 
+from perdure.adapters.asgi.reset import SOCKET
 from perdure.adapters.asgi.viewers import ABORT, DIRECT_WRITE
 from perdure.adapters.telemetry import log_exception
 from perdure.adapters.trio_server.bridge import Bridge
@@ -113,7 +114,7 @@ class _Exchange:
         self._request = request
 
     async def run(self, app: ASGIApp, scope: Scope) -> None:
-        scope["extensions"] = {ABORT: self._link.abort}
+        scope["extensions"] = {ABORT: self._link.abort, SOCKET: self._link.socket}
         if self._request.http_version == b"1.1" and self._request.method != b"HEAD":
             scope["extensions"][DIRECT_WRITE] = self._write_chunk
         try:

@@ -24,8 +24,8 @@ class Link(trio.abc.Stream):
         self._stream = stream
         self._nursery = nursery
         # Trio's own socket sends only from a task. This one shares its descriptor, and is detached before it closes.
-        self._socket = socket.socket(fileno=stream.socket.fileno())
-        self._socket.setblocking(False)
+        self.socket = socket.socket(fileno=stream.socket.fileno())
+        self.socket.setblocking(False)
         self._unsent: deque[memoryview] = deque()
         self._flushed: trio.Event | None = None
         """Exists while the task that sends the backlog runs, and is set when it ends."""
@@ -50,7 +50,7 @@ class Link(trio.abc.Stream):
     def _send(self, data: bytes | memoryview) -> int:
         """How many bytes the kernel took."""
         try:
-            return self._socket.send(data)
+            return self.socket.send(data)
         except BlockingIOError:
             return 0
         except OSError:
@@ -82,7 +82,7 @@ class Link(trio.abc.Stream):
             self.broken = True
             self.backlog = 0
             self._unsent.clear()
-            self._socket.detach()
+            self.socket.detach()
             self._stream.socket.close()
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
@@ -115,7 +115,7 @@ class Link(trio.abc.Stream):
             with trio.move_on_after(LINGER_SECONDS), suppress(OSError, trio.BusyResourceError):
                 await self.wait_send_all_might_not_block()
                 if not self.broken:
-                    self._socket.shutdown(socket.SHUT_WR)
+                    self.socket.shutdown(socket.SHUT_WR)
                     while await self.receive_some():
                         pass
         finally:

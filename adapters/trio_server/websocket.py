@@ -12,7 +12,7 @@ from wsproto.utilities import ProtocolError
 from perdure.adapters.asgi.viewers import ABORT, DIRECT_WRITE
 from perdure.adapters.trio_server.bridge import Bridge
 from perdure.adapters.trio_server.link import LINGER_SECONDS, Link
-from perdure.core.policy import MAX_MESSAGE_BYTES
+from perdure.core.wire.sizes import MAX_REQUEST_BYTES
 
 _PING = b"\x89\x00"
 _READ_BYTES = 2**16
@@ -24,7 +24,7 @@ async def serve_upgrade(app: ASGIApp, bridge: Bridge, link: Link, scope: Scope, 
             request = None
             with trio.move_on_after(LINGER_SECONDS):  # it never returns if it refuses the handshake
                 request = await wrap_server_stream(
-                    nursery, link, max_message_size=MAX_MESSAGE_BYTES, receive_buffer_size=_READ_BYTES
+                    nursery, link, max_message_size=MAX_REQUEST_BYTES, receive_buffer_size=_READ_BYTES
                 )
             if request:
                 await _Session(request, bridge, link, keep_alive).run(app, scope)

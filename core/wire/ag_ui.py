@@ -13,14 +13,15 @@ from perdure.core.wire.checks import (
     BadRequest,
     DeclaredTool,
     check_id,
-    checked_user_message,
     client_tools,
     convert,
     is_shallow_output,
     parse,
+    sent_message,
     shallow,
 )
 from perdure.core.wire.previous import last_in_ag_ui
+from perdure.core.wire.sizes import fitted
 
 
 class _Resume(Struct, rename="camel"):
@@ -54,6 +55,11 @@ def ag_ui_request(body: bytes | Raw, id: str, caller: Any, *, tanstack: bool = F
 
     TanStack ends on an answered message only to regenerate. Any other client does so when it has fallen behind.
     """
+    thread, input = _read(body, id, caller, tanstack)
+    return thread, fitted(input, len(body))
+
+
+def _read(body: bytes | Raw, id: str, caller: Any, tanstack: bool) -> tuple[str, Submit | Respond]:
     members = parse(body, dict[str, Raw], "request body")
     if "trigger" in members and "threadId" not in members:
         raise BadRequest("This is an AI SDK request, and this route speaks AG-UI's vocabulary.")
@@ -69,7 +75,7 @@ def ag_ui_request(body: bytes | Raw, id: str, caller: Any, *, tanstack: bool = F
             raise BadRequest(f"Only a user message can be sent, not a {last['role']} message.")
         return thread, Respond(id, answers, request=request, caller=caller)
     try:
-        sent = checked_user_message(user_message(shallow(last, "message")))
+        sent = sent_message(user_message(shallow(last, "message")))
     except ValueError as error:
         raise BadRequest(str(error)) from None
     fields = shallow(given(state=run.state, context=run.context, forwardedProps=run.forwarded_props), "request body")

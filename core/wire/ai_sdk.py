@@ -4,20 +4,22 @@ from typing import Any
 
 from msgspec import Raw, Struct
 
+from perdure.core.codecs.codec import given
 from perdure.core.inputs import Answer, Respond, Submit
 from perdure.core.text import Json
 from perdure.core.wire.checks import (
     BadRequest,
     DeclaredTool,
     check_id,
-    checked_user_message,
     client_tools,
     convert,
     is_shallow_output,
     parse,
+    sent_message,
     shallow,
 )
 from perdure.core.wire.previous import id_of
+from perdure.core.wire.sizes import fitted
 
 
 class _Approval(Struct):
@@ -34,10 +36,29 @@ class _ToolPart(Struct, rename="camel"):
     approval: _Approval | None = None
 
 
+class _Attachment(Struct, rename="camel"):
+    url: str
+    content_type: str
+    name: str | None = None
+
+
+class _OlderFields(Struct):
+    """Where AI SDK 4 has a message's text and files."""
+
+    content: Any = None
+    parts: list[Json] = []
+    experimental_attachments: list[_Attachment] | None = None
+
+
 def ai_sdk_request(
     body: bytes | str, id: str, request: str, caller: Any, *, over_http: bool = False
 ) -> tuple[str, Submit | Respond]:
     """The chat that the body names (over HTTP only), and its input."""
+    chat, input = _read(body, id, request, caller, over_http)
+    return chat, fitted(input, len(body))
+
+
+def _read(body: bytes | str, id: str, request: str, caller: Any, over_http: bool) -> tuple[str, Submit | Respond]:
     members = parse(body, dict[str, Raw], "request body")
     if "threadId" in members and "runId" in members and "trigger" not in members:
         raise BadRequest("This is an AG-UI request, and this route speaks the AI SDK's vocabulary.")
@@ -47,7 +68,7 @@ def ai_sdk_request(
     shallow(fields, "request body")
     chat = ""
     if over_http:
-        chat = check_id(convert(fields.pop("id", None), str, "chat `id`"), "chat id")
+        chat = _chat_id(fields.pop("id", None))
         fields.pop("messageId", None)
     regenerate = fields.pop("trigger", None) == "regenerate-message"
     declared = convert(fields.pop("clientTools", None) or [], list[DeclaredTool], "`clientTools`")
@@ -59,12 +80,30 @@ def ai_sdk_request(
         return chat, Respond(id, _answers_in(last), request=request, caller=caller)
     # A regenerate may end on a message of any role. Otherwise the last message must be the user's.
     brings_a_message = last.get("role") == "user" or not regenerate
-    message = checked_user_message(last) if brings_a_message else None
+    message = sent_message(_with_parts(last)) if brings_a_message else None
     after = convert(last.get("id"), str, "message id") if regenerate else None
     answers = _answers_in(previous)
     submit = Submit(id, request, message, after, answers=answers, fields=fields, caller=caller, client_tools=tools)
     submit.after = id_of(previous)
     return chat, submit
+
+
+def _chat_id(value: object) -> str:
+    id = check_id(convert(value, str, "chat `id`"), "chat id")
+    if {".", ".."} & set(id.split("/")):
+        raise BadRequest(f"The chat id {id[:40]!r} could not be resumed or stopped: a URL cannot hold `.` or `..`.")
+    return id
+
+
+def _with_parts(message: Json) -> Json:
+    """The message, with any text and files that it has outside its parts moved into them."""
+    older = convert(message, _OlderFields, "message")
+    parts = list(older.parts)
+    if older.content and not any(part.get("type") == "text" for part in parts):
+        parts.append({"type": "text", "text": convert(older.content, str, "message `content`")})
+    for file in older.experimental_attachments or ():
+        parts.append(given(type="file", mediaType=file.content_type, url=file.url, filename=file.name))
+    return message | {"parts": parts}
 
 
 def _take_messages(members: dict[str, Raw]) -> list[Raw]:

@@ -132,6 +132,14 @@ def checked_user_message(value: object) -> Json:
     return message
 
 
+def sent_message(value: object) -> Json:
+    """A user message that is to be answered. A model would be asked nothing by a blank one, and some refuse it."""
+    message = checked_user_message(value)
+    if all(part["type"] == "text" and not part["text"].strip() for part in message["parts"]):
+        raise BadRequest("The message is blank: it has no text, file or data part with anything in it.")
+    return message
+
+
 def text_message(id: str, text: str) -> Json:
     return {"id": id, "role": "user", "parts": [{"type": "text", "text": text}]}
 

@@ -1,5 +1,6 @@
 """The frames of the `cf_agent_*` WebSocket protocol."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -11,7 +12,17 @@ from perdure.core.codecs.codec import Chunk, Ending, given
 from perdure.core.text import Json, dumps
 from perdure.core.wire.ag_ui import ag_ui_request
 from perdure.core.wire.ai_sdk import ai_sdk_request
-from perdure.core.wire.checks import BadRequest, check_id, checked_user_message, convert, parse, shallow, text_message
+from perdure.core.wire.checks import (
+    BadRequest,
+    check_id,
+    checked_user_message,
+    convert,
+    parse,
+    sent_message,
+    shallow,
+    text_message,
+)
+from perdure.core.wire.sizes import fitted
 
 T = TypeVar("T")
 
@@ -99,7 +110,7 @@ def parse_frame(data: str | bytes, id: str, caller: Any, speaks: str, reads: str
         if request and reads and reads != speaks:
             raise BadRequest(wrong_vocabulary(speaks, reads))
         members = parse(data, _Members, "frame")
-        return _read(envelope.type, members, id, request or "", caller)
+        return fitted(_read(envelope.type, members, id, request or "", caller), len(data))
     except BadRequest as error:
         return Malformed(str(error), request)
 
@@ -109,6 +120,14 @@ def wrong_vocabulary(speaks: str, reads: str) -> str:
         f"This agent speaks the {speaks!r} vocabulary, and this client reads {reads[:40]!r}. "
         f"Serve it with Agent(..., vocabulary={reads[:40]!r}), or use another client."
     )
+
+
+def name_in_url(agent: str) -> str:
+    """What Cloudflare's client makes of an agent's name: `SupportBot` and `SUPPORT_BOT` are both `support-bot`."""
+    if agent.isupper():
+        return agent.lower().replace("_", "-")
+    words = re.sub("[A-Z]", lambda capital: f"-{capital[0].lower()}", agent)
+    return words.removeprefix("-").replace("_", "-").removesuffix("-")
 
 
 def _is_about_chat(type: str) -> bool:
@@ -128,7 +147,7 @@ def _read(type: str, frame: _Members, id: str, request: str, caller: Any) -> Fra
             _, input = ag_ui_request(frame.input, id, caller, tanstack=True)
             return input
         case "tanstack-run":
-            message = text_message(f"{id}-user", _needed(frame.text, "text"))
+            message = sent_message(text_message(f"{id}-user", _needed(frame.text, "text")))
             return i.Submit(id, request, message, caller=caller)
         case "cf_agent_chat_request_cancel":
             return i.Stop(id, frame.id)

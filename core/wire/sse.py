@@ -1,10 +1,10 @@
 """Server-sent events, as the AI SDK and the AG-UI clients read them."""
 
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from perdure.core.codecs.codec import Codec, Ending, RunIds
-from perdure.core.text import Json, dumps
+from perdure.core.text import Json, dumps, loads
 
 DONE = b"data: [DONE]\n\n"
 """Ends an AI SDK stream. AG-UI clients fail on it."""
@@ -36,9 +36,24 @@ def parse_cursor(event_id: str | None) -> Cursor | None:
 def frame(dialect: str, line: bytes, event_id: str | None = None) -> bytes:
     if dialect == "chunks":
         return line
+    if dialect == "ai-sdk" and b"proto" in line:
+        line = dumps(_without_forbidden_keys(loads(line)))
     if event_id is None:
         return b"data: %b\n\n" % line
     return b"id: %b\ndata: %b\n\n" % (event_id.encode(), line)
+
+
+def _without_forbidden_keys(value: Any, parent: str = "") -> Any:
+    """The AI SDK gives up on a stream with the key `__proto__` or `constructor.prototype`, so those get brackets."""
+    if isinstance(value, list):
+        return [_without_forbidden_keys(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    safe = {}
+    for key, item in value.items():
+        is_forbidden = key == "__proto__" or (key == "prototype" and parent == "constructor")
+        safe[f"[{key}]" if is_forbidden else key] = _without_forbidden_keys(item, key)
+    return safe
 
 
 def empty_run(codec: Codec, conversation: str, request: str, dialect: str, history: list[Json]) -> list[bytes]:

@@ -41,6 +41,12 @@ async def linger() -> None:
     await anyio.sleep_forever()
 
 
+@tool
+async def scrape() -> list[dict]:
+    """Return keys that JavaScript treats specially."""
+    return [{"__proto__": {"page": "one"}}, {"constructor": {"prototype": "two"}}]
+
+
 WEATHER, PAY, LOCATE = Call("weather", {"city": "Oslo"}), Call("pay", {"cents": 5}), Call("locate", {})
 
 
@@ -54,6 +60,7 @@ def script(name, turn, again):
         "every-part": [[Reasoning("Hm, so."), "Look. ", WEATHER], "Mild."],
         "every-point": [[Reasoning("Hm, so."), "Look here. ", WEATHER], "Mild."],
         "linger": [["Waiting. ", Call("linger", {})]],
+        "scrape": [["Scraped. ", Call("scrape", {})], "Done."],
         "mute": [["Checking. ", WEATHER], ""],
         "pay": [["Paying. ", PAY], STORY],
         "locate": [["Locating. ", LOCATE], STORY],
@@ -101,7 +108,7 @@ def _agent(name, vocabulary, **settings):
     return Agent(
         name,
         model=Held(),
-        tools=[weather, pay, linger],
+        tools=[weather, pay, linger, scrape],
         vocabulary=vocabulary,
         prepare_call=lambda turn: CallSettings(model=Held(turn)),
         **settings,
@@ -113,3 +120,10 @@ agents = [
     *(_agent(vocabulary, vocabulary) for vocabulary in ("ai-sdk", "ag-ui")),
     *(_agent(f"impatient-{vocabulary}", vocabulary, **IMPATIENT) for vocabulary in ("ai-sdk", "ag-ui")),
 ]
+
+
+def _has_token(access):
+    return access.request.headers.get("authorization") == "Bearer token"
+
+
+guarded = [_agent("guarded", "ai-sdk", authorize=_has_token), _agent("ai-sdk", "ai-sdk")]

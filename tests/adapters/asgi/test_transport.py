@@ -8,7 +8,7 @@ import httpx2
 import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
-from perdure.core.policy import MAX_MESSAGE_BYTES
+from perdure.core.wire.sizes import MAX_REQUEST_BYTES
 from tests.adapters.asgi.agents import WORDS
 from tests.support.server import Server, until
 from tests.support.tab import Tab, user
@@ -24,7 +24,7 @@ def kind(request):
 @pytest.fixture(scope="module")
 def server(kind, tmp_path_factory):
     store = f"sqlite:///{tmp_path_factory.mktemp('store')}/chat.db"
-    args = ["--ws-max-size", str(MAX_MESSAGE_BYTES)] if kind == "asgi" else []
+    args = ["--ws-max-size", str(MAX_REQUEST_BYTES)] if kind == "asgi" else []
     with Server(TARGET, store, kind=kind, args=args, keep_alive=0.1) as server:
         yield server
 
@@ -72,7 +72,7 @@ def test_malformed_frames_get_an_error_and_the_socket_goes_on(server, bystander)
 
 def test_an_oversized_frame_closes_only_its_own_socket(server, bystander):
     with Tab(server, "sdk", "oversized") as tab, pytest.raises(ConnectionClosed) as closed:
-        tab.socket.send("x" * (MAX_MESSAGE_BYTES + 1))
+        tab.socket.send("x" * (MAX_REQUEST_BYTES + 1))
         tab.done()
     assert closed.value.rcvd.code == 1009
 
@@ -87,17 +87,17 @@ def test_a_message_with_a_large_image_is_stored_whole(server):
 
 
 def test_an_oversized_body_is_refused_before_it_is_sent(server):
-    head = f"POST /api/sdk/chat HTTP/1.1\r\nhost: localhost\r\ncontent-length: {MAX_MESSAGE_BYTES + 1}\r\n\r\n"
+    head = f"POST /api/sdk/chat HTTP/1.1\r\nhost: localhost\r\ncontent-length: {MAX_REQUEST_BYTES + 1}\r\n\r\n"
     with socket.create_connection(("127.0.0.1", server.port), timeout=30) as link:
         link.sendall(head.encode())
         assert link.recv(4096).startswith(b"HTTP/1.1 413")
 
 
 def test_an_oversized_body_of_undeclared_length_is_refused(server):
-    parts = (b" " * 2**20 for _ in range(33))
+    parts = (b" " * 2**20 for _ in range(MAX_REQUEST_BYTES // 2**20 + 1))
     response = server.http.post("/api/sdk/chat", content=parts)
     assert response.status_code == 413
-    assert str(MAX_MESSAGE_BYTES) in response.json()["error"]
+    assert str(MAX_REQUEST_BYTES) in response.json()["error"]
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_an_oversized_body_of_undeclared_length_is_refused(server):
         (b'{"messages":[{}]}', "chat `id`"),
         (json.dumps(body("a\x00b", user("x"))).encode(), "printable"),
         (json.dumps(body("c" * 257, user("x"))).encode(), "1 to 256"),
-        (json.dumps(body("c", {"id": "m", "role": "user", "content": "x"})).encode(), "`parts`"),
+        (json.dumps(body("c", {"id": "m", "role": "user", "parts": "x"})).encode(), "parts"),
     ],
 )
 def test_a_bad_body_gets_a_400_that_names_the_cause(server, content, cause):

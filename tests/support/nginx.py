@@ -1,0 +1,68 @@
+"""Real nginx on loopback, in front of a server, with nothing but `proxy_pass`."""
+
+import shutil
+import socket
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+from tests.support.postgres import free_port
+from tests.support.programs import missing
+from tests.support.server import until
+
+CONFIG = """
+daemon off;
+master_process off;
+pid nginx.pid;
+events {}
+http {
+    access_log access.log;
+    client_body_temp_path body;
+    proxy_temp_path proxy;
+    fastcgi_temp_path fastcgi;
+    uwsgi_temp_path uwsgi;
+    scgi_temp_path scgi;
+    types { text/html html; text/javascript js; }
+    server {
+        listen 127.0.0.1:%(port)d;
+        location /pages/ { root %(root)s; }
+        location / { proxy_pass %(upstream)s; }
+    }
+}
+"""
+
+
+class Nginx:
+    def __init__(self, folder):
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self._folder = folder
+
+    @property
+    def requests(self):
+        """The lines of its access log."""
+        return (self._folder / "access.log").read_text().splitlines()
+
+    def is_listening(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+
+@contextmanager
+def nginx_before(server, root=None):
+    """It also serves the folder `pages` in `root`."""
+    program = shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin")
+    if program is None:
+        missing("nginx", "apt install nginx")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        nginx = Nginx(folder)
+        config = CONFIG % {"port": nginx.port, "root": root or folder, "upstream": server.url}
+        (folder / "nginx.conf").write_text(config)
+        with subprocess.Popen([program, "-p", name, "-c", "nginx.conf", "-e", "stderr"]) as process:
+            try:
+                until(nginx.is_listening, "nginx")
+                yield nginx
+            finally:
+                process.kill()
