@@ -4,9 +4,16 @@ import { EventType, uiMessagesToWire } from "@tanstack/ai/client";
 import type { StreamChunk } from "@tanstack/ai/client";
 import type { SubscribeConnectionAdapter } from "@tanstack/ai-client";
 
+export interface QueuedMessage {
+  id: string;
+  text: string;
+}
+
 export interface BridgeOptions {
-  /** Told of errors that belong to no run: a refused connection, or a frame that the server could not read. */
+  /** Told of errors that TanStack does not see: a refused connection or `enqueue`, or an unreadable frame. */
   onError?: (error: Error) => void;
+  /** Told of the messages that wait for their turn, from any tab, and that TanStack's list does not have yet. */
+  onQueued?: (messages: QueuedMessage[]) => void;
   /** The longest wait between attempts to reconnect. The default is 2000. */
   maxDelayMs?: number;
 }
@@ -21,6 +28,8 @@ interface Frame {
   reason?: string;
   replay?: boolean;
   snapshot?: StreamChunk[];
+  messages?: { id: string; parts: { text?: string }[] }[];
+  queuedMessageIds?: string[];
 }
 
 const FIRST_DELAY_MS = 100;
@@ -44,6 +53,10 @@ export class PerdureBridge implements SubscribeConnectionAdapter {
   readonly #unconfirmed = new Map<string, { frame: object; sends: number }>();
   readonly #stops = new Set<string>();
   readonly #acked = new Set<string>();
+  /** The text of each message that was queued, by its id. One from `enqueue` has the id of its run. */
+  readonly #queued = new Map<string, string>();
+  /** The ids of the messages that TanStack has. */
+  #shown = new Set<string>();
 
   /** `url` is `ws://host/agents/{agent}/{conversation}`. A function is called for each connection. */
   constructor(url: string | (() => string), options: BridgeOptions = {}) {
@@ -60,6 +73,7 @@ export class PerdureBridge implements SubscribeConnectionAdapter {
     if (open) {
       this.#deliver = (chunk) => {
         queue.push(chunk);
+        if (chunk.type === EventType.MESSAGES_SNAPSHOT) this.#noteShown(chunk.messages);
         wake();
       };
       this.#unsubscribe = () => {
@@ -89,10 +103,26 @@ export class PerdureBridge implements SubscribeConnectionAdapter {
     };
     const frame = { type: "tanstack-run", runId, input };
     this.#threadId = threadId;
+    this.#noteShown(input.messages);
     this.#unfinished.add(runId);
     this.#unconfirmed.set(runId, { frame, sends: 1 });
     this.#write(frame);
   };
+
+  /**
+   * Send a message during a reply. The server stores it at once and answers it in its turn, whereas TanStack would keep
+   * it in the page, where a reload loses it.
+   */
+  enqueue(text: string, { tools = [], forwardedProps }: { tools?: object[]; forwardedProps?: object } = {}): void {
+    const runId = crypto.getRandomValues(new BigUint64Array(2)).join("-");
+    const messages = [{ id: runId, role: "user", content: text }];
+    // The socket's URL names the conversation, so any thread will do.
+    const frame = { type: "tanstack-run", runId, input: { threadId: runId, runId, messages, tools, forwardedProps } };
+    this.#unconfirmed.set(runId, { frame, sends: 1 });
+    this.#queued.set(runId, text);
+    this.#tellQueued();
+    this.#write(frame);
+  }
 
   /** TanStack's `stop()` calls this for a run that it started. */
   async cancelRun({ runId }: { runId: string }): Promise<void> {
@@ -175,16 +205,39 @@ export class PerdureBridge implements SubscribeConnectionAdapter {
         if (frame.reason === "idle") for (const id of this.#awaited()) this.#end(id, undefined);
         return;
       case "cf_agent_chat_messages":
+        this.#noteQueued(frame);
         // During a run this would take away the reply, or a message that the server has not stored yet.
         if (this.#unfinished.size === 0) frame.snapshot?.forEach((chunk) => this.#deliver?.(chunk));
         return;
       case "cf_agent_chat_clear":
+        this.#noteQueued(frame);
         return this.#deliver?.({ type: EventType.MESSAGES_SNAPSHOT, messages: [] });
       case "cf_agent_error":
         return this.#options.onError?.(new Error(String(frame.error)));
       case "cf_agent_use_chat_response":
         return this.#response(frame);
     }
+  }
+
+  /** A message stays queued here when its turn begins, since TanStack gets it only with the reply's first event. */
+  #noteQueued({ messages = [], queuedMessageIds = [] }: Frame): void {
+    const stored = new Map(messages.map(({ id, parts }) => [id, parts]));
+    for (const id of this.#queued.keys()) {
+      if (stored.has(id)) this.#unconfirmed.delete(id);
+      else if (!this.#unconfirmed.has(id)) this.#queued.delete(id);
+    }
+    for (const id of queuedMessageIds) this.#queued.set(id, (stored.get(id) ?? []).map((part) => part.text).join(""));
+    this.#tellQueued();
+  }
+
+  #noteShown(messages: { id: string }[]): void {
+    this.#shown = new Set(messages.map(({ id }) => id));
+    this.#tellQueued();
+  }
+
+  #tellQueued(): void {
+    const waiting = [...this.#queued].filter(([id]) => !this.#shown.has(id));
+    this.#options.onQueued?.(waiting.map(([id, text]) => ({ id, text })));
   }
 
   #response({ id, body, done, error, outcome, replay }: Frame): void {
@@ -208,6 +261,10 @@ export class PerdureBridge implements SubscribeConnectionAdapter {
   #end(runId: string, error: string | undefined): void {
     this.#unconfirmed.delete(runId);
     this.#stops.delete(runId);
+    if (error !== undefined && !this.#shown.has(runId) && this.#queued.delete(runId)) {
+      this.#tellQueued();
+      this.#options.onError?.(new Error(error));
+    }
     if (!this.#unfinished.delete(runId)) return;
     const run = { threadId: this.#threadId, runId };
     this.#deliver?.(

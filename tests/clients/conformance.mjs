@@ -12,11 +12,19 @@ const FILLER = "after more words than a continuation holds back while it looks f
 const SECOND = `${FIRST} And then, ${FILLER}, the second.`;
 const STORY = `${SECOND} The end.`;
 
+const textOf = ({ parts }) => parts.map((part) => (part.type === "text" ? (part.text ?? part.content) : "")).join("");
+const texts = (messages) => messages.map((message) => textOf(message).trim());
+const onScreen = (tab) => [...texts(tab.messages()), ...(tab.queued?.() ?? []).map(({ text }) => text)].filter(Boolean);
+
 class Scene {
   #tabs = [];
 
   constructor(client, conversation, kill) {
     Object.assign(this, { client, conversation, kill, agent: client.vocabulary });
+  }
+
+  get api() {
+    return `${settings.url}/api/${this.agent}`;
   }
 
   async open(options) {
@@ -79,8 +87,7 @@ class Scene {
   }
 
   async texts() {
-    const text = ({ parts }) => parts.map((part) => (part.type === "text" ? part.text : "")).join("");
-    return (await this.stored("ui")).map(text);
+    return texts(await this.stored("ui"));
   }
 
   close() {
@@ -286,7 +293,7 @@ const scenarios = {
     const tabs = await scene.beginInTwo("pay", "Paying.");
     await asked(tabs[0]);
     await scene.kill(() => tabs[0].decide(true));
-    await scene.finishStory(tabs, "Paying. ");
+    await scene.finishStory(scene.client.watches ? tabs : tabs.slice(0, 1), "Paying. ");
   },
 
   async "a send while the server is down"(scene) {
@@ -402,6 +409,109 @@ const scenarios = {
     void tab.client.sendMessage({ content: "hello", id: "x".repeat(300) });
     await eventually(() => assert.match(tab.error() ?? "", /message id must be 1 to 256/));
     await eventually(() => assert(!tab.busy()));
+    tab.bridge.enqueue(" ");
+    assert.equal(tab.queued().length, 1);
+    await eventually(() => assert(tab.errors.some(({ message }) => message.includes("is blank"))));
+    assert.deepEqual(tab.queued(), []);
+  },
+
+  async "an output with forbidden keys"(scene) {
+    const tab = await scene.begin("scrape", "Scraped. Done.");
+    for (const each of [tab, await scene.open()]) {
+      await shows(each, "Scraped. Done.");
+      await eventually(() => assert(!each.busy() && !each.error()));
+      assert.match(JSON.stringify(each.messages()), /__proto__.*one.*constructor.*prototype.*two/);
+    }
+    assert.match(JSON.stringify(await scene.calls()), /"__proto__":.*"prototype":/);
+  },
+
+  async "a send during a reply, then a reload and a kill"(scene) {
+    const first = await scene.begin("story", FIRST);
+    first.bridge ? first.bridge.enqueue("next") : first.send("next");
+    await eventually(async () => assert.deepEqual(await scene.texts(), ["story", "next"]));
+    first.close();
+    const tab = await scene.open();
+    await eventually(() => assert.deepEqual(onScreen(tab), ["story", FIRST, "next"]));
+    await scene.kill();
+    await eventually(() => assert.deepEqual(onScreen(tab), ["story", SECOND, "next"]));
+    await runQueued(scene, [tab]);
+    assert.deepEqual(onScreen(tab), await scene.texts());
+  },
+
+  async "missed turns"(scene) {
+    const [tab, other] = [await scene.begin("hello", "Hello there."), await scene.open()];
+    for (const missed of [1, 3]) {
+      for (let turn = 0; turn < missed; turn++) await other.chat().sendMessage({ text: "count" });
+      await tab.chat().resumeStream();
+      await agree([tab, other], () => scene.stored());
+    }
+    await other.chat().regenerate({ messageId: other.messages()[3].id });
+    await tab.chat().resumeStream();
+    assert.equal((await agree([tab, other], () => scene.stored())).length, 4);
+  },
+
+  /** Each answer is lost once, after the server has acted. A stream ends cleanly before its `finish`, or hangs. */
+  async "a link that loses things"(scene) {
+    const sent = new Map();
+    const faults = ["end", "hang"];
+    async function lossy(url, init) {
+      const response = await fetch(url, init);
+      const fault = url.includes("/stream") && faults.shift();
+      const key = init.headers.get("idempotency-key");
+      if (fault === "end") return new Response('data: {"type":"start","messageId":"cut"}\n\n');
+      if (fault === "hang") return new Promise((_, reject) => init.signal.addEventListener("abort", reject));
+      if (!key || sent.has(key)) return response;
+      sent.set(key, JSON.parse(init.body).messages.map(({ parts }) => parts.length));
+      await response.text();
+      return new Response("<html>Bad Gateway</html>", { status: 502 });
+    }
+    const tab = await scene.open({ options: { fetch: lossy, silenceMs: 3000 } });
+    const other = await scene.begin("story", FIRST);
+    void tab.chat().resumeStream();
+    await scene.finishStory([tab, other]);
+    assert.deepEqual(faults, []);
+    await tab.chat().sendMessage({ text: "count" });
+    await tab.chat().regenerate();
+    const [, , , reply] = await agree([tab], () => scene.stored());
+    assert.deepEqual([...sent.values()], [[0, 1], [0, 1]], "only the new message is sent");
+    const { about } = await (await fetch(`${scene.api}/conversations/${scene.conversation}/messages`)).json();
+    assert.equal(about[reply.id].versions, 2);
+  },
+
+  async "a stop while the server is down"(scene) {
+    const tab = await scene.begin("story", FIRST);
+    tab.send("hello");
+    await eventually(async () => assert.deepEqual(await scene.texts(), ["story", "hello"]));
+    await scene.kill(() => (tab.stop(), tab.stop()));
+    const messages = await scene.ends([tab], "Hello there.");
+    assert(texts(messages)[1].startsWith(FIRST) && texts(messages)[1] !== STORY);
+  },
+
+  async "a stop at once"(scene) {
+    const tab = await scene.open();
+    const sending = tab.chat().sendMessage({ role: "user", parts: [{ type: "text", text: "story" }] });
+    await tab.stop();
+    await sending;
+    assert.equal(texts(await agree([tab], () => scene.stored()))[0], "story");
+  },
+
+  async "callbacks come once"(scene) {
+    const first = await scene.begin("locate", `Locating. ${FIRST}`);
+    const second = await scene.open();
+    await scene.kill();
+    await scene.finishFromSecond([first, second], "Locating. ");
+    assert.deepEqual([first.told.calls, second.told.calls], [["locate"], []]);
+    assert.deepEqual(first.told.finishes.map(({ finishReason }) => finishReason), ["tool-calls", "stop"]);
+    assert.deepEqual(first.told.errors, []);
+  },
+
+  async "a blank message"(scene) {
+    const tab = await scene.open();
+    await tab.chat().sendMessage({ text: " " });
+    assert.deepEqual(await scene.ends([tab], "", /is blank/), []);
+    assert.deepEqual(tab.told.errors.map(({ status, unsent }) => [status, textOf(unsent)]), [[400, " "]]);
+    tab.send("hello");
+    await scene.ends([tab], "Hello there.");
   },
 
   async "a repeated POST"(scene) {
@@ -452,6 +562,9 @@ const scenarios = {
     assert.deepEqual(offsets, offsets.map((_, index) => index + 1));
   },
 };
+
+// Loading blocks this process, so it must not happen during a scenario.
+await Promise.all(settings.cases.map(([client]) => clients[client].load?.()));
 
 const cases = settings.cases.map(([client, scenario], index) => [
   `${client}: ${scenario}`,

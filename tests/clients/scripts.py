@@ -16,10 +16,11 @@ FORMATS = {"ui": list, "ag-ui": to_ag_ui, "tanstack": to_tanstack}
 
 
 def prepare(folder):
-    """Put the scripts and the bridge beside one `node_modules`, as in an app. Returns the path of `node`."""
+    """Put the scripts and our packages beside one `node_modules`, as in an app. Returns the path of `node`."""
     node = npm_install(HERE, "--legacy-peer-deps", "--ignore-scripts")
     shutil.copytree(ROOT / "clients" / "tanstack-bridge", folder / "bridge", ignore=lambda *_: ["node_modules"])
-    for script in HERE.glob("*.mjs"):
+    shutil.copytree(ROOT / "clients" / "react", folder / "perdure-react", ignore=lambda *_: ["node_modules"])
+    for script in [*HERE.glob("*.mjs"), *HERE.glob("*.jsx")]:
         shutil.copy(script, folder)
     (folder / "node_modules").symlink_to(HERE / "node_modules")
     return node

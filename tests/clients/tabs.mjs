@@ -1,21 +1,16 @@
 // Each npm client, set up as docs/clients.md says, behind one interface. A "tab" is one mounted client.
 
 import { HttpAgent } from "@ag-ui/client";
-import { Chat, useChat } from "@ai-sdk/react";
 import { useAgentChat } from "@cloudflare/ai-chat/react";
 import { toolDefinition } from "@tanstack/ai/client";
 import { ChatClient, fetchServerSentEvents } from "@tanstack/ai-client";
 import { useAgent } from "agents/react";
-import {
-  DefaultChatTransport,
-  lastAssistantMessageIsCompleteWithApprovalResponses,
-  lastAssistantMessageIsCompleteWithToolCalls,
-} from "ai";
 import { createElement, Suspense, useEffect } from "react";
 import { create } from "react-test-renderer";
 import assert from "node:assert/strict";
 
 import { PerdureBridge } from "./bridge/index.ts";
+import { sdk } from "./bundles.mjs";
 import { eventually, plain } from "./harness.mjs";
 
 const LOCATE = { name: "locate", description: "Where the user is.", parameters: { type: "object", properties: {} } };
@@ -78,7 +73,11 @@ async function agentChat({ url, agent, conversation, late, locates = true, tools
 const withoutEmptyLastStep = (messages) =>
   messages.map((m) => (m.parts.at(-1)?.type === "step-start" ? { ...m, parts: m.parts.slice(0, -1) } : m));
 
-async function aiSdkChat({ url, agent, conversation, locates = true }) {
+/** `ai` 7.0.0 keeps no id on a reasoning part. */
+const withoutPartIds = (messages) => messages.map((m) => ({ ...m, parts: m.parts.map(({ id, ...part }) => part) }));
+
+async function aiSdkChat(version, { url, agent, conversation, locates = true }) {
+  const { Chat, DefaultChatTransport, useChat, ...ai } = await sdk(version);
   const api = `${url}/api/${agent}/chat`;
   const page = new AbortController();
   const messages = await (await fetch(`${url}/agents/${agent}/${conversation}/get-messages`)).json();
@@ -86,31 +85,60 @@ async function aiSdkChat({ url, agent, conversation, locates = true }) {
   const transport = new DefaultChatTransport({
     api,
     body: { clientTools: [LOCATE] },
-    fetch: (to, init) => {
+    fetch: async (to, init) => {
       requests++;
-      return fetch(to, { ...init, signal: AbortSignal.any([page.signal, init.signal ?? page.signal]) });
+      const response = await fetch(to, { ...init, signal: AbortSignal.any([page.signal, init.signal ?? page.signal]) });
+      if ([502, 503, 504].includes(response.status)) throw new TypeError("Failed to fetch");
+      // This version adds a replay to the reply that it has.
+      const replays = init.method === "GET" && response.status === 200 && chat.lastMessage?.role === "assistant";
+      if (version === "7.0" && replays) chat.messages = chat.messages.slice(0, -1);
+      return response;
     },
   });
   const retry = () => (chat.lastMessage?.role === "user" ? chat.sendMessage() : chat.resumeStream());
+  const isBreak = (error) => error instanceof TypeError || error.message.includes('"type":"reset-step"');
   const chat = new Chat({
     id: conversation,
     messages,
     transport,
-    onError: (error) => error instanceof TypeError && setTimeout(retry, RETRY_MS),
+    onError: (error) => isBreak(error) && setTimeout(retry, RETRY_MS),
     onToolCall: ({ toolCall: { toolName, toolCallId } }) => {
       if (locates && toolName === "locate") chat.addToolOutput({ tool: toolName, toolCallId, output: PLACE });
     },
     sendAutomaticallyWhen: (state) =>
-      lastAssistantMessageIsCompleteWithToolCalls(state) || lastAssistantMessageIsCompleteWithApprovalResponses(state),
+      ai.lastAssistantMessageIsCompleteWithToolCalls(state) ||
+      ai.lastAssistantMessageIsCompleteWithApprovalResponses(state),
   });
   const tab = await mountHook(() => useChat({ chat, resume: true }));
   return {
     ...tab,
     requests: () => requests,
-    comparable: withoutEmptyLastStep,
+    comparable: (held) => withoutEmptyLastStep(version === "7.0" ? withoutPartIds(held) : held),
     stop: () => fetch(`${api}/${conversation}/stop`, { method: "POST" }),
     close: () => (page.abort(), tab.close()),
   };
+}
+
+async function perdureChat(version, { url, agent, conversation, locates = true, options }) {
+  const { usePerdureChat } = await sdk(version);
+  const told = { calls: [], finishes: [], errors: [] };
+  const tab = await mountHook(() => {
+    const chat = usePerdureChat({
+      api: `${url}/api/${agent}/chat`,
+      id: conversation,
+      body: { clientTools: [LOCATE] },
+      onToolCall: ({ toolCall: { toolName, toolCallId } }) => {
+        told.calls.push(toolName);
+        if (locates) chat.addToolOutput({ tool: toolName, toolCallId, output: PLACE });
+      },
+      onFinish: (finish) => told.finishes.push(finish),
+      onError: (error) => told.errors.push(error),
+      ...options,
+    });
+    return chat;
+  });
+  await eventually(() => assert(tab.chat().connection !== "loading" || tab.error()));
+  return { ...tab, told };
 }
 
 /** A client holds the results of one step in the order of their arrival, and the store in that of their calls. */
@@ -164,14 +192,17 @@ async function tanstackChat(place) {
 }
 
 async function bridgedChat(place) {
-  const bridge = new PerdureBridge(`${place.url}/agents/${place.agent}/${place.conversation}`, { maxDelayMs: 500 });
+  let queued = [];
+  const errors = [];
+  const options = { maxDelayMs: 500, onQueued: (messages) => (queued = messages), onError: (error) => errors.push(error) };
+  const bridge = new PerdureBridge(`${place.url}/agents/${place.agent}/${place.conversation}`, options);
   const tab = tanstackTab(bridge, place);
   const stock = WebSocket;
   if (place.late) globalThis.WebSocket = LateProbes;
   tab.client.subscribe();
   globalThis.WebSocket = stock;
   await eventually(() => assert(bridge.counts.connections));
-  return { ...tab, bridge, stop: () => bridge.stop() };
+  return { ...tab, bridge, errors, queued: () => queued, stop: () => bridge.stop() };
 }
 
 async function httpAgent({ url, agent: name, conversation, locates = true }) {
@@ -231,10 +262,19 @@ async function httpAgent({ url, agent: name, conversation, locates = true }) {
   };
 }
 
+function ofVersion(open, version) {
+  return { load: () => sdk(version), open: (place) => open(version, place), vocabulary: "ai-sdk", format: "ui" };
+}
+
 /** `format` is that of its messages. One that `watches` follows replies that another tab asks for. */
 export const clients = {
   useAgentChat: { open: agentChat, vocabulary: "ai-sdk", format: "ui", watches: true },
-  useChat: { open: aiSdkChat, vocabulary: "ai-sdk", format: "ui" },
+  useChat: ofVersion(aiSdkChat, "latest"),
+  "useChat 6.0": ofVersion(aiSdkChat, "6.0"),
+  "useChat 7.0": ofVersion(aiSdkChat, "7.0"),
+  usePerdureChat: ofVersion(perdureChat, "latest"),
+  "usePerdureChat 6.0": ofVersion(perdureChat, "6.0"),
+  "usePerdureChat 7.0": ofVersion(perdureChat, "7.0"),
   ChatClient: { open: tanstackChat, vocabulary: "ag-ui", format: "tanstack" },
   bridge: { open: bridgedChat, vocabulary: "ag-ui", format: "tanstack", watches: true },
   HttpAgent: { open: httpAgent, vocabulary: "ag-ui", format: "ag-ui" },

@@ -1,4 +1,4 @@
-"""Each unmodified npm client against each server. A scenario ends with the client holding the stored messages."""
+"""Each npm client against a server. A scenario ends with the client holding the stored messages."""
 
 import re
 import subprocess
@@ -11,7 +11,11 @@ from tests.support.server import ROOT, Server
 
 pytestmark = pytest.mark.timeout(400)
 
-ALL = ("useAgentChat", "useChat", "ChatClient", "bridge", "HttpAgent")
+OURS = ("usePerdureChat",)
+OURS_ON_OLDER_SDKS = ("usePerdureChat 6.0", "usePerdureChat 7.0")
+OLDER_SDKS = ("useChat 6.0", "useChat 7.0", *OURS_ON_OLDER_SDKS)
+STOCK = ("useAgentChat", "useChat", "ChatClient", "bridge", "HttpAgent")
+ALL = (*STOCK, *OURS)
 SOCKETS = ("useAgentChat", "bridge")
 SCENARIOS = {
     "two plain turns": ALL,
@@ -19,59 +23,77 @@ SCENARIOS = {
     "a reload after the end": ALL,
     "a late probe": SOCKETS,
     "two tabs": ALL,
-    "a kill and a continuation": ALL,
+    "a kill and a continuation": (*ALL, *OLDER_SDKS),
     "a kill and an end before the client is back": ALL,
-    "a kill and a replacement": ALL,
-    "a stall and a replacement": ALL,
+    "a kill and a replacement": (*ALL, *OLDER_SDKS),
+    "a stall and a replacement": (*ALL, *OLDER_SDKS),
     "a stop": ALL,
     "a stop after a reload": ALL,
-    "a stop during a tool": ALL,
+    "a stop during a tool": (*ALL, *OURS_ON_OLDER_SDKS),
     "a tool call": ALL,
     "no text after a tool": ALL,
     "a catch-up from an answered message": ("HttpAgent",),
     "a client-side tool": ALL,
     "a client-side tool after a reload": ALL,
     "an approval": ALL,
-    "a denial": ALL,
+    "a denial": (*ALL, *OURS_ON_OLDER_SDKS),
     "an approval after a kill and a reload": ALL,
     "an approval while a probe is late": SOCKETS,
     "a denial while a probe is late": SOCKETS,
     "a client-side tool in two tabs": SOCKETS,
-    "an approval while the server is down": SOCKETS,
-    "a send while the server is down": (*SOCKETS, "useChat", "HttpAgent"),
-    "a kill after an approval": ALL,
+    "an approval while the server is down": (*SOCKETS, *OURS),
+    "a send while the server is down": (*SOCKETS, *OURS, "useChat", "HttpAgent"),
+    "a kill after an approval": (*ALL, *OURS_ON_OLDER_SDKS),
     "a kill after an approval, and an end before the client is back": ALL,
-    "an approval beside a client-side tool": ALL,
-    "a failure": ALL,
+    "an approval beside a client-side tool": (*ALL, *OURS_ON_OLDER_SDKS),
+    "a failure": (*ALL, *OURS_ON_OLDER_SDKS),
     "a failure while away": ALL,
     "the wrong vocabulary": ALL,
     "a new tab at every point": ALL,
-    "a regenerate": ("useAgentChat", "useChat", "ChatClient", "bridge"),
-    "an edit": ("useAgentChat", "useChat"),
+    "a regenerate": ("useAgentChat", "useChat", "ChatClient", "bridge", *OURS, *OURS_ON_OLDER_SDKS),
+    "an edit": ("useAgentChat", "useChat", *OURS),
     "a clear": ("useAgentChat",),
     "a queued send": SOCKETS,
     "a queued send from another tab": SOCKETS,
     "a return during a later turn": ("bridge",),
     "a refused message": ("bridge",),
+    "an output with forbidden keys": ("useAgentChat", "useChat", "useChat 6.0", *OURS),
+    "a send during a reply, then a reload and a kill": ("bridge", *OURS, *OURS_ON_OLDER_SDKS),
+    "missed turns": OURS,
+    "a link that loses things": OURS,
+    "a stop while the server is down": OURS,
+    "a stop at once": OURS,
+    "callbacks come once": OURS,
+    "a blank message": OURS,
     "a repeated POST": ("ChatClient",),
     "a broken link at every cursor": ("ChatClient",),
 }
-CASES = [(client, scenario) for scenario, clients in SCENARIOS.items() for client in clients]
+# A batch is one Node process and one server. In a larger one, clients with a deadline of their own miss it.
+BATCHES = {"trio": STOCK, "asgi": STOCK, "asgi-ours": (*OURS, *OLDER_SDKS)}
+CASES = [
+    (batch, client, scenario)
+    for batch, members in BATCHES.items()
+    for scenario, clients in SCENARIOS.items()
+    for client in clients
+    if client in members
+]
 
 
-@pytest.fixture(scope="module", params=["trio", "asgi"])
+@pytest.fixture(scope="module")
 def outcomes(request, tmp_path_factory):
     selected = {
         (item.callspec.params["client"], item.callspec.params["scenario"])
         for item in request.session.items
         if getattr(item, "function", None) is test_the_client_ends_with_the_stored_messages
+        and item.callspec.params["outcomes"] == request.param
     }
+    kind = request.param.removesuffix("-ours")
 
     def run(folder):
         store, env = f"sqlite:///{folder}/chat.db", {"GATES": str(folder)}
-        prefix = "/chat" if request.param == "asgi" else ""
+        prefix = "/chat" if kind == "asgi" else ""
         env |= {"TEST_PREFIX": prefix, "TEST_MIDDLEWARES": "1"}
-        with Server("tests.clients.agents:agents", store, kind=request.param, env=env) as server:
+        with Server("tests.clients.agents:agents", store, kind=kind, env=env) as server:
             server.http.base_url = server.url = server.url + prefix
             return run_script("conformance.mjs", folder, server, gates=str(folder), cases=sorted(selected))
 
@@ -79,13 +101,14 @@ def outcomes(request, tmp_path_factory):
     return once(tmp_path_factory, f"conformance-{request.param}", run)
 
 
-@pytest.mark.parametrize(("client", "scenario"), CASES)
+@pytest.mark.parametrize(("outcomes", "client", "scenario"), CASES, indirect=["outcomes"])
 def test_the_client_ends_with_the_stored_messages(outcomes, client, scenario):
     result(outcomes[f"{client}: {scenario}"])
 
 
-def test_the_bridge_passes_the_strict_type_check(tmp_path):
-    command = [prepare(tmp_path), "node_modules/typescript/bin/tsc", "--project", "bridge"]
+@pytest.mark.parametrize("package", ["bridge", "perdure-react"])
+def test_our_packages_pass_the_strict_type_check(tmp_path, package):
+    command = [prepare(tmp_path), "node_modules/typescript/bin/tsc", "--project", package]
     checked = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert checked.returncode == 0, checked.stdout + checked.stderr
 
@@ -98,6 +121,7 @@ def test_the_documented_samples_pass_the_strict_type_check(tmp_path):
     files = [f"sample{index}.{suffix}" for index, (suffix, _) in enumerate(samples)]
     for name, (_, code) in zip(files, samples, strict=True):
         code = code.replace('"perdure-tanstack-bridge"', '"./bridge/index.ts"')
+        code = code.replace('"perdure-react"', '"./perdure-react/index.ts"')
         (tmp_path / name).write_text(f"{code}declare const server: string, conversation: string;\n")
     options = "--strict --noEmit --skipLibCheck --allowImportingTsExtensions --target es2023 --module preserve"
     command = [node, "node_modules/typescript/bin/tsc", *options.split(), *files]
