@@ -4,6 +4,7 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 from playwright.sync_api import expect
@@ -22,14 +23,18 @@ def is_open(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
+def npm_start(tmp_path, port, settings, **options):
+    npm_install(FOLDER)
+    env = os.environ | {"PYTHON": sys.executable, "PERDURE_STORE": f"sqlite:///{tmp_path}/chat.db"} | settings
+    command = ["npm", "start", "--ignore-scripts", "--", "--host", "127.0.0.1", "--port", str(port), "--strictPort"]
+    return subprocess.Popen(command, cwd=FOLDER, env=env, stdin=subprocess.PIPE, start_new_session=True, **options)
+
+
 @pytest.fixture
 def url(tmp_path):
     """Where `npm start` serves the page."""
-    npm_install(FOLDER)
-    port, store = free_port(), f"sqlite:///{tmp_path}/chat.db"
-    env = os.environ | {"PYTHON": sys.executable, "PERDURE_PORT": str(free_port()), "PERDURE_STORE": store}
-    command = ["npm", "start", "--ignore-scripts", "--", "--host", "127.0.0.1", "--port", str(port), "--strictPort"]
-    with subprocess.Popen(command, cwd=FOLDER, env=env, stdin=subprocess.PIPE, start_new_session=True) as npm:
+    port = free_port()
+    with npm_start(tmp_path, port, {}) as npm:
         try:
             until(lambda: is_open(port), "Vite", timeout=60)
             yield f"http://127.0.0.1:{port}"
@@ -37,21 +42,45 @@ def url(tmp_path):
             os.killpg(npm.pid, signal.SIGKILL)
 
 
-def test_each_client_ends_with_the_whole_reply_once_after_a_reload_and_a_sigkill(page, url):
-    story, killed = runpy.run_path(str(FOLDER / "agents.py"))["STORY"], set()
-    reply, thread = page.locator(".assistant"), page.locator("main")
+def send(page, text):
+    page.get_by_label("Message").fill(text)
+    page.get_by_role("button", name="Send").click()
+
+
+def test_each_client_ends_with_both_replies_after_a_send_during_one_a_reload_and_a_sigkill(page, url):
+    story = runpy.run_path(str(FOLDER / "agents.py"))["STORY"]
+    killed = set()
+    thread = page.locator("main")
+    page.set_viewport_size({"width": 375, "height": 500})
     for client in ("agents", "ai-sdk", "tanstack"):
         page.goto(f"{url}/?client={client}")
-        page.get_by_label("Message").fill("Hello")
-        page.get_by_role("button", name="Send").click()
+        send(page, "Hello")
         page.wait_for_function(BEGINS_WITH, arg="Every word")
+        send(page, "Again")
+        page.wait_for_function(BEGINS_WITH, arg="Every word of this reply is stored")
         page.reload()
-        page.wait_for_function(BEGINS_WITH, arg="Every word of this")
+        page.wait_for_function(BEGINS_WITH, arg="Every word of this reply is stored")
+        expect(page.locator(".user")).to_have_text(["Hello", "Again"])
         with page.expect_response("**/kill") as kill:
             page.get_by_role("button", name="Kill the server").click()
         killed.add(kill.value.text())
-        assert reply.text_content() != story, "the kill came too late to test anything"
-        expect(reply).to_have_text(story)
+        assert page.locator(".assistant").last.text_content() != story, "the kill came too late to test anything"
+        expect(thread.locator("p")).to_have_text(["Hello", story, "Again", story])
         expect(thread).to_have_attribute("aria-busy", "false")
-        assert thread.locator("p").all_text_contents() == ["Hello", story]
+        assert thread.evaluate("list => list.scrollTop") > 0
+        assert thread.evaluate("list => list.scrollHeight - list.scrollTop - list.clientHeight") < 8
     assert len(killed) == 3
+
+
+@pytest.mark.parametrize("fault", ["Cannot use port", "perdure serve has stopped"])
+def test_it_ends_with_the_cause_if_its_server_cannot_start(tmp_path, fault):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port_is_taken = {"PERDURE_PORT": str(taken.getsockname()[1])}
+        settings = port_is_taken if "port" in fault else {"PERDURE_STORE": "nonsense://"}
+        with npm_start(tmp_path, free_port(), settings, stderr=subprocess.PIPE, text=True) as npm:
+            try:
+                assert npm.wait(60) != 0
+            finally:
+                with suppress(ProcessLookupError):
+                    os.killpg(npm.pid, signal.SIGKILL)
+            assert fault in npm.stderr.read()

@@ -1,15 +1,34 @@
+import { useLayoutEffect, useRef } from "react";
+
 // The AI SDK calls a part's text `text`, and TanStack calls it `content`.
 const textOf = ({ parts }) => parts.map((part) => (part.type === "text" ? (part.text ?? part.content) : "")).join("");
 
-export function Thread({ messages, busy, error, onSend, onStop }) {
+export function Thread({ messages, busy, reconnecting, error, onSend, onStop }) {
+  const list = useRef();
+  const follows = useRef(true);
+  const lastTop = useRef(0);
+  useLayoutEffect(() => {
+    if (follows.current) list.current.scrollTop = list.current.scrollHeight;
+  });
+
+  /** Follow the newest message, unless the reader has scrolled up. */
+  function scrolled({ target: { scrollTop, scrollHeight, clientHeight } }) {
+    if (scrollHeight - scrollTop - clientHeight < 8) follows.current = true;
+    else if (scrollTop < lastTop.current) follows.current = false;
+    lastTop.current = scrollTop;
+  }
+
   function submit(event) {
     event.preventDefault();
-    onSend(event.target.elements.text.value);
+    const text = event.target.elements.text.value.trim();
+    if (!text) return;
+    follows.current = true;
+    onSend(text);
     event.target.reset();
   }
   return (
     <>
-      <main aria-busy={busy}>
+      <main ref={list} onScroll={scrolled} aria-busy={busy}>
         {messages.map((message) => (
           <p key={message.id} className={message.role}>
             {textOf(message)}
@@ -17,8 +36,9 @@ export function Thread({ messages, busy, error, onSend, onStop }) {
         ))}
         {error && <p role="alert">{error.message}</p>}
       </main>
+      {reconnecting && <p role="status">Reconnecting…</p>}
       <form onSubmit={submit}>
-        <input name="text" aria-label="Message" placeholder="Say anything, then reload or kill the server" required />
+        <input name="text" aria-label="Message" placeholder="Send, then reload or kill" autoComplete="off" />
         {busy && (
           <button type="button" onClick={() => onStop()}>
             Stop

@@ -14,8 +14,10 @@ const asked = new URLSearchParams(location.search).get("client");
 const client = Object.hasOwn(CLIENTS, asked) ? asked : "agents";
 const Chat = CLIENTS[client][1];
 
+const root = createRoot(document.getElementById("root"));
+root.render(<p role="status">Waiting for the server…</p>);
 await serverIsUp();
-createRoot(document.getElementById("root")).render(
+root.render(
   <>
     <nav>
       {Object.entries(CLIENTS).map(([name, [label]]) => (
