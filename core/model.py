@@ -49,6 +49,14 @@ class File(dict[str, str]):
 
 
 @frozen
+class FileMade:
+    """A `File` with `data`, which comes back as the part's `providerMetadata`."""
+
+    file: File
+    data: Json | None = None
+
+
+@frozen
 class KeepAlive:
     """The provider is still there, and has nothing to show yet."""
 
@@ -161,6 +169,7 @@ ModelEvent: TypeAlias = (
     | ProviderItem
     | Source
     | File
+    | FileMade
     | KeepAlive
     | Finish
     | Checkpoint

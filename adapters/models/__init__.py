@@ -1,6 +1,7 @@
 """Models for an `Agent`. Importing this package imports no provider's SDK."""
 
 from perdure.adapters.models.anthropic_messages import Anthropic
+from perdure.adapters.models.fallback import Fallback
 from perdure.adapters.models.model import ContinuationRefused, Model, ModelError
 from perdure.adapters.models.openai_chat import OpenAIChat
 from perdure.adapters.models.openai_responses import OpenAIResponses
@@ -8,6 +9,7 @@ from perdure.adapters.models.scripted import Call, Cut, Pause, ScriptedModel
 from perdure.core.model import (
     Checkpoint,
     File,
+    FileMade,
     Finish,
     KeepAlive,
     ModelEvent,
@@ -30,7 +32,9 @@ __all__ = [
     "Checkpoint",
     "ContinuationRefused",
     "Cut",
+    "Fallback",
     "File",
+    "FileMade",
     "Finish",
     "KeepAlive",
     "Model",

@@ -1,17 +1,23 @@
-"""What the request bodies of all providers share: the user's settings, tool results and attachments."""
+"""What the request bodies of all providers share: the user's settings, tool results, and whose data is whose."""
 
-import base64
-import binascii
-import urllib.parse
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
+from hashlib import blake2b
 from typing import Any
 
-from attrs import frozen
-
+from perdure.core.prompt import split_files
 from perdure.core.text import Json, dumps
 
+GO_ON = "Continue."
+"""Stands for the user where a provider needs a user's message and the history has none."""
+
+AFTER_RESULTS = "I have the results."
+"""Stands for the assistant between a tool's result and a user's message, which Mistral refuses side by side."""
+
+PORTABLE_ID = re.compile(r"[A-Za-z0-9]{9}")
+"""Mistral takes no other form of a call's id."""
+
 _OURS = ("model", "messages", "input", "system", "instructions", "stream", "background")
-_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "image/*")
 
 
 def checked_settings(settings: Mapping[str, Any] | None, name: str = "settings") -> Json:
@@ -37,69 +43,65 @@ def with_settings(body: Json, tools: list[Json], settings: Json) -> Json:
     return {key: value for key, value in merged.items() if value is not None}
 
 
-def provider_data(part: Json, provider: str) -> Json:
-    """What `provider` attached to a part. Other providers' data means nothing to it."""
-    # AI SDK files a rejected call's data under its result.
-    metadata = part.get("callProviderMetadata") or part.get("providerMetadata") or part.get("resultProviderMetadata")
-    data = metadata.get(provider) if isinstance(metadata, dict) else None
+def provider_data(part: Json, api: str) -> Json:
+    """What any model of `api` attached to a part."""
+    # AI SDK files a rejected call's data under its result, and a provider's item is a data part.
+    fields = ("callProviderMetadata", "providerMetadata", "resultProviderMetadata", "data")
+    metadata = next((part[field] for field in fields if part.get(field)), None)
+    data = metadata.get(api) if isinstance(metadata, dict) else None
     return data if isinstance(data, dict) else {}
+
+
+class Author:
+    """Marks what a model attaches to a part, so that it goes back to that model only.
+
+    Many providers speak each API, and each refuses the signatures and the extra fields of the others.
+    """
+
+    def __init__(self, api: str, model: str) -> None:
+        self._api = api
+        self._mark = blake2b(dumps(model), digest_size=4).hexdigest()  # clients see it, and need not learn the name
+
+    def sign(self, data: Json) -> Json:
+        return {self._api: {**data, "by": self._mark}}
+
+    def data_in(self, part: Json) -> Json:
+        """What this model attached to a part. Data with no mark is older than marks, and counts as its own."""
+        data = provider_data(part, self._api)
+        return data if data.get("by", self._mark) == self._mark else {}
 
 
 def as_text(value: object) -> str:
     return value if isinstance(value, str) else dumps(value).decode()
 
 
-def result_text(call: Json) -> str:
-    """What the model is told of a settled call."""
+def said_in(part: Json) -> str:
+    """What an assistant's text or file part says. Few APIs take a file from the assistant."""
+    if part["type"] == "file":
+        return f"[A file of type {part['mediaType']} was generated here.]"
+    return str(part["text"])
+
+
+def paragraphs(texts: Iterable[str]) -> str:
+    """Texts that were apart, as one. A blank line goes where they would otherwise run together."""
+    joined = ""
+    for text in texts:
+        runs_together = joined[-1:].strip() and text[:1].strip(" \t\n.,;:!?)")
+        joined += f"\n\n{text}" if runs_together else text
+    return joined
+
+
+def result_of(call: Json) -> tuple[str, list[Json]]:
+    """What the model is told of a settled call, and the file parts that go with it."""
     if call["state"] == "output-available":
-        return as_text(call.get("output"))
+        text = as_text(call.get("output"))
+        if '"data:' not in text:  # quicker than looking through every output for files
+            return text, []
+        output, files = split_files(call.get("output"))
+        return as_text(output), files
     if call["state"] == "output-error":
-        return f"Error: {call.get('errorText') or 'the call failed.'}"
+        return f"Error: {call.get('errorText') or 'the call failed.'}", []
     approval = call.get("approval")
     reason = approval.get("reason") if isinstance(approval, dict) else None
     denial = "The user denied this call, so it did not run."
-    return f"{denial} Their reason: {reason}" if reason else denial
-
-
-@frozen
-class Attachment:
-    media_type: str
-    name: str
-    url: str
-    encoded: str | None
-    """The content in base64, if the URL holds it."""
-
-    @classmethod
-    def of(cls, part: Json) -> "Attachment":
-        media_type = part["mediaType"].partition(";")[0].lower()
-        url = part["url"]
-        encoded = None
-        if url.startswith("data:"):
-            header, _, encoded = url.partition(",")
-            if not header.endswith(";base64"):
-                encoded = base64.b64encode(urllib.parse.unquote_to_bytes(encoded)).decode()
-                url = f"data:{media_type};base64,{encoded}"
-        return cls(media_type, str(part.get("filename") or "attachment"), url, encoded)
-
-    @property
-    def _reachable(self) -> bool:
-        return self.encoded is not None or self.url.startswith(("http://", "https://"))
-
-    @property
-    def is_image(self) -> bool:
-        return self._reachable and self.media_type in _IMAGE_TYPES
-
-    @property
-    def is_pdf(self) -> bool:
-        return self._reachable and self.media_type == "application/pdf"
-
-    def in_words(self) -> str:
-        """The file's text, or a note of it. A file that a provider refuses would fail every later turn as well."""
-        textual = self.media_type.startswith("text/") or self.media_type.endswith(("json", "xml", "yaml"))
-        if textual and self.encoded is not None:
-            try:
-                return f"[File {self.name}]\n{base64.b64decode(self.encoded).decode(errors='replace')}"
-            except (binascii.Error, ValueError):
-                pass
-        where = "" if self.encoded is not None else f" at {self.url}"
-        return f"[The file {self.name} ({self.media_type}){where} was attached, but you cannot read it.]"
+    return (f"{denial} Their reason: {reason}" if reason else denial), []

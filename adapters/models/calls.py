@@ -13,6 +13,7 @@ class PendingCall:
     name: str
     pieces: list[str] = Factory(list)
     data: Json | None = None
+    withdrawn: bool = False
 
     def add(self, piece: str) -> ToolInput:
         if piece:
@@ -29,19 +30,25 @@ class PendingCalls:
         self.all.append(call)
         return call
 
+    def withdraw(self) -> None:
+        """None of the calls so far is to run."""
+        for call in self.all:
+            call.withdrawn = True
+
     def finish(
-        self, reason: FinishReason, raw_reason: str, model: str | None = None, **usage: int | None
+        self, reason: FinishReason, raw_reason: str | None, model: str | None = None, **usage: int | None
     ) -> list[ModelEvent]:
         """The calls and the `Finish`. No arguments mean `{}` only if the model was not cut short of writing them."""
         ended_itself = reason in ("stop", "tool-calls")
         events: list[ModelEvent] = []
-        for call in self.all:
+        standing = [call for call in self.all if not call.withdrawn]
+        for call in standing:
             arguments = "".join(call.pieces)
             if ended_itself and not arguments.strip():
                 arguments = "{}"
             events.append(ToolCall(call.index, call.id, call.name, arguments, call.data))
         if ended_itself:  # some providers say "stop" after a call
-            reason = "tool-calls" if self.all else "stop"
+            reason = "tool-calls" if standing else "stop"
         counts = {name: count for name, count in usage.items() if isinstance(count, int)}
         return [*events, Finish(reason, counts, raw_reason, model)]
 

@@ -23,6 +23,7 @@ class Sdk:
     client_class: str
     error_class: str
     key_variable: str
+    token_variable: str = ""
 
 
 @define
@@ -112,6 +113,8 @@ class Clients:
         key = self._api_key or os.environ.get(self.sdk.key_variable)
         if key:
             return key
+        if os.environ.get(self.sdk.token_variable):
+            return None  # given no key, the SDK sends the token
         # A local server needs no key, but the SDKs insist on one.
         return "none" if self._base_url else None
 

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     import httpx2
 
 OPENAI = Sdk("openai", "AsyncOpenAI", "OpenAIError", "OPENAI_API_KEY")
-ANTHROPIC = Sdk("anthropic", "AsyncAnthropic", "AnthropicError", "ANTHROPIC_API_KEY")
+ANTHROPIC = Sdk("anthropic", "AsyncAnthropic", "AnthropicError", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
 
 # Usage can follow the finish reason, and only a body read to its end leaves a connection fit for reuse.
 TRAILER_SECONDS = 1
@@ -54,10 +54,23 @@ class Reader(Protocol):
 
 
 class Endpoint:
+    """`extras` are fields that we add to a body unasked, each with a phrase that a server refuses it by.
+
+    Servers that imitate an API differ in which of those they know, so one that is refused is left out from then on.
+    """
+
     def __init__(
-        self, sdk: Sdk, base_url: str | None, api_key: str | None, headers: Mapping[str, str] | None, client: object
+        self,
+        sdk: Sdk,
+        base_url: str | None,
+        api_key: str | None,
+        headers: Mapping[str, str] | None,
+        client: object,
+        extras: Mapping[str, str],
     ) -> None:
         self.clients = Clients(sdk, base_url, api_key, client)
+        self._extras = extras
+        self._unwanted: set[str] = set()
         self._options: Json = {"max_retries": 0, "headers": dict(headers or {})}
         if sdk is OPENAI:
             self._options["security"] = {"bearer_auth": True}  # or an admin key in the environment could be sent
@@ -102,7 +115,7 @@ class Endpoint:
         async with AsyncExitStack() as stack:
             try:
                 client = await stack.enter_async_context(self.clients.lend())
-                response = await self._send(client, path, body)
+                response = await self._negotiate(client, path, body)
             except Exception as error:
                 known = self._failure(error)
                 if known:
@@ -115,6 +128,30 @@ class Endpoint:
             finally:
                 with anyio.CancelScope(shield=True):
                     await response.aclose()
+
+    async def _negotiate(self, client: Any, path: str, body: Json | None) -> "httpx2.Response":
+        if body is None:
+            return await self._send(client, path, None)
+        body = {name: value for name, value in body.items() if name not in self._unwanted}
+        try:
+            return await self._send(client, path, body)
+        except Exception as error:
+            extra = self._extra_refused_by(error)
+            if extra is None or extra not in body:
+                raise
+        del body[extra]
+        response = await self._send(client, path, body)
+        self._unwanted.add(extra)  # only now, since an error may just have quoted the phrase from a prompt
+        return response
+
+    def _extra_refused_by(self, error: Exception) -> str | None:
+        known = self._failure(error)
+        if known is None or known.detail is None or known.detail.status not in (400, 422):
+            return None
+        for name, phrase in self._extras.items():
+            if known.detail.param.startswith(name) or phrase in known.detail.message.lower():
+                return name
+        return None
 
     async def _send(self, client: Any, path: str, body: Json | None) -> "httpx2.Response":
         import httpx2

@@ -21,6 +21,8 @@ _TOO_LONG = _any_of(
     r"(input|prompt) token count|input tokens exceed|too many (input )?tokens|token limit|max_new_tokens. must be",
     r"reduce the length|range of input length|(string|array)_above_max_length|too many total text bytes",
 )
+_COUNTS_THE_INPUT = _any_of(r"input tokens|in the messages|your prompt")
+"""vLLM blames `max_tokens` when the input leaves too little room for it."""
 _NEVER_FITS = _any_of(r"request too large")
 """OpenAI's 429 for one request that is larger than a whole minute's allowance."""
 _WINDOW = _any_of(
@@ -31,7 +33,7 @@ _WINDOW = _any_of(
     r"tokens allowed \(?(\d+)",
     r"(?:configured limit of|exceeds the limit of|token limit:|must be <=) (\d+)",
 )
-_MESSAGE_PARAMS = _any_of(r"(body\.)?(messages|input|contents|prompt|url|file_\w+|image\w*)\b")
+_MESSAGE_PARAMS = _any_of(r"(body\.)?(messages|input|input_tokens|contents|prompt|url|file_\w+|image\w*)\b")
 _ABOUT_MESSAGES = _any_of(
     r"\b(messages|input|contents)(\.\d|\[\d|\", ?\d)",
     r"\b(image|audio|video|pdf|multimodal|vision|mmproj)",
@@ -42,8 +44,9 @@ _ABOUT_SETTINGS = _any_of(
     r"\btools(\.\d|\[\d)|schema|budget_tokens|thinking\.type|does not support tools|anthropic-beta",
     r"(unknown|unsupported|unrecognized) (request )?(parameter|argument)|extra inputs",
     r"api.key|credit balance|usage limit|quota|billing",
-    r"(invalid|unknown) model|model.(\S+ )?(not.found|does not exist|not.exist|decommissioned)|not a valid model",
 )
+_WRONG_MODEL = _any_of(r"(invalid|unknown|not a valid) model|model.(\S+ )?(not.found|(does )?not.exist|decommissioned)")
+_PLAINLY_CONTENT = _any_of(r"(image|audio|file) input|roles must alternate|jinja|tool call arguments|was flagged")
 
 
 def refusal_in(detail: ProviderDetail, *, doubtful: bool) -> Refusal | None:
@@ -55,15 +58,17 @@ def refusal_in(detail: ProviderDetail, *, doubtful: bool) -> Refusal | None:
         return "too-long" if _NEVER_FITS.search(words) else None
     if detail.status not in (None, 400, 403, 404, 415, 422, 500):
         return None
-    is_about_a_setting = bool(detail.param) and not _MESSAGE_PARAMS.match(detail.param)
-    if _TOO_LONG.search(words) and not detail.param.startswith(("tools", "instructions")):
+    names_the_messages = bool(_MESSAGE_PARAMS.match(detail.param))
+    names_a_setting = bool(detail.param) and not names_the_messages
+    if _TOO_LONG.search(words) and (not names_a_setting or _COUNTS_THE_INPUT.search(words)):
         return "too-long"
-    if is_about_a_setting:
+    if names_a_setting or _WRONG_MODEL.search(words):
         return None
-    if doubtful or detail.status in (403, 404):  # OpenRouter uses those two for flagged text and unwanted images
-        is_plain = re.search(r"(image|audio|file) input|roles must alternate|jinja|was flagged", words, re.IGNORECASE)
-        return "content" if is_plain else None
-    if detail.param or _ABOUT_MESSAGES.search(words):
+    if doubtful:
+        return "content" if _PLAINLY_CONTENT.search(words) else None
+    if detail.status in (403, 404):  # OpenRouter uses these for flagged text and for images that it cannot route
+        return "content" if names_the_messages or _PLAINLY_CONTENT.search(words) else None
+    if names_the_messages or _ABOUT_MESSAGES.search(words):
         return "content"
     return None if _ABOUT_SETTINGS.search(words) else "content"
 

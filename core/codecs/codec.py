@@ -122,6 +122,10 @@ class Codec(ABC):
         """Why a producer's response ended, if this chunk of its own says so."""
         return None
 
+    def usage(self, chunk: Chunk) -> dict[str, int] | None:
+        """The tokens that one response of a producer used, if this chunk of its own says so. See `Finish.usage`."""
+        return None
+
     def _sense_any(self, chunk: Chunk) -> Sense:
         """`sense` for a chunk that may be malformed."""
         try:

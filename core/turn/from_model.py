@@ -139,8 +139,10 @@ class FromModel:
                 self._sources += 1
                 chunks += codec.source(id, url=event.url, title=event.title, filename=event.filename, data=event.data)
             case m.File():
+                self._write(chunks, m.FileMade(event))
+            case m.FileMade():
                 self._close(chunks)
-                chunks += codec.file(event["url"], event["mediaType"])
+                chunks += codec.file(event.file["url"], event.file["mediaType"], event.data)
             case m.Finish() | m.Checkpoint() | m.KeepAlive():
                 pass
             case _:

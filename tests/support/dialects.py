@@ -208,7 +208,7 @@ class Responses:
         reason = finish.raw_reason or {"length": "max_output_tokens", "content-filter": "content_filter"}.get(
             finish.reason
         )
-        response = {"id": self.id, "usage": {"input_tokens": 11, "output_tokens": 7, **details}}
+        response = {"id": self.id, "model": "m", "usage": {"input_tokens": 11, "output_tokens": 7, **details}}
         response["incomplete_details"] = reason and {"reason": reason}
         yield self._event("incomplete" if reason else "completed", response=response)
 

@@ -4,9 +4,9 @@
         model = fake.model(continuation="prefill")   # or pass `fake.url` as a base_url
 
 Each argument answers one request, and the last answers all later ones. An answer is an item, a list of items, or a
-function from the `Request` to either. An item is text, `Call`, `Reasoning`, `Finish`, `Pause` or `Cut`, as for
-`ScriptedModel`; or `Status`, `Fail` or `Drop`; or a `threading.Event` to wait for; or a dict, sent as one event; or
-bytes, sent as they are. Text that begins with the request's prefill goes on from there.
+function from the `Request` to either; or `Raw`. An item is text, `Call`, `Reasoning`, `Finish`, `Pause` or `Cut`,
+as for `ScriptedModel`; or `Status`, `Fail` or `Drop`; or a `threading.Event` to wait for; or a dict, sent as one event;
+or bytes, sent as they are. Text that begins with the request's prefill goes on from there.
 """
 
 import contextlib
@@ -34,6 +34,16 @@ class Status:
 
     status: int
     code: str = "some_error"
+    headers: dict = Factory(dict)
+    body: object = None
+    """The whole body, in place of one made from `code`."""
+
+
+@frozen
+class Raw:
+    """A whole 200 response: only these events, or bytes, are sent."""
+
+    events: list
     headers: dict = Factory(dict)
 
 
@@ -74,6 +84,8 @@ class FakeProvider:
     events a second.
     """
 
+    name = "m"
+
     def __init__(self, *answers, strict=True, prefill="accept", rate=None):
         self.answers, self.strict, self.prefill, self.rate = list(answers or ["Hello."]), strict, prefill, rate
         self.requests = []
@@ -97,26 +109,30 @@ class FakeProvider:
             with contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
 
-    def model(self, **options):
-        return self.adapter("m", base_url=self.url, api_key=KEY, **options)
+    def model(self, name=None, **options):
+        return self.adapter(name or self.name, base_url=self.url, api_key=KEY, **options)
 
     def answer(self, request):
         """A `Status`, or the events and faults of a stream."""
         if request.method != "POST" or not request.path.partition("?")[0].endswith(self.dialect.path[3:]):
             return Status(404, "not_found")
         request.turns = self.dialect.turns(request.body)
-        if flaw := self._flaw(request):
-            return Status(400, flaw)
+        if refusal := self.refusal(request):
+            return refusal
         with self._lock:
             self._answered = number = self._answered + 1
         answer = self.answers[min(number, len(self.answers)) - 1]
         answer = answer(request) if callable(answer) else answer
-        if isinstance(answer, Status):
+        if isinstance(answer, Status | Raw):
             return answer
         items = list(answer) if isinstance(answer, list | tuple) else [answer]
         if self.prefill != "ignore" and items and isinstance(items[0], str):
             items[0] = items[0].removeprefix(request.prefill)
         return self.spell(request, f"r{number}", items)
+
+    def refusal(self, request):
+        flaw = self._flaw(request)
+        return flaw and Status(400, flaw)
 
     def spell(self, request, id, items):
         dialect = self.dialect(id)
@@ -210,14 +226,15 @@ class _Handler(BaseHTTPRequestHandler):
         fake.requests.append(request)
         answer = fake.answer(request)
         if isinstance(answer, Status):
-            body = json.dumps(fake.dialect("").error(answer.code, FREE_TEXT)).encode()
+            body = json.dumps(answer.body or fake.dialect("").error(answer.code, FREE_TEXT)).encode()
             self._head(
                 answer.status, {"content-type": "application/json", "content-length": len(body), **answer.headers}
             )
             self.wfile.write(body)
         else:
-            self._head(200, {"content-type": "text/event-stream", "transfer-encoding": "chunked"})
-            self._stream(request, answer)
+            answer = answer if isinstance(answer, Raw) else Raw(answer)
+            self._head(200, {"content-type": "text/event-stream", "transfer-encoding": "chunked", **answer.headers})
+            self._stream(request, answer.events)
 
     do_GET = do_POST
 

@@ -7,11 +7,12 @@ whole message so far, a block's end restates its content, and `message_end` rest
 - gives each text and thinking block an id, `{message}:{contentIndex}`, since the index starts again in each message;
 - turns restated content into a delta only if the block streamed none. A continued reply is joined from deltas, and a
   restatement would overwrite the join;
+- adds a `block_signature` update for a signature that only the whole message has;
 - ends the text and thinking blocks that are still open when the next message begins.
 """
 
 from perdure.core.codecs.codec import Chunk, given
-from perdure.core.codecs.pi.fold import KINDS, signatures
+from perdure.core.codecs.pi.fold import KINDS, checksum, signatures
 from perdure.core.codecs.pi.shapes import PI, PI_UPDATE
 from perdure.core.codecs.vetting import vetted
 from perdure.core.text import Json
@@ -51,6 +52,8 @@ class PiAdopter:
         self._streamed: set[int] = set()
         """The blocks of the current message that have had a delta."""
         self._ended: set[int] = set()
+        self._signed: dict[int, Json | None] = {}
+        """The signatures that each ended block has in the log."""
         self._settled_calls: set[str] = set()
 
     def adopt(self, event: Chunk) -> list[Chunk]:
@@ -108,6 +111,7 @@ class PiAdopter:
         if phase == "end":
             del self._open[index]
             self._ended.add(index)
+            self._signed[index] = update.get("providerMetadata")
             updates.append(given(type=f"{prefix}_end", **place, providerMetadata=update.get("providerMetadata")))
         return updates
 
@@ -132,6 +136,7 @@ class PiAdopter:
         self._open.pop(index, None)
         if index != _NO_INDEX:
             self._ended.add(index)
+            self._signed[index] = signatures(call)
         return [update]
 
     def _restate(self, message: Json) -> list[Json]:
@@ -142,9 +147,20 @@ class PiAdopter:
         updates = []
         for index, block in enumerate(content):
             end = _block_end(index, block)
-            if end:
+            if end and index in self._ended:
+                updates += self._late_signature(index, vetted(end, PI_UPDATE), signatures(block))
+            elif end:
                 updates += self._update(vetted(end, PI_UPDATE))
         return updates
+
+    def _late_signature(self, index: int, end: Json, data: Json | None) -> list[Json]:
+        if data is None or data == self._signed.get(index):
+            return []
+        self._signed[index] = data
+        update = {"type": "block_signature", "providerMetadata": data}
+        if "toolCall" in end:
+            return [{**update, "toolCallId": end["toolCall"].get("id")}]
+        return [{**update, "id": f"{self._message}:{index}", "checksum": checksum(end.get("content", ""))}]
 
     def _message_end(self, message: Json) -> list[Chunk]:
         if message.get("role") == "toolResult":
@@ -171,6 +187,7 @@ class PiAdopter:
         self._open.clear()
         self._streamed.clear()
         self._ended.clear()
+        self._signed.clear()
         return ends
 
 

@@ -26,6 +26,13 @@ _CALL_EVENTS = {
     "tool_approval_response": Role.TOOL,
 }
 _STEPS: dict[str, Sense] = {"turn_start": (Role.STEP_START, NO_LANE, ""), "turn_end": (Role.STEP_END, NO_LANE, "")}
+_REASONS = {"stop": "stop", "length": "length", "toolUse": "tool-calls"}
+_COUNTS = {
+    "input": "input_tokens",
+    "output": "output_tokens",
+    "cacheRead": "cached_tokens",
+    "cacheWrite": "cache_write_tokens",
+}
 # How a delta names its block: as a producer yields it, as adopted text or thinking, and as an adopted call.
 _PLACES = ('"contentIndex":INDEX', '"contentIndex":INDEX,"id":ID', '"id":ID')
 
@@ -65,6 +72,18 @@ class PiCodec(Codec):
 
     def adopter(self) -> Callable[[Chunk], Sequence[Chunk]]:
         return PiAdopter().adopt
+
+    def finish_reason(self, chunk: Chunk) -> str | None:
+        return _REASONS.get(str(_ended_message(chunk).get("stopReason")))
+
+    def usage(self, chunk: Chunk) -> dict[str, int] | None:
+        usage = _ended_message(chunk).get("usage")
+        if not isinstance(usage, dict):
+            return None
+        counts = {ours: usage[theirs] for theirs, ours in _COUNTS.items() if isinstance(usage.get(theirs), int)}
+        if "input_tokens" in counts:  # pi counts cached input apart
+            counts["input_tokens"] += counts.get("cached_tokens", 0) + counts.get("cache_write_tokens", 0)
+        return counts
 
     def lane(self, kind: str, stem: str, index: int) -> Lane:
         return kind, f"{stem}:{index}"
@@ -138,6 +157,16 @@ class PiCodec(Codec):
         self, kept: Sequence[Chunk], withdrawn: Sequence[Chunk], messages: Callable[[], Sequence[Json]]
     ) -> None:
         return None
+
+
+def _ended_message(chunk: Chunk) -> Json:
+    """The assistant's whole message, from the agent's `message_end` or from a bare model stream's `done`."""
+    match chunk:
+        case {"type": "message_end", "message": {"role": "assistant"} as message}:
+            return dict(message)
+        case {"assistantMessageEvent": {"type": "done", "message": dict(message)}}:
+            return message
+    return {}
 
 
 def _update(lane: Lane, phase: str, **fields: Any) -> Chunk:

@@ -9,6 +9,7 @@ holds, so that the fold can give that value back. A producer's own result become
 
 from collections.abc import Iterable
 from typing import Any
+from zlib import crc32
 
 from perdure.core.codecs.draft import Draft, Folder, fold_with, ignore, parsed
 from perdure.core.text import Json, dumps
@@ -29,6 +30,10 @@ def signatures(block: Json) -> Json | None:
     return {"pi": found} if found else None
 
 
+def checksum(text: str) -> int:
+    return crc32(dumps(text))
+
+
 def fold(draft: Draft, events: Iterable[Json]) -> None:
     # Updates are unwrapped here because they are most of a log, and a second dispatch for each would show.
     unwrapped = [event.get("assistantMessageEvent") or event for event in events]
@@ -43,6 +48,7 @@ def _prose(prefix: str) -> dict[str, Folder]:
         part = {"type": kind, "text": "", "state": "streaming"}
         draft.open((kind, update["id"]), part)
         draft.add(part)
+        draft.remember(update["id"], part)
 
     def delta(draft: Draft, update: Json) -> None:
         draft.append((kind, update["id"]), update["delta"])
@@ -54,6 +60,18 @@ def _prose(prefix: str) -> dict[str, Folder]:
             part["providerMetadata"] = update["providerMetadata"]
 
     return {f"{prefix}_start": start, f"{prefix}_delta": delta, f"{prefix}_end": end}
+
+
+def _block_signature(draft: Draft, update: Json) -> None:
+    """After a join, a block's id may name other text than was signed. That part is left as it is."""
+    if "toolCallId" in update:
+        call = draft.call(update["toolCallId"])
+        if call:
+            call["callProviderMetadata"] = update["providerMetadata"]
+        return
+    part = draft.recall(update["id"])
+    if part and checksum(part["text"]) == update["checksum"]:
+        part["providerMetadata"] = update["providerMetadata"]
 
 
 def _call(draft: Draft, id: str, name: str) -> Json:
@@ -150,7 +168,8 @@ _FOLDERS: dict[str, Folder] = {
     "tool_execution_start": _executed,
     "tool_execution_update": _execution_update,
     "tool_execution_end": _execution_end,
-    # pi has no events for these four, so they are our own.
+    # pi has no events for these, so they are our own.
+    "block_signature": _block_signature,
     "tool_approval_request": _approval_request,
     "tool_approval_response": _approval_response,
     "message_part": lambda draft, event: draft.add_whole(event["part"]),

@@ -1,6 +1,18 @@
 """Messages to send, and ways to look at what a model streams."""
 
-from perdure.adapters.models import Checkpoint, KeepAlive, ModelError, ModelRequest, Reasoning, ReasoningEnd, ToolCall
+from contextlib import asynccontextmanager
+
+from perdure.adapters import Agent, Budget, Runtime
+from perdure.adapters.models import (
+    Checkpoint,
+    KeepAlive,
+    ModelError,
+    ModelRequest,
+    Reasoning,
+    ReasoningEnd,
+    TextEnd,
+    ToolCall,
+)
 from perdure.core.prompt import repair
 
 STEP = {"type": "step-start"}
@@ -65,6 +77,34 @@ def reasoning_part(events):
     return {"type": "reasoning", "state": "done", "text": thought, "providerMetadata": end.data}
 
 
+def text_part(events):
+    """The part that the core stores for a response's one text."""
+    data = next((end.data for end in only(TextEnd, events)), None)
+    return {"type": "text", "text": text(events), "providerMetadata": data}
+
+
 def provider_part(call):
     """The part that the core stores for a `ProviderToolCall`."""
     return tool(call.id, input=call.input, output=call.output, providerExecuted=True, callProviderMetadata=call.data)
+
+
+def agent_of(model, **settings):
+    return Agent("test", model=model, **{"budget": Budget(backoff=0.001)} | settings)
+
+
+@asynccontextmanager
+async def talking(model, store="sqlite://", **settings):
+    """A function that sends a message in one conversation, and gives the turn's result."""
+    agent = agent_of(model, **settings)
+    async with Runtime(agent, store) as runtime:
+        chat = runtime.chat(agent, "chat")
+
+        async def say(words):
+            await chat.send(words)
+            return await chat.result()
+
+        yield say
+
+
+def parts_of(result, *kinds):
+    return [part for part in result.message["parts"] if part["type"].startswith(kinds)]

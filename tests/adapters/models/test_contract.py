@@ -16,6 +16,7 @@ from perdure.adapters.models import (
     ContinuationRefused,
     Cut,
     Finish,
+    KeepAlive,
     Pause,
     Reasoning,
     ToolCall,
@@ -25,6 +26,7 @@ from perdure.adapters.models import (
 from perdure.core.text import mend
 from tests.adapters.models.talk import (
     STEP,
+    agent_of,
     ask,
     assistant,
     calls,
@@ -33,6 +35,7 @@ from tests.adapters.models.talk import (
     only,
     reasoning_part,
     text,
+    text_part,
     tool,
     until_failure,
     user,
@@ -64,9 +67,9 @@ def test_one_model_streams_in_one_event_loop_after_another(Fake):
     with Fake("One two three.") as fake:
         model = fake.model()
         for backend in "trio", "trio", "asyncio", "asyncio", "trio":
-            *tokens, finish = anyio.run(collect, model, backend=backend)
-            assert tokens == ["One", " two", " three."]
-            assert (finish.reason, finish.usage) == ("stop", USAGE)
+            events = anyio.run(collect, model, backend=backend)
+            assert only(str, events) == ["One", " two", " three."]
+            assert (events[-1].reason, events[-1].usage, events[-1].model) == ("stop", USAGE, "m")
 
 
 @pytest.mark.parametrize("backend", ["trio", "asyncio"])
@@ -76,6 +79,8 @@ def test_leaving_a_stalled_stream_hangs_up(Fake, backend, how):
         with anyio.CancelScope() as scope:
             async with aclosing(fake.model().stream(ask())) as events:
                 async for event in events:
+                    if event == KeepAlive():
+                        continue
                     assert event == "Hello"
                     if how == "close":
                         break
@@ -115,8 +120,8 @@ async def test_images_and_pdfs_are_attached_and_other_files_put_in_words(Fake):
         "application/zip": "data:application/zip;base64,WklQ",
     }
     parts = [{"type": "file", "mediaType": kind, "url": url, "filename": "f"} for kind, url in files.items()]
-    request = await sent(Fake, ask(user("See", *parts)))
-    [asked] = request.body.get("messages") or request.body["input"]
+    request = await sent(Fake, ask(user("See", *parts), assistant("Seen"), user("Thanks")))
+    asked, _, _ = request.body.get("messages") or request.body["input"]
     _, png, jpeg, pdf, notes, archive = asked["content"]
     assert "image" in png["type"] and "UE5H" in str(png)
     assert "image" in jpeg["type"] and "cat.jpg" in str(jpeg)
@@ -159,8 +164,23 @@ async def test_a_whole_response_stays_whole_whatever_its_connection_does(Fake, a
     assert (await hear(Fake, "Hi", Finish(), afterwards))[-1].reason == "stop"
 
 
-async def test_keep_alives_are_not_output(Fake):
-    assert (await hear(Fake, b": PROCESSING\n\n", "Hi", b"data:\n\n", b":\r\n\r\n"))[:-1] == ["Hi"]
+@pytest.mark.parametrize("sign", [b": PROCESSING\n\n", b"data:\n\n", {"type": "ping"}, {"type": "keepalive"}])
+async def test_a_keep_alive_is_a_sign_of_life_and_not_output(Fake, sign):
+    heard = threading.Event()
+    with Fake(["Hi", heard, Pause(0.1), sign, Pause(math.inf)]) as fake:
+        async with aclosing(fake.model().stream(ask())) as events:
+            while await anext(events) != "Hi":
+                pass
+            heard.set()
+            assert await anext(events) == KeepAlive()
+
+
+async def test_a_model_that_thinks_for_longer_than_the_stall_timeout_is_waited_for_while_it_pings():
+    with FakeAnthropic("Ready.", [*[Pause(0.1), b": thinking\n\n"] * 25, "Done."]) as fake:
+        model = fake.model()
+        await collect(model)  # so that no import counts as silence
+        result = await agent_of(model, stall_timeout=2).generate("Go")
+    assert (result.text, len(fake.requests)) == ("Done.", 2)
 
 
 async def test_the_halves_of_a_split_emoji_are_handed_on(Fake):
@@ -266,7 +286,9 @@ async def test_reasoning_goes_back_as_it_came(Fake, following):
     with Fake([Reasoning("Let me think "), following]) as fake:
         events = await collect(model := fake.model())
         thought = reasoning_part(events)
-        parts = [tool(call.id, callProviderMetadata=call.data) for call in only(ToolCall, events)] or [text(events)]
+        parts = [tool(call.id, callProviderMetadata=call.data) for call in only(ToolCall, events)] or [
+            text_part(events)
+        ]
         await collect(model, ask(user("Hi"), assistant(thought, *parts), user("Thanks")))
     assert thought["text"] == "Let me think "
     assert '"Let me think "' in json.dumps(fake.requests[1].body)  # the strict fake has checked the signature
@@ -310,7 +332,8 @@ async def test_closing_the_model_lets_a_running_stream_finish(Fake):
     with Fake(["One", go_on := threading.Event(), " two"]) as fake:
         model = fake.model()
         events = model.stream(ask())
-        assert await anext(events) == "One"
+        while await anext(events) != "One":
+            pass
         await model.aclose()
         go_on.set()
         assert text([event async for event in events]) == " two"
@@ -361,7 +384,7 @@ def test_no_sdk_is_imported_before_the_first_call_or_on_the_event_loop():
                 on_loop.append(arguments[0].partition(".")[0])
         sys.addaudithook(watch)
         async def call():
-            assert [event async for event in models[0].stream(ModelRequest([], "Hi"))][0] == "Hello."
+            assert "Hello." in [event async for event in models[0].stream(ModelRequest([], "Hi"))]
         trio.run(call)
         assert not {"openai", "httpx2", "pydantic"} & set(on_loop), on_loop
     """

@@ -2,6 +2,7 @@ import pytest
 
 from perdure.adapters.models import Finish, OpenAIChat, Reasoning, ToolCall
 from tests.adapters.models.talk import (
+    agent_of,
     ask,
     assistant,
     calls,
@@ -13,7 +14,7 @@ from tests.adapters.models.talk import (
     until_failure,
     user,
 )
-from tests.support.providers import KEY, Fail, FakeChat
+from tests.support.providers import KEY, Fail, FakeChat, Raw
 
 
 def delta(finish_reason=None, **fields):
@@ -154,3 +155,49 @@ async def test_an_azure_client_routes_to_the_models_deployment():
         async with AsyncAzureOpenAI(azure_endpoint=fake.origin, api_key=KEY, api_version="1") as client:
             await collect(OpenAIChat("mine", client=client))
     assert fake.requests[0].path == "/openai/deployments/mine/chat/completions?api-version=1"
+
+
+DONE = b"data: [DONE]\n\n"
+
+
+def counted(chunk, tokens):
+    return {**chunk, "usage": {"prompt_tokens": 3, "completion_tokens": tokens}}
+
+
+async def test_usage_and_done_with_no_finish_reason_complete_the_turn():
+    with FakeChat(Raw([delta(content="Hi."), counted(delta(content=""), 2), DONE])) as fake:
+        result = await agent_of(fake.model()).generate("Go")
+    assert (result.text, result.finish_reason, result.usage["output_tokens"], len(fake.requests)) == (
+        "Hi.",
+        "stop",
+        2,
+        1,
+    )
+
+
+@pytest.mark.parametrize(
+    "events",
+    [
+        [delta(content="Hi"), DONE],
+        [delta(content="Hi"), counted(delta(), 1)],
+        [counted(delta(content="Hi"), 1), counted(delta(content=" and"), 2), DONE],
+    ],
+    ids=["no usage", "no done", "a running count"],
+)
+async def test_less_than_that_is_a_cut(events):
+    with FakeChat(Raw(events)) as fake:
+        assert not only(Finish, await collect(fake.model()))
+
+
+async def test_a_call_that_groq_could_not_parse_is_tried_again():
+    error = {"message": "Failed", "type": "invalid_request_error", "code": "tool_use_failed", "status_code": 400}
+    with FakeChat([{"error": error}], "Hello.") as fake:
+        assert (await agent_of(fake.model()).generate("Go")).text == "Hello."
+
+
+async def test_a_call_keeps_its_id_for_the_model_that_made_it_and_gets_a_portable_one_for_others():
+    [call] = only(ToolCall, await hear(piece("look", A, id="call_long_and_odd")))
+    own = await sent_back(tool(call.id, callProviderMetadata=call.data))
+    foreign = await sent_back(tool(call.id))
+    assert own["tool_calls"][0]["id"] == call.id
+    assert len(foreign["tool_calls"][0]["id"]) == 9

@@ -29,6 +29,12 @@ async def test_prefill_goes_on_and_does_not_start_over(model):
     assert text(await collect(model, request)).startswith(" 7")
 
 
-async def test_a_prompt_beyond_the_context_is_a_permanent_error(model):
+async def test_a_prompt_beyond_the_context_is_refused_as_too_long(model):
     _, error = await until_failure(model, ask(user("word " * 5000)))
-    assert not error.transient and "HTTP 400" in error.cause
+    assert (error.refusal, error.window, error.transient) == ("too-long", 2048, False)
+
+
+async def test_an_image_that_the_model_cannot_see_is_refused_as_content(model):
+    image = {"type": "file", "mediaType": "image/png", "url": "data:image/png;base64,iVBORw0KGgo="}
+    _, error = await until_failure(model, ask(user("What is this?", image)))
+    assert (error.refusal, error.transient) == ("content", False)

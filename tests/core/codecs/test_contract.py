@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from perdure.core.codecs import AISDKCodec, Codec, codec_for
 from perdure.core.codecs.codec import NO_LANE, Ending, Role, RunIds
 from perdure.core.codecs.draft import Draft, is_call
+from perdure.core.codecs.translate import Translator
 from tests.support.replies import recovered
 
 SIGNED = {"provider": {"signature": "abc"}}
@@ -257,3 +258,26 @@ def test_codec_for_takes_a_name_or_a_codec():
     assert codec_for(own) is own
     with pytest.raises(ValueError, match=r"unknown vocabulary 'agui'.*'ag-ui'"):
         codec_for("agui")
+
+
+def test_sources_files_and_data_fold_to_the_same_parts_in_every_vocabulary(codec):
+    chunks = [
+        *codec.source("s", url="https://example.invalid/", title="A page", data=SIGNED),
+        *codec.source("d", filename="a.PDF"),
+        *codec.file("data:image/png;base64,UE5H", "image/png"),
+        *codec.data("progress", 1, "p"),
+        *codec.data("progress", 2, "p"),
+        *codec.data("toast", "Hi", transient=True),
+    ]
+    parts = [
+        {"type": "source-url", "sourceId": "s", "url": "https://example.invalid/", "title": "A page"}
+        | {"providerMetadata": SIGNED},
+        {"type": "source-document", "sourceId": "d", "mediaType": "application/pdf", "title": "a.PDF"}
+        | {"filename": "a.PDF"},
+        {"type": "file", "mediaType": "image/png", "url": "data:image/png;base64,UE5H"},
+        {"type": "data-progress", "id": "p", "data": 2},
+    ]
+    adopt = codec.adopter()
+    assert folded(codec, [kept for chunk in chunks for kept in adopt(chunk)]).partial().parts == parts
+    other = codec_for("pi" if codec.name == "ai-sdk" else "ai-sdk")
+    assert folded(other, Translator(codec, other, "t").translate(chunks[:3])).partial().parts == parts[:3]

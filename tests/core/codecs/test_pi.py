@@ -127,3 +127,29 @@ def test_a_failed_message_is_an_error_and_does_not_complete_its_cut_call():
     assert codec.sense(logged(events)[-1])[::2] == (Role.ERROR, "overloaded")
     [call] = stored(events).parts
     assert (call["state"], call["input"]) == ("input-streaming", '{"q":1')
+
+
+def test_the_reason_and_the_usage_are_read_from_the_end_of_a_message():
+    usage = {"input": 3, "output": 4, "cacheRead": 10, "cacheWrite": 2, "cost": {"total": 0.1}}
+    message = assistant(text("Hi"), stopReason="length", usage=usage)
+    expected = {"input_tokens": 15, "output_tokens": 4, "cached_tokens": 10, "cache_write_tokens": 2}
+    done = {"type": "message_update", "assistantMessageEvent": {"type": "done", "message": message}}
+    for event in {"type": "message_end", "message": message}, done:
+        [read] = codec.read(codec.encode(event))
+        assert (codec.finish_reason(read), codec.usage(read)) == ("length", expected)
+    assert codec.usage({"type": "message_end", "message": ANSWER}) is None
+
+
+def test_a_signature_that_only_the_whole_message_has_is_kept():
+    unsigned = assistant({"type": "thinking", "thinking": "Hm."}, CALL)
+    signed = assistant(THINKS["content"][0], {**CALL, "thoughtSignature": "also"})
+    streamed = [update("thinking_end", unsigned, content="Hm."), update("toolcall_end", unsigned, 1, toolCall=CALL)]
+    thought, call = stored([*streamed, {"type": "message_end", "message": signed}]).parts
+    assert thought["providerMetadata"] == {"pi": {"thinkingSignature": "signed"}}
+    assert call["callProviderMetadata"] == {"pi": {"thoughtSignature": "also"}}
+
+
+def test_a_late_signature_is_not_put_on_other_text():
+    streamed = update("thinking_end", assistant(), content="Something else.")
+    thought, _ = stored([streamed, {"type": "message_end", "message": THINKS}]).parts
+    assert "providerMetadata" not in thought

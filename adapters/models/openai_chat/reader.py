@@ -1,35 +1,20 @@
-"""The Chat Completions API, as OpenAI and its many imitators speak it."""
+"""A streamed chat completion as model events."""
 
-from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from perdure.adapters.models.body import (
-    Attachment,
-    as_text,
-    checked_settings,
-    provider_data,
-    result_text,
-    with_settings,
-)
+from perdure.adapters.models.body import PORTABLE_ID, Author, as_text
 from perdure.adapters.models.calls import PendingCall, PendingCalls, count
-from perdure.adapters.models.endpoint import OPENAI, Endpoint, OnEndpoint, continuation_refusal
 from perdure.adapters.models.failures import Reported
-from perdure.adapters.models.model import ModelError, checked_strategy
+from perdure.adapters.models.findings import file_from, source_from
+from perdure.adapters.models.model import ModelError
 from perdure.adapters.models.sse import Decoder
-from perdure.core.codecs.draft import tool_name
-from perdure.core.model import FinishReason, ModelEvent, Reasoning, ReasoningEnd, Strategy
-from perdure.core.prompt import is_our_call, steps, text_of
-from perdure.core.request import ModelRequest, ToolSchema
+from perdure.core.model import FinishReason, ModelEvent, ProviderItem, Reasoning, ReasoningEnd, Source
 from perdure.core.text import Json, loads
 
-if TYPE_CHECKING:
-    from openai import AsyncOpenAI
-
-_PROVIDER = "openaiChat"
-_AUDIO = {"audio/wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
 _REASONS: dict[str, FinishReason] = {
     "stop": "stop",
     "eos": "stop",
@@ -44,114 +29,6 @@ _DETAIL_TEXT_FIELDS = {"reasoning.text": "text", "reasoning.summary": "summary"}
 """The types of OpenRouter's reasoning details that stream in pieces, each with the field that grows."""
 
 
-class OpenAIChat(OnEndpoint):
-    """A model behind any OpenAI-compatible endpoint.
-
-    `settings` are fields for every request body. A prefill request also gets `prefill_settings` in its body, and
-    `prefill_message` in its last message.
-    """
-
-    def __init__(
-        self,
-        model: str,
-        *,
-        base_url: str | None = None,
-        api_key: str | None = None,
-        continuation: Strategy = "anchor",
-        parallel_tool_calls: bool | None = None,
-        settings: Mapping[str, Any] | None = None,
-        prefill_settings: Mapping[str, Any] | None = None,
-        prefill_message: Mapping[str, Any] | None = None,
-        headers: Mapping[str, str] | None = None,
-        client: "AsyncOpenAI | None" = None,
-    ) -> None:
-        self.model = model
-        self.name = model
-        self.continuation = checked_strategy(continuation, "anchor", "prefill", "restart")
-        if (prefill_settings or prefill_message) and continuation != "prefill":
-            raise ValueError(f'prefill_settings and prefill_message need continuation="prefill", not {continuation!r}')
-        self._settings = {"parallel_tool_calls": parallel_tool_calls, **checked_settings(settings)}
-        self._prefill_settings = self._settings | checked_settings(prefill_settings, "prefill_settings")
-        self._prefill_message = dict(prefill_message or {})
-        self._endpoint = Endpoint(OPENAI, base_url, api_key, headers, client)
-
-    def stream(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
-        messages = list(_messages(request))
-        settings = self._settings
-        if request.continuation == "prefill":
-            messages[-1] |= {"content": messages[-1]["content"].rstrip(), **self._prefill_message}
-            settings = self._prefill_settings
-        body = {"model": self.model, "messages": messages, "stream": True, "stream_options": {"include_usage": True}}
-        body = with_settings(body, [_tool(tool) for tool in request.tools], settings)
-        return self._endpoint.stream("/chat/completions", body, _Reader(), continuation_refusal(request))
-
-
-# The request
-
-
-def _tool(tool: ToolSchema) -> Json:
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    return {"type": "function", "function": function}
-
-
-def _messages(request: ModelRequest) -> Iterator[Json]:
-    if request.instructions:
-        yield {"role": "system", "content": request.instructions}
-    for message in request.messages:
-        role = message["role"]
-        if role == "assistant":
-            for step in steps(message):
-                yield from _step(step)
-        elif role == "system":
-            yield {"role": role, "content": text_of(message)}
-        else:
-            content = [_content(part) for part in message["parts"] if part["type"] in ("text", "file")]
-            if all(item["type"] == "text" for item in content):  # text-only servers refuse a list
-                yield {"role": role, "content": "\n\n".join([item["text"] for item in content])}
-            else:
-                yield {"role": role, "content": content}
-
-
-def _content(part: Json) -> Json:
-    if part["type"] == "text":
-        return {"type": "text", "text": part["text"]}
-    file = Attachment.of(part)
-    if file.is_image:
-        return {"type": "image_url", "image_url": {"url": file.url}}
-    if file.encoded and file.is_pdf:
-        return {"type": "file", "file": {"filename": file.name, "file_data": file.url}}
-    if file.encoded and file.media_type in _AUDIO:
-        return {"type": "input_audio", "input_audio": {"data": file.encoded, "format": _AUDIO[file.media_type]}}
-    return {"type": "text", "text": file.in_words()}
-
-
-def _step(parts: list[Json]) -> list[Json]:
-    """The assistant's message for one step, then a tool message for each of its calls."""
-    said: Json = {"role": "assistant", "content": ""}  # Workers AI refuses null
-    results = []
-    for part in parts:
-        if part["type"] == "text":
-            said["content"] += part["text"]
-            continue
-        data = provider_data(part, _PROVIDER)
-        if isinstance(data.get("details"), list):
-            said.setdefault("reasoning_details", []).extend(data["details"])
-        field = data.get("field")  # reasoning goes back in the field that it came in
-        if part["type"] == "reasoning" and field in ("reasoning", "reasoning_content"):
-            said[field] = said.get(field, "") + part["text"]
-        elif is_our_call(part):
-            function = {"name": tool_name(part), "arguments": as_text(part["input"])}
-            call = {"id": part["toolCallId"], "type": "function", "function": function}
-            if "extra" in data:
-                call["extra_content"] = data["extra"]
-            said.setdefault("tool_calls", []).append(call)
-            results.append({"role": "tool", "tool_call_id": part["toolCallId"], "content": result_text(part)})
-    return [said, *results] if said["content"] or results else []
-
-
-# The response
-
-
 class _Function(Struct, gc=False):
     name: str | None = None
     arguments: Any = None
@@ -163,6 +40,7 @@ class _CallDelta(Struct, gc=False):
     function: _Function | None = None
     extra_content: Any = None
     """Gemini's thought signature."""
+    custom: Json | None = None
 
 
 class _Delta(Struct, gc=False):
@@ -173,11 +51,22 @@ class _Delta(Struct, gc=False):
     reasoning_details: list[Json] | None = None
     """OpenRouter's signed or encrypted reasoning."""
     tool_calls: list[_CallDelta] | None = None
+    annotations: Any = None
+    context: Any = None
+    """Azure's citations of the user's own data."""
+    images: Any = None
+    """OpenRouter's generated images."""
+    audio: Any = None
+    executed_tools: Any = None
+    """The tools that Groq ran itself."""
 
 
 class _Choice(Struct, gc=False):
     delta: _Delta | None = None
     finish_reason: str | None = None
+    usage: Json | None = None
+    """Moonshot puts it here."""
+    error: Any = None
 
 
 class _Chunk(Struct, gc=False):
@@ -185,27 +74,37 @@ class _Chunk(Struct, gc=False):
     model: str | None = None
     usage: Json | None = None
     error: Any = None
+    x_groq: Json | None = None
+    citations: Any = None
+    """Perplexity repeats the whole list in every chunk, and likewise `search_results`, which has the titles."""
+    search_results: Any = None
 
 
 _decode = Decoder(_Chunk).decode
 
 
-class _Reader:
+class Reader:
     """Reads one response.
 
     Each chunk holds a delta with any of reasoning, text and pieces of calls, and nothing marks where one of those ends.
     So reasoning ends at the first text or call after it, and the calls wait for `finish`. A chunk with a
-    `finish_reason` makes the response whole, and the usage may follow in a chunk of its own.
+    `finish_reason` makes the response whole, and the usage may follow in a chunk of its own. Snowflake gives no
+    reason, so a closing report of usage and then `[DONE]` count as one.
 
     Servers differ most in how they tell calls apart. A piece belongs to the call with its index and id, or else to the
     latest call with its index, unless `_begins_another` says that it cannot.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, author: Author) -> None:
         self.whole = False
+        self._author = author
         self._reason = ""
         self._model: str | None = None
         self._usage: Json | None = None
+        self._ends_in_usage = False
+        self._cited = 0
+        """How many entries of `citations` have been passed on."""
+        self._audio: list[str] = []
         self._reasoning: Json = {}
         """The data for the open reasoning block, if there is one."""
         self._calls = PendingCalls()
@@ -218,29 +117,41 @@ class _Reader:
 
     def read(self, data: bytes) -> Iterable[ModelEvent]:
         if data == b"[DONE]":
+            self.whole = self.whole or self._ends_in_usage
             return ()
         chunk = _decode(data)
-        if chunk.error:
-            raise Reported(chunk.error)
-        self._usage = chunk.usage or self._usage
+        choice = chunk.choices[0] if chunk.choices else _Choice()
+        groq = chunk.x_groq or {}
+        error = chunk.error or choice.error or groq.get("error")
+        if error:
+            raise Reported(error)
         self._model = chunk.model or self._model
-        if not chunk.choices:
-            return ()
-        choice = chunk.choices[0]
         if choice.finish_reason:
             self._note_finish_reason(choice.finish_reason)
-        return self._delta(choice.delta) if choice.delta else ()
+        events = self._delta(choice.delta) if choice.delta else []
+        usage = chunk.usage or choice.usage or groq.get("usage")
+        is_a_running_count = events and self._usage
+        self._ends_in_usage = bool(usage and count(usage, "completion_tokens") and not is_a_running_count)
+        self._usage = usage or self._usage
+        if chunk.citations or chunk.search_results:
+            events += self._new_citations(chunk)
+        return events
 
     def finish(self) -> Iterator[ModelEvent]:
-        if self._calls.all and "details" in self._reasoning:
+        calls = self._calls.all
+        if calls and "details" in self._reasoning:
             # Details that came after a call travel with it: a reasoning part placed there would begin a new step.
-            first = self._calls.all[0]
-            data = first.data[_PROVIDER] if first.data else {}
-            first.data = {_PROVIDER: {**data, "details": self._reasoning.pop("details")}}
+            calls[0].data = {**(calls[0].data or {}), "details": self._reasoning.pop("details")}
+        for call in calls:
+            keeps_its_id = call.id and not PORTABLE_ID.fullmatch(call.id)  # for this model only
+            if call.data or keeps_its_id:
+                call.data = self._author.sign(call.data or {})
         yield from self._end_reasoning()
+        if self._audio:
+            yield file_from(self._audio, "audio/pcm")  # the only format that streams
         yield from self._calls.finish(
-            _REASONS.get(self._reason, "other"),
-            self._reason,
+            _REASONS.get(self._reason or "stop", "other"),
+            self._reason or None,
             self._model,
             input_tokens=count(self._usage, "prompt_tokens"),
             output_tokens=count(self._usage, "completion_tokens"),
@@ -269,6 +180,7 @@ class _Reader:
         if text is not None and not isinstance(text, str):
             if _is_typed_pieces(text):
                 events += self._thinking_in(text)
+                events += self._items([piece for piece in text if piece["type"] not in ("text", "thinking")])
                 text = _texts(text)
             else:  # Workers AI sends a token that looks like JSON as that value
                 text = as_text(text)
@@ -278,7 +190,47 @@ class _Reader:
             events.append(text)
         for piece in delta.tool_calls or ():
             events += self._call_delta(piece)
+        if delta.annotations or delta.context or delta.images or delta.audio or delta.executed_tools:
+            events += self._findings(delta)
         return events
+
+    def _findings(self, delta: _Delta) -> list[ModelEvent]:
+        events = self._end_reasoning() if not self._calls.all else []
+        for annotation in _listed(delta.annotations):
+            match annotation:
+                case {"url_citation": dict(citation)} | ({"url": str()} as citation):
+                    events.append(source_from(citation, self._author))
+                case _:
+                    events += self._items([annotation])
+        match delta.context:
+            case {"citations": list(citations)}:
+                events += [source_from(citation, self._author) for citation in citations if isinstance(citation, dict)]
+        for image in _listed(delta.images):
+            match image:
+                case {"image_url": {"url": str(url)}} if url.startswith("data:"):
+                    header, _, encoded = url.removeprefix("data:").partition(",")
+                    events.append(file_from([encoded], header.partition(";")[0]))
+                case {"image_url": {"url": str(url)}}:
+                    events.append(Source(url))
+                case _:
+                    events += self._items([image])
+        audio = delta.audio if isinstance(delta.audio, dict) else {}
+        if audio.get("data"):
+            self._audio.append(str(audio["data"]))
+        if audio.get("transcript"):
+            events.append(str(audio["transcript"]))
+        return events + self._items(_listed(delta.executed_tools))
+
+    def _items(self, items: list[Any]) -> list[ModelEvent]:
+        return [ProviderItem(self._author.sign({"item": item})) for item in items]
+
+    def _new_citations(self, chunk: _Chunk) -> list[ModelEvent]:
+        results = [result for result in _listed(chunk.search_results) if isinstance(result, dict)]
+        by_url = {str(result.get("url")): result for result in results}
+        new = (_listed(chunk.citations) or results)[self._cited :]
+        self._cited += len(new)
+        citations = [entry if isinstance(entry, dict) else by_url.get(str(entry), {"url": entry}) for entry in new]
+        return [source_from(citation, self._author) for citation in citations]
 
     def _thinking_in(self, pieces: list[Json]) -> list[ModelEvent]:
         thoughts = [_texts(piece["thinking"]) for piece in pieces if isinstance(piece.get("thinking"), list)]
@@ -289,9 +241,11 @@ class _Reader:
     def _end_reasoning(self) -> list[ModelEvent]:
         data = self._reasoning
         self._reasoning = {}
-        return [ReasoningEnd({_PROVIDER: data})] if data else []
+        return [ReasoningEnd(self._author.sign(data))] if data else []
 
     def _call_delta(self, piece: _CallDelta) -> list[ModelEvent]:
+        if piece.custom and not piece.function:
+            raise ModelError("the model asked for a custom tool call, which this agent cannot answer")
         function = piece.function or _Function()
         id = piece.id or ""
         name = function.name or ""
@@ -311,9 +265,16 @@ class _Reader:
         if id:
             self._by_id[piece.index, id] = call
         if piece.extra_content:
-            call.data = {_PROVIDER: {"extra": piece.extra_content}}
+            call.data = {"extra": piece.extra_content}
         shown = call.add(arguments)
         return [shown] if call.name else []
+
+
+def _listed(value: object) -> list[Any]:
+    """Servers give their own fields any shape, and none of those may spoil a response."""
+    if isinstance(value, list):
+        return value
+    return [value] if value else []
 
 
 def _begins_another(call: PendingCall, id: str, name: str, arguments: str) -> bool:
