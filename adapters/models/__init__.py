@@ -5,6 +5,7 @@ from perdure.adapters.models.fallback import Fallback
 from perdure.adapters.models.model import ContinuationRefused, Model, ModelError
 from perdure.adapters.models.openai_chat import OpenAIChat
 from perdure.adapters.models.openai_responses import OpenAIResponses
+from perdure.adapters.models.pydantic_model import PydanticAIModel
 from perdure.adapters.models.scripted import Call, Cut, Pause, ScriptedModel
 from perdure.core.model import (
     Checkpoint,
@@ -47,6 +48,7 @@ __all__ = [
     "ProviderDetail",
     "ProviderItem",
     "ProviderToolCall",
+    "PydanticAIModel",
     "Reasoning",
     "ReasoningEnd",
     "ScriptedModel",
