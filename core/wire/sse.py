@@ -1,10 +1,10 @@
 """Server-sent events, as the AI SDK and the AG-UI clients read them."""
 
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from perdure.core.codecs.codec import Codec, Ending, RunIds
-from perdure.core.text import Json, dumps, loads
+from perdure.core.text import Json, dumps
 
 DONE = b"data: [DONE]\n\n"
 """Ends an AI SDK stream. AG-UI clients fail on it."""
@@ -12,6 +12,8 @@ KEEP_ALIVE = b": keep-alive\n\n"
 _NOTHING_FOLLOWS = b'data: {"type":"finish","finishReason":"interrupted"}\n\n'
 """After any other clean end, `sendAutomaticallyWhen` sends a reply that ends in a tool's result again, for ever."""
 
+_PROTO = re.compile(rb'(?<=[{,])"__proto__":')
+_PROTOTYPE = re.compile(rb'(?<=[{,])"prototype":')
 _CURSOR = re.compile(r"(?P<run>\d{1,18})\.(?P<revision>\d{1,18})\.(?:(?P<offset>\d{1,18})(?:\.end)?|begin)", re.ASCII)
 
 
@@ -37,23 +39,20 @@ def frame(dialect: str, line: bytes, event_id: str | None = None) -> bytes:
     if dialect == "chunks":
         return line
     if dialect == "ai-sdk" and b"proto" in line:
-        line = dumps(_without_forbidden_keys(loads(line)))
+        line = _without_forbidden_keys(line)
     if event_id is None:
         return b"data: %b\n\n" % line
     return b"id: %b\ndata: %b\n\n" % (event_id.encode(), line)
 
 
-def _without_forbidden_keys(value: Any, parent: str = "") -> Any:
-    """The AI SDK gives up on a stream with the key `__proto__` or `constructor.prototype`, so those get brackets."""
-    if isinstance(value, list):
-        return [_without_forbidden_keys(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    safe = {}
-    for key, item in value.items():
-        is_forbidden = key == "__proto__" or (key == "prototype" and parent == "constructor")
-        safe[f"[{key}]" if is_forbidden else key] = _without_forbidden_keys(item, key)
-    return safe
+def _without_forbidden_keys(line: bytes) -> bytes:
+    """The AI SDK gives up on a stream with the key `__proto__` or `constructor.prototype`, so those get brackets.
+
+    Inside a string every quote is escaped, so these patterns match only keys.
+    """
+    if b'"constructor":{' in line:
+        line = _PROTOTYPE.sub(b'"[prototype]":', line)
+    return _PROTO.sub(b'"[__proto__]":', line)
 
 
 def empty_run(codec: Codec, conversation: str, request: str, dialect: str, history: list[Json]) -> list[bytes]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import anyio
 
-from perdure.adapters import Agent, tool
+from perdure.adapters import Agent, ToolContext, tool
 from perdure.adapters.hooks import CallSettings
 from perdure.adapters.models import Call, ModelError, Pause, ScriptedModel
 from perdure.core.model import Reasoning
@@ -47,6 +47,12 @@ async def scrape() -> list[dict]:
     return [{"__proto__": {"page": "one"}}, {"constructor": {"prototype": "two"}}]
 
 
+@tool
+async def note(context: ToolContext) -> None:
+    """Add a data part."""
+    context.emit({"type": "data-note", "data": "noted"})
+
+
 WEATHER, PAY, LOCATE = Call("weather", {"city": "Oslo"}), Call("pay", {"cents": 5}), Call("locate", {})
 
 
@@ -61,6 +67,7 @@ def script(name, turn, again):
         "every-point": [[Reasoning("Hm, so."), "Look here. ", WEATHER], "Mild."],
         "linger": [["Waiting. ", Call("linger", {})]],
         "scrape": [["Scraped. ", Call("scrape", {})], "Done."],
+        "note": [["Noting. ", Call("note", {})], ["Locating. ", LOCATE], STORY],
         "mute": [["Checking. ", WEATHER], ""],
         "pay": [["Paying. ", PAY], STORY],
         "locate": [["Locating. ", LOCATE], STORY],
@@ -108,7 +115,7 @@ def _agent(name, vocabulary, **settings):
     return Agent(
         name,
         model=Held(),
-        tools=[weather, pay, linger, scrape],
+        tools=[weather, pay, linger, scrape, note],
         vocabulary=vocabulary,
         prepare_call=lambda turn: CallSettings(model=Held(turn)),
         **settings,

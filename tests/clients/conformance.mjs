@@ -496,10 +496,11 @@ const scenarios = {
   },
 
   async "callbacks come once"(scene) {
-    const first = await scene.begin("locate", `Locating. ${FIRST}`);
+    const first = await scene.begin("note", `Noting. Locating. ${FIRST}`);
     const second = await scene.open();
     await scene.kill();
-    await scene.finishFromSecond([first, second], "Locating. ");
+    await scene.finishFromSecond([first, second], "Noting. Locating. ");
+    assert.deepEqual([first.told.data, second.told.data], [["noted"], ["noted"]]);
     assert.deepEqual([first.told.calls, second.told.calls], [["locate"], []]);
     assert.deepEqual(first.told.finishes.map(({ finishReason }) => finishReason), ["tool-calls", "stop"]);
     assert.deepEqual(first.told.errors, []);

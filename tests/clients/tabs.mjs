@@ -121,7 +121,7 @@ async function aiSdkChat(version, { url, agent, conversation, locates = true }) 
 
 async function perdureChat(version, { url, agent, conversation, locates = true, options }) {
   const { usePerdureChat } = await sdk(version);
-  const told = { calls: [], finishes: [], errors: [] };
+  const told = { calls: [], data: [], finishes: [], errors: [] };
   const tab = await mountHook(() => {
     const chat = usePerdureChat({
       api: `${url}/api/${agent}/chat`,
@@ -131,6 +131,7 @@ async function perdureChat(version, { url, agent, conversation, locates = true, 
         told.calls.push(toolName);
         if (locates) chat.addToolOutput({ tool: toolName, toolCallId, output: PLACE });
       },
+      onData: ({ data }) => told.data.push(data),
       onFinish: (finish) => told.finishes.push(finish),
       onError: (error) => told.errors.push(error),
       ...options,

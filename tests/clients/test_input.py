@@ -8,8 +8,10 @@ import httpx2
 import pytest
 
 from perdure.core.policy import MAX_MESSAGE_BYTES
+from perdure.core.text import dumps
 from perdure.core.wire.cloudflare import name_in_url
 from perdure.core.wire.sizes import MAX_REQUEST_BYTES
+from perdure.core.wire.sse import frame
 from tests.support.server import Server, until
 from tests.support.tab import Tab, user
 
@@ -125,3 +127,13 @@ def test_an_agent_is_found_by_the_name_that_cloudflares_client_asks_for(server):
 @pytest.mark.parametrize("name", ["SupportBot", "supportBot", "support_bot", "SUPPORT_BOT", "support-bot"])
 def test_the_name_in_the_url_is_kebab_case(name):
     assert name_in_url(name) == "support-bot"
+
+
+def test_only_keys_that_the_ai_sdk_refuses_are_changed_in_its_stream():
+    def as_streamed(output):
+        return json.loads(frame("ai-sdk", dumps(output)).removeprefix(b"data: "))
+
+    harmless = {"prototype": "__proto__", "text": '{"constructor":{"prototype":1},"__proto__":2}', 'a,"__proto__': 3}
+    assert as_streamed(harmless) == harmless
+    assert as_streamed([{"a": 1, "__proto__": {"__proto__": 2}}]) == [{"a": 1, "[__proto__]": {"[__proto__]": 2}}]
+    assert as_streamed({"constructor": {"a": 1, "prototype": 2}}) == {"constructor": {"a": 1, "[prototype]": 2}}

@@ -38,7 +38,7 @@ export function Thread({ messages, busy, reconnecting, error, onSend, onStop }) 
       </main>
       {reconnecting && <p role="status">Reconnecting…</p>}
       <form onSubmit={submit}>
-        <input name="text" aria-label="Message" placeholder="Send, then reload or kill" autoComplete="off" />
+        <input name="text" aria-label="Message" placeholder="Say anything" autoComplete="off" />
         {busy && (
           <button type="button" onClick={() => onStop()}>
             Stop
