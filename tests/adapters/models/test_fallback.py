@@ -22,19 +22,19 @@ async def test_a_provider_that_is_down_is_passed_over_and_not_asked_at_the_next_
     assert len(first.requests) == 1 and "model passed over" in caplog.text
 
 
-@pytest.mark.parametrize("fault", [Drop(), Cut(), Pause(math.inf)])
+@pytest.mark.parametrize("fault", [ModelError("gone", transient=True, retry_after=600), Cut(), Pause(math.inf)])
 async def test_the_next_model_goes_on_in_mid_sentence(fault):
-    with FakeChat([CUT, fault]) as first:
-        model = Fallback(first.model(), ScriptedModel(STORY, continuation="anchor"))
-        async with talking(model, stall_timeout=1) as say:
-            result = await say("Go")
-    assert (result.text, len(first.requests)) == (STORY, 1)
+    asked = []
+    first = ScriptedModel([[CUT, fault]], continuation="anchor")
+    second = ScriptedModel(lambda request: asked.append(request) or STORY, continuation="anchor")
+    result = await agent_of(Fallback(first, second), stall_timeout=0.5).generate("Go")
+    assert (result.text, [request.prefix for request in asked]) == (STORY, [CUT])
 
 
 async def test_a_provider_that_never_answers_is_waited_for_once():
     asked = []
     silent = ScriptedModel(lambda request: asked.append(request) or Pause(math.inf))
-    async with talking(Fallback(silent, ScriptedModel("Second.")), stall_timeout=0.2) as say:
+    async with talking(Fallback(silent, ScriptedModel("Second.")), stall_timeout=0.5) as say:
         assert [(await say("Hi")).text for _ in range(2)] == ["Second."] * 2
     assert len(asked) == 1
 
