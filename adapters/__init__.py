@@ -5,6 +5,7 @@ from perdure.adapters.asgi.app import App
 from perdure.adapters.asgi.viewers import StreamInterrupted
 from perdure.adapters.chat import Chat, Refused, StreamBroken
 from perdure.adapters.directory import Totals
+from perdure.adapters.exactly_once import exactly_once
 from perdure.adapters.hooks import (
     Access,
     CallRecord,
@@ -67,5 +68,6 @@ __all__ = [
     "Turn",
     "TurnFailed",
     "TurnResult",
+    "exactly_once",
     "tool",
 ]
