@@ -14,6 +14,7 @@ from tests.chaos.run import run
 @click.option("--seed", default=1)
 @click.option("--nodes", default=3, type=click.IntRange(2))
 @click.option("--conversations", default=50)
+@click.option("--errands", default=12, help="More conversations, with children, steering, waits and timers.")
 @click.option("--faults", default=200)
 @click.option("--lease", default=2.0, help="The nodes' --lease, which bounds the failover from a frozen one.")
 @click.option("--checkpoint-turns", default=3, help="Turns between checkpoints. Few, so that faults meet many.")

@@ -7,6 +7,7 @@ import anyio
 from msgspec.structs import replace
 
 from perdure.adapters import TurnResult
+from perdure.adapters.exactly_once import _Call
 from perdure.adapters.runtime.node import Node
 from perdure.adapters.runtime.outlet import Outlet
 from perdure.core.commands import Send
@@ -78,6 +79,17 @@ def checkpoint_no_history():
     checkpoints.checkpoint = lambda state, now: replace(checkpoint(state, now), branch=[])
 
 
+def never_stop_children():
+    calls.Calls._dismiss_child = lambda calls, entry: None
+
+
+def write_outside_the_transaction():
+    async def output(call, function):
+        return await function(connection=call._pool)
+
+    _Call.output = output
+
+
 PLANTS = {
     plant.__name__: plant
     for plant in (
@@ -90,5 +102,7 @@ PLANTS = {
         key_hooks_by_process,
         never_checkpoint,
         checkpoint_no_history,
+        never_stop_children,
+        write_outside_the_transaction,
     )
 }

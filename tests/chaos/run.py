@@ -12,6 +12,8 @@ from random import Random
 from attrs import frozen
 
 from tests.chaos import audit
+from tests.chaos.errand_audit import SCHEMA, audit_errands
+from tests.chaos.errands import Errands
 from tests.chaos.saboteur import Saboteur
 from tests.chaos.stored import read_stored
 from tests.chaos.viewers import Audience
@@ -19,7 +21,7 @@ from tests.support.postgres import Postgres
 from tests.support.server import Server
 
 CATCH_UP_SECONDS = 10
-"""How long watchers and hooks have, once the last turn has ended."""
+"""How long watchers, hooks and stopped children have, once the last turn has ended."""
 ALARMS = ('"level":"error"', "Traceback")
 
 
@@ -37,9 +39,11 @@ class Outside:
     def __init__(self, folder):
         self._effects = Path(folder, "effects")
         self._hooks = Path(folder, "hooks")
+        jobs = Path(folder, "jobs")
+        jobs.touch()
         self._effects.touch()
         self._hooks.touch()
-        self.env = {"CHAOS_EFFECTS": str(self._effects), "CHAOS_HOOKS": str(self._hooks)}
+        self.env = {"CHAOS_EFFECTS": str(self._effects), "CHAOS_HOOKS": str(self._hooks), "CHAOS_JOBS": str(jobs)}
 
     def effects(self):
         return self._effects.read_text().split()
@@ -49,20 +53,39 @@ class Outside:
         return [audit.HookRun.parse(line) for line in whole_lines]
 
 
-def run(*, seed=1, nodes=3, conversations=50, faults=200, lease=2.0, checkpoint_turns=3, patience=60.0, plant=None):
+def run(
+    *,
+    seed=1,
+    nodes=3,
+    conversations=50,
+    errands=12,
+    faults=200,
+    lease=2.0,
+    checkpoint_turns=3,
+    patience=60.0,
+    plant=None,
+):
     with ExitStack() as stack:
         outside = Outside(stack.enter_context(tempfile.TemporaryDirectory(prefix="perdure-chaos-")))
         postgres = stack.enter_context(Postgres(fsync=True))
         url = postgres.create_database()
-        env = outside.env | {"CHAOS_CHECKPOINT_TURNS": str(checkpoint_turns), "CHAOS_PLANT": plant or ""}
-        servers = [
-            stack.enter_context(Server("tests.chaos.agent:agent", url, env=env, lease=lease)) for _ in range(nodes)
-        ]
+        postgres.sql(url, SCHEMA)
+        env = outside.env | {
+            "CHAOS_DATABASE": url,
+            "CHAOS_CHECKPOINT_TURNS": str(checkpoint_turns),
+            "CHAOS_PLANT": plant or "",
+        }
+        server = partial(Server, "tests.chaos.agent:agent", url, args=["tests.chaos.errand_agent:agent"])
+        servers = [stack.enter_context(server(env=env, lease=lease)) for _ in range(nodes)]
         audience = Audience(servers, Random(seed))
         saboteur = Saboteur(servers, postgres, audience, Random(seed), lease)
         names = [f"c{number}" for number in range(conversations)]
         read = partial(read_stored, url, servers[0], names, checkpoint_turns)
-        unanswered, stored = asyncio.run(_perform(audience, saboteur, outside, read, names, faults, patience))
+        senders = Errands(servers, audience, Random(seed))
+        clients = {name: partial(audience.talk, name) for name in names}
+        clients |= {f"e{number}": partial(senders.run, f"e{number}", number) for number in range(errands)}
+        unanswered, stored = asyncio.run(_perform(audience, clients, saboteur, outside, read, names, faults, patience))
+        errand_failures, errand_counts = asyncio.run(audit_errands(url, servers[0], senders.expected, CATCH_UP_SECONDS))
         effects = outside.effects()
         hook_runs = outside.hook_runs()
         errors = [line for server in servers for line in server.log.splitlines() if _is_alarm(line)]
@@ -82,6 +105,7 @@ def run(*, seed=1, nodes=3, conversations=50, faults=200, lease=2.0, checkpoint_
         "turns whose on_turn_end never returned": len(audit.unreported(stored.ended, hook_runs)),
         "on_turn_end keys that changed or were shared": audit.count_wrong_keys(hook_runs),
         "long conversations with no checkpoint": len(stored.lacking_a_checkpoint),
+        **errand_failures,
         "errors logged": len(errors),
     }
     totals = {
@@ -92,18 +116,18 @@ def run(*, seed=1, nodes=3, conversations=50, faults=200, lease=2.0, checkpoint_
         "conversations that load from a checkpoint": len(stored.checkpointed),
     }
     counts = {"faults": Counter(fault.kind for fault in saboteur.faults), **stored.counts, "totals": Counter(totals)}
-    return Report(failures, counts, audit.failover_gaps(audience.viewings, saboteur.faults))
+    return Report(failures, counts | errand_counts, audit.failover_gaps(audience.viewings, saboteur.faults))
 
 
 def _is_alarm(line):
     return any(alarm in line for alarm in ALARMS)
 
 
-async def _perform(audience, saboteur, outside, read, names, faults, patience):
+async def _perform(audience, clients, saboteur, outside, read, names, faults, patience):
     """Returns the conversations whose last reply never ended, and what the store then holds."""
     async with asyncio.TaskGroup() as tasks:
         watchers = [tasks.create_task(audience.watch(name)) for name in names]
-        talkers = {tasks.create_task(audience.talk(name)): name for name in names}
+        talkers = {tasks.create_task(talk()): name for name, talk in clients.items()}
         await asyncio.sleep(3)
         await saboteur.strike(faults)
         audience.leaving = True

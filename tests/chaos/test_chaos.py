@@ -14,6 +14,8 @@ from tests.chaos.audit import (
     percentile,
     unreported,
 )
+from tests.chaos.errand_audit import count_differences
+from tests.chaos.errands import KINDS
 from tests.chaos.run import run
 
 REPLY = [Token("order", step, place, 1, 0) for step in range(2) for place in range(STEP_TOKENS)]
@@ -21,10 +23,12 @@ REPLY = [Token("order", step, place, 1, 0) for step in range(2) for place in ran
 
 @pytest.mark.usefixtures("postgres")
 def test_one_fault_of_each_kind_loses_repeats_and_strands_nothing():
-    report = run(conversations=5, faults=4, lease=1.0, checkpoint_turns=1)
+    report = run(conversations=5, errands=len(KINDS), faults=4, lease=1.0, checkpoint_turns=1)
     assert {check: count for check, count in report.failures.items() if count} == {}
     assert len(report.counts["faults"]) == 4
     assert report.counts["interruptions"]
+    assert set(report.counts["errands"]) == set(KINDS)
+    assert report.counts["errand totals"]["exactly-once rows"] > 0
     assert report.counts["totals"]["conversations that load from a checkpoint"] > 0
     assert report.counts["totals"]["tokens seen"] >= report.counts["totals"]["tokens stored"] > 0
 
@@ -49,6 +53,10 @@ def test_the_audit_counts_lost_and_duplicated_tokens(stored, seen, ended, expect
 
 def test_the_audit_counts_repeated_effects():
     assert count_repeats(["a", "b", "a"]) == 1
+
+
+def test_the_audit_counts_a_missing_row_a_second_one_and_one_with_no_call():
+    assert count_differences({"a", "b", "c"}, ["a", "b", "b", "d"]) == 3
 
 
 def test_the_audit_finds_turns_whose_hook_never_returned():
