@@ -12,13 +12,11 @@ from starlette.routing import Route
 from perdure.adapters.asgi.app import App
 from perdure.adapters.demo.agent import demo_agent
 from perdure.adapters.demo.harness import Harness, harness_agent
+from perdure.adapters.demo.turns import Turns
 from perdure.adapters.models import Model
 
-_PAGE = {
-    "/": ("index.html", "text/html"),
-    "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
-}
+_PAGE = files(__name__) / "page"
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _HEADERS = {
     "cache-control": "no-store",
     "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
@@ -29,7 +27,9 @@ def demo_app(store: str, model: Model | None) -> App:
     app = App([demo_agent(model), harness_agent(model)], store, hosts=(), grace=5.0)
     harness = Harness(app.runtime)
     app.router.routes += [
-        *(Route(path, _page) for path in _PAGE),
+        Route("/", _page),
+        *(Route(f"/{file.name}", _page) for file in _PAGE.iterdir() if file.name.endswith(tuple(_MEDIA_TYPES))),
+        Route("/turns", Turns(app.runtime).answer),
         Route("/kill", _kill, methods=["POST"]),
         Route("/pid", _pid),
         Route("/start", harness.start, methods=["POST"]),
@@ -39,8 +39,9 @@ def demo_app(store: str, model: Model | None) -> App:
 
 
 async def _page(request: Request) -> Response:
-    name, media_type = _PAGE[request.scope["path"]]
-    return Response(files(__name__).joinpath(name).read_bytes(), headers=_HEADERS, media_type=media_type)
+    name = request.scope["path"].removeprefix("/") or "index.html"
+    _, suffix = os.path.splitext(name)
+    return Response((_PAGE / name).read_bytes(), headers=_HEADERS, media_type=_MEDIA_TYPES[suffix])
 
 
 async def _pid(_: Request) -> Response:
