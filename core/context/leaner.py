@@ -34,6 +34,16 @@ def _rungs(view: View, accepted: int) -> list[list[Trim]]:
     def older(kind: str, first: int = 0) -> list[Trim]:
         return [Trim(kind, first, last)]
 
+    def dialogue(first: int = 0) -> list[Trim]:
+        """Leaves out the older messages from `first` on, but for the system's."""
+        trims = []
+        for message in [*view.instructions, *view.older]:
+            number = message.place.number
+            if number >= first and role_of(message) == "system":
+                trims.append(Trim("omit", first, number - 1))
+                first = number + 1
+        return [*trims, Trim("omit", first, last)]
+
     def reply(kind: str) -> list[Trim]:
         return [Trim(kind, view.reply_number, view.reply_number, parts=len(view.reply["parts"]))]
 
@@ -44,7 +54,9 @@ def _rungs(view: View, accepted: int) -> list[list[Trim]]:
         reply("no-files") + older("no-files", accepted + 1),
         reply("bare") + older("no-files") + older("plain"),
         reply("omit"),
-        older("omit", accepted + 1),
+        dialogue(accepted + 1),
+        [Trim("omit", number, number) for number in _system_messages_after(view, accepted)],
+        dialogue(),
         older("omit") + ([Trim("no-summary", view.summary.through, view.summary.through)] if view.summary else []),
     ]
 
@@ -57,6 +69,11 @@ def _unanswered(view: View, accepted: int) -> list[int]:
             break
         numbers.append(message.place.number)
     return numbers
+
+
+def _system_messages_after(view: View, accepted: int) -> list[int]:
+    numbers = [message.place.number for message in view.older if role_of(message) == "system"]
+    return [number for number in numbers if number > accepted]
 
 
 def _as_sent(view: View) -> object:

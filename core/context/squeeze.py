@@ -30,6 +30,8 @@ LEAST_TO_SUMMARISE = 600
 LEAST_PART = 200
 MAX_SUMMARY = 8000
 MAX_FOLDS = 8
+CROWDING = 4
+"""A current message of this many times the target has crowded out the history."""
 
 INSTRUCTIONS = (
     "You summarise a conversation for an assistant who will carry it on without seeing it. Keep what the user wants, "
@@ -74,6 +76,10 @@ def target_for(view: View, context: Context, window: int | None, squeezes: int) 
         fixed = view.size - view.shrinkable
         target = min(target, int((full - fixed) * SHARES[0]))
     return max(target, LEAST_TARGET) if view.shrinkable > LEAST_TARGET else None
+
+
+def is_crowded(view: View, target: int) -> bool:
+    return sum(map(view.size_of, view.current)) > CROWDING * target
 
 
 def relief(view: View, target: int, *, may_summarise: bool) -> Relief | None:

@@ -3,6 +3,9 @@
 The conversation has a `Context`, which every request is built with. A step that must send less makes a `Trial` on top
 of it. The trial becomes part of the context only once the provider has taken the request, so a refusal that no leaner
 request mends, such as that of a wrong parameter, costs the conversation nothing.
+
+A trial is *crowded* if the current message leaves little room for the rest. What it takes away then lasts only for
+that turn, since the next one can shorten that message instead.
 """
 
 from attrs import Factory, define
@@ -18,6 +21,7 @@ SUMMARIES_KEPT = 4
 class Trial:
     target: int | None = None
     """The size that all but the current message must come down to, in characters."""
+    is_crowded: bool = False
     squeezes: int = 0
     windows: dict[str, int] = Factory(dict)
     summary: r.Summary | None = None
@@ -32,6 +36,7 @@ class Trial:
         match record:
             case r.Squeezed():
                 self.target = record.target
+                self.is_crowded = record.is_crowded
                 self.squeezes += 1
                 self.windows |= record.windows
             case r.Trimmed(rung=0):
@@ -51,9 +56,16 @@ class Trial:
         self.squeezes = 0
         self.summary_requests = 0
 
+    def for_next_step(self) -> "Trial":
+        if not self.is_crowded:
+            return Trial()
+        return Trial(target=self.target, is_crowded=True, summary=self.summary, shortened=self.shortened.copy())
+
 
 def after_success(context: r.Context, trial: Trial, last_message: int) -> r.Context:
     """The provider took a request that went up to the message with this number."""
+    if trial.is_crowded:
+        trial = Trial(windows=trial.windows, leaner=trial.leaner)
     summaries = [*context.summaries, trial.summary] if trial.summary else context.summaries
     summaries = summaries[-SUMMARIES_KEPT:]
     trims = [*context.trims, *trial.shortened, *trial.leaner]
@@ -66,6 +78,6 @@ def after_success(context: r.Context, trial: Trial, last_message: int) -> r.Cont
 
 def after_no_verdict(context: r.Context, trial: Trial) -> r.Context:
     """The turn ended before the provider had judged the trial. A summary that loses nothing need not be made again."""
-    if trial.summary is None or trial.summary.is_stopgap or trial.leaner:
+    if trial.summary is None or trial.summary.is_stopgap or trial.leaner or trial.is_crowded:
         return context
     return replace(context, summaries=[*context.summaries, trial.summary][-SUMMARIES_KEPT:])

@@ -247,6 +247,8 @@ class Squeezed(Stored, tag="squeezed"):
 
     target: int
     windows: dict[str, int] = {}
+    is_crowded: bool = False
+    """Whether the target is small only because the current message is so large."""
 
 
 class Trimmed(Stored, tag="trimmed"):

@@ -196,7 +196,7 @@ class Turn:
 
     def close_trial(self) -> Trial:
         trial = self.trial
-        self.trial = Trial()
+        self.trial = trial.for_next_step()
         return trial
 
     def settle(self, record: r.CallSettled) -> Entry | None:

@@ -109,7 +109,7 @@ class Fitting:
         is_full = squeeze.tokens_of(view.size, self._state.context) > squeeze.FULL * window
         target = self._target(turn, view, window) if is_full else None
         if target:
-            self._writer.write(r.Squeezed(target))
+            self._writer.write(r.Squeezed(target, is_crowded=squeeze.is_crowded(view, target)))
 
     def _squeeze_after_refusal(self, turn: Turn, failed: e.Failed) -> bool:
         """Returns whether the next request will be smaller."""
@@ -125,7 +125,7 @@ class Fitting:
         if target:
             # A request that only just fits leaves no room for the answer, so from now on squeeze ahead of time.
             windows = {turn.requests[-1].model: failed.window} if failed.window and turn.requests else {}
-            self._writer.write(r.Squeezed(target, windows))
+            self._writer.write(r.Squeezed(target, windows, squeeze.is_crowded(view, target)))
         return target is not None
 
     def _target(self, turn: Turn, view: View, window: int | None, at_most: int | None = None) -> int | None:
@@ -166,7 +166,8 @@ class Fitting:
             return
         self._meter.finish(turn, summarising.request, event.finish, len(event.text))
         summary = fold.without_text
-        if event.text.strip():
+        was_declined = event.finish.reason == "content-filter"
+        if event.text.strip() and not was_declined:
             text = shortened(event.text.strip(), fold.max_chars)
             is_stopgap = turn.trial.summary is not None and turn.trial.summary.is_stopgap
             summary = replace(summary, text=text, has_gaps=summarising.had_gaps, is_stopgap=is_stopgap)
@@ -178,7 +179,7 @@ class Fitting:
             smaller = max(squeeze.LEAST_TARGET, len(fold.prompt) // 2)
             target = self._target(turn, self._view(turn), failed.window, at_most=smaller)
             if target:
-                self._writer.write(r.Squeezed(target))
+                self._writer.write(r.Squeezed(target, is_crowded=turn.trial.is_crowded))
                 return
         else:
             self._meter.cut(turn, "failed")

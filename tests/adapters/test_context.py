@@ -6,7 +6,7 @@ import anyio
 import pytest
 
 from perdure.adapters import Agent, tool
-from perdure.adapters.models import ModelError
+from perdure.adapters.models import Finish, ModelError, ScriptedModel
 from perdure.core.context.view import LEFT_OUT
 from perdure.core.prompt import text_of
 from perdure.core.turn import fitting
@@ -144,14 +144,20 @@ async def test_a_history_too_vast_to_summarise_keeps_its_end_and_says_so():
     assert facts(model.taken[-1].messages)[-20:] == all_facts(3001)[-20:]
 
 
-@pytest.mark.parametrize("why", ["off", "refused", "raises", "empty"])
+@pytest.mark.parametrize("why", ["off", "refused", "raises", "empty", "filtered"])
 async def test_with_no_summary_the_oldest_turns_are_left_out_and_the_model_is_told(why, monkeypatch):
     def raises(request):
         raise OSError
 
     model = Picky(WINDOW)
     model.summary_error = ModelError("No.", refusal="content")
-    summariser = {"off": False, "refused": True, "raises": raises, "empty": lambda request: " "}[why]
+    summariser = {
+        "off": False,
+        "refused": True,
+        "raises": raises,
+        "empty": lambda request: " ",
+        "filtered": ScriptedModel([["I cannot help with that.", Finish("content-filter")]]),
+    }[why]
     monkeypatch.setattr(fitting, "SUMMARY_BACKOFF", 0.001)
     async with chatting(Agent("test", model=model, summariser=summariser)) as chat:
         await tell(chat, range(14))
@@ -178,6 +184,24 @@ async def test_a_message_that_cannot_fit_fails_its_turn_and_costs_no_context():
         assert "does not fit even without the history" in result.error
         await tell(chat, [4])
     assert all(fact(number) in model.last for number in range(5))
+
+
+@pytest.mark.parametrize("calls", [0, 2])
+async def test_a_message_that_fills_the_window_crowds_out_the_history_for_its_own_turn_only(calls):
+    @tool
+    def fetch(page: int) -> str:
+        return "A page."
+
+    model = Picky()
+    async with chatting(Agent("test", model=model, tools=[fetch], context_window=8000)) as chat:
+        await tell(chat, range(20))
+        model.calls = calls
+        pasted = await chat.result(await chat.send("Read this: " + "word " * 5200))
+        assert pasted.outcome == "completed"
+        assert LEFT_OUT in model.last
+        model.calls = 0
+        await tell(chat, [20])
+    assert facts(model.taken[-1].messages) == all_facts(21)
 
 
 async def test_a_producer_is_given_the_same_view():

@@ -85,6 +85,19 @@ async def test_a_history_that_is_refused_whatever_is_done_to_it_is_left_out_whol
     assert facts(model.taken[-1].messages) == ["F3", "F4"]
 
 
+@pytest.mark.parametrize("was_taken", [False, True])
+async def test_a_system_message_outlasts_a_refused_dialogue(was_taken):
+    model = Picky()
+    system = {"role": "system", "parts": [{"type": "text", "text": "F0"}]}
+    async with chatting(Agent("test", model=model)) as chat:
+        await chat.import_messages([system, user("forbidden"), assistant({"type": "text", "text": "No."})])
+        if was_taken:
+            await say(chat, "Hello")
+        model.dislikes = ["forbidden"]
+        assert (await say(chat, "F1")).outcome == "completed"
+    assert facts(model.taken[-1].messages) == ["F0", "F1"]
+
+
 @pytest.mark.parametrize("output", [SONG, "forbidden"])
 async def test_a_refused_result_is_not_fetched_again_and_the_turn_goes_on(output):
     pages = []
