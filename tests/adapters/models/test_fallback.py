@@ -6,7 +6,9 @@ import pytest
 from perdure.adapters import Budget, Runtime, tool
 from perdure.adapters.models import Call, Cut, Fallback, ModelError, Pause, Reasoning, ScriptedModel
 from tests.adapters.models.talk import agent_of, collect, talking, text, until_failure
-from tests.adapters.scenes import eventually, shown
+from tests.adapters.picky import Picky
+from tests.adapters.scenes import chatting, eventually, shown
+from tests.adapters.test_context import tell
 from tests.support.providers import Drop, FakeChat, FakeResponses, Status
 from tests.support.strict import Claude, Mistral, openai_error
 
@@ -122,3 +124,14 @@ async def test_the_finish_names_the_model_that_answered():
 def test_wrong_arguments_are_named(models, complaint):
     with pytest.raises((TypeError, ValueError), match=complaint):
         Fallback(*models)
+
+
+async def test_a_stand_ins_small_window_is_not_taken_for_the_first_models():
+    first, second = Picky(), Picky(3000, names_window=True)
+    async with chatting(agent_of(Fallback(first, second, rest=0))) as chat:
+        first.error = ModelError("gone", transient=True)
+        await tell(chat, range(8))
+        assert second.summaries
+        first.error = None
+        await tell(chat, range(8, 20))
+    assert first.taken and not first.summaries
