@@ -1,164 +1,235 @@
-"""Cut real replies, recover them through the runtime under each strategy, and count joined, replaced and spliced.
+"""Cut a real model's replies, recover them through the runtime, and count what was joined, replaced and spliced.
 
-    python -m benchmarks.joins [--adapter openai|anthropic] [--strategy prefill|anchor|restart] [--shift N]
+    python -m benchmarks.joins [--url URL] [--strategy anchor|prefill|restart] [--seed N] [--replies FILE] [--out FILE]
 
-It needs the model that `python -m tests.support.llama` builds, prints every seam, and exits with 1 on a splice.
+`--url` is a running llama-server. Without it, the small model of `python -m tests.support.llama` is started. Every
+seam is printed, and the exit status is 1 if one is a splice.
 """
 
 import argparse
+import json
 import logging
+import random
 import re
 import sys
 from collections import Counter
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing
 from difflib import SequenceMatcher
+from functools import partial
+from pathlib import Path
 
 import trio
 
 from perdure.adapters import Agent, Budget
-from perdure.adapters.models import Anthropic, ModelRequest, OpenAIChat
+from perdure.adapters.models import Anthropic, Finish, ModelRequest, OpenAIChat
 from perdure.core.wire.checks import text_message
 from tests.support.llama import Llama
 
-STRATEGIES = ("prefill", "anchor", "restart")
-MAX_TOKENS = 48
-PROMPTS = [
-    "Explain photosynthesis.",
-    "Tell a story about a lighthouse keeper.",
-    "Write a Python function that reverses a string.",
-    "List five tips for better sleep.",
-    "Why is the sky blue?",
-    "Describe the city of Paris.",
-    "How do I boil an egg?",
-    "Write a poem about the sea.",
-    "What is a database index?",
-    "Write an email that asks for a day off.",
-    "Explain how a bicycle works.",
-    "Write a SQL query that counts orders by customer.",
-    "Summarise the history of Rome.",
-    "Compare cats and dogs as pets.",
-    "What causes earthquakes?",
-    "Give me a recipe for pancakes.",
-    "Explain recursion to a child.",
-    "Make a Markdown table of three planets and their sizes.",
-    "How does a vaccine work?",
-    "Describe a walk through a forest in autumn.",
-]
-_ASIDE = re.compile(r"</?cut>|cut off|I apologi[sz]e|I'm sorry|as an AI|character for character", re.IGNORECASE)
+REPLY_TOKENS = 96
+TOKENS_PAST_THE_ANCHOR = 24
+CUTS_PER_REPLY = 3
+VERDICTS = ("joined", "sentence replaced", "step replaced", "spliced")
+
+# The seam was not tuned on these. Use other prompts to change it, or the counts will mean nothing.
+PROMPTS = {
+    "prose": [
+        "Why do the seasons change?",
+        "Tell a story about a baker who loses her keys.",
+        "Write a letter to a landlord about a broken heater.",
+        "Summarise the history of the printing press.",
+        "Explain inflation to a child.",
+    ],
+    "list": [
+        "List six things to pack for a camping trip, with a reason for each.",
+        "Give numbered steps for changing a flat tyre.",
+        "List the pros and cons of working from home, in bullet points.",
+        "Give me a recipe for tomato soup.",
+        "Make a checklist for moving house.",
+    ],
+    "code": [
+        "Write a Python function that does a binary search.",
+        "Write a Bash script that backs up a folder.",
+        "Write a C function that reverses an array in place.",
+        "Write SQL that creates tables for books and authors.",
+        "Write a Python function that counts the words in a file.",
+    ],
+    "table": [
+        "Make a Markdown table of six countries, their capitals and their currencies.",
+        "Make a Markdown table that compares Python, Java and Go.",
+        "Make a Markdown table of five chemical elements, with symbol and atomic number.",
+        "Show a weekly exercise plan as a Markdown table.",
+        "Make a Markdown table of five fruits, their colours and their tastes.",
+    ],
+}
+_ASIDE = re.compile(r"your message|exactly this|cut off|I apologi[sz]e|I'm sorry|as an AI", re.IGNORECASE)
+_RULE = re.compile(r"^\|[-:| ]*--[-:| ]*$", re.MULTILINE)
 
 
 class CutOnce:
     """Streams the start of a reply that the model gave, breaks off, and leaves the recovery to the model."""
 
-    def __init__(self, model, deltas):
-        self.continuation = model.continuation
-        self._model = model
-        self._deltas = deltas
+    def __init__(self, model_for, strategy, prefix):
+        self.continuation = strategy
+        self._model_for = model_for
+        self._prefix = prefix
         self.requests = []
         self.said = []
+        self.finish = None
 
     async def stream(self, request):
         self.requests.append(request)
         self.said.append("")
         if len(self.requests) == 1:
-            for delta in self._deltas:
-                yield delta
+            yield self._prefix
             return
-        async with aclosing(self._model.stream(request)) as events:
+        left = TOKENS_PAST_THE_ANCHOR
+        async with aclosing(self._model_for(2 * REPLY_TOKENS)) as model, aclosing(model.stream(request)) as events:
             async for event in events:
                 if isinstance(event, str):
+                    left -= request.anchor in self.said[-1]
                     self.said[-1] += event
+                elif isinstance(event, Finish):
+                    self.finish = event.reason
                 yield event
+                if not left:
+                    yield Finish("length")
+                    return
 
 
-def flaw(prefix, final, uncut):
+def flaw(kept, final, uncut):
     """Why a continued reply reads as two answers, if it does. This shares nothing with the seam that it checks."""
-    if not final.startswith(prefix):
+    if not final.startswith(kept):
         return "the text that was shown has changed"
-    added = final[len(prefix) :]
-    expected = uncut[len(prefix) :]
-    if added[:20] == expected[:20] or (added and expected and added.startswith(expected)):
+    added = final[len(kept) :]
+    expected = uncut[len(kept) :]
+    if _ASIDE.search(added):
+        return "it talks about the cut"
+    if len(kept) >= 40 and kept[:40] in added and kept[:40] not in expected:
+        return "it starts over"
+    if kept.count("```") % 2 and re.match(r"[^`]*```\w", added):
+        return "it opens a code block inside one"
+    if len(_RULE.findall(final)) > max(1, len(_RULE.findall(uncut))) and _RULE.search(added):
+        return "it gives the table a second header"
+    if added[:20] == expected[:20] or (added and added.startswith(expected)):
         return None  # it goes on as the uncut reply did
-    old = re.findall(r"\w+", prefix.lower())
+    old = re.findall(r"\w+", kept.lower())
     new = re.findall(r"\w+", added.lower())
     if not new:
         return "it stops at the cut"
-    if _ASIDE.search(added):
-        return "it talks about the cut"
     if any(old[-count:] == new[:count] for count in range(1, len(old) + 1)):
         return "it repeats the words before the cut"
     if len(old) > 3 and SequenceMatcher(None, old[:8], new[:8]).ratio() > 0.5:
         return "it starts over"
     if len(old) > 3 and " ".join(old[-4:]) in " ".join(new[:12]):
         return "it goes round again"
-    if prefix[-1].isalpha() and expected[0].isalpha() and not added[0].isalpha():
+    if kept[-1].isalpha() and expected[0].isalpha() and not added[0].isalpha():
         return "a word is left broken"
-    if expected[0].isspace() and added[0].isalnum():
+    if expected[0].isspace() and added[0].isalnum() and kept[-1].isalnum():
         return "two words run together"
-    if re.search(r"[\w,]\s*$", prefix) and expected.lstrip()[:1].islower() and added.lstrip()[0].isupper():
+    if re.search(r"[\w,]\s*$", kept) and expected.lstrip()[:1].islower() and re.match(r"\.?\s*[A-Z]", added):
         return "a new sentence begins inside the cut one"
     return None
 
 
-async def recover(model, prompt, deltas, cut):
-    cutting = CutOnce(model, deltas[:cut])
-    prefix = "".join(deltas[:cut])
-    final = (await Agent("joins", model=cutting, budget=Budget(backoff=0.001)).generate(prompt)).text
-    if cutting.requests[-1].continuation is None:
-        verdict = "replaced"
-        why = None if final == cutting.said[-1] else "it is not the new answer alone"
-        refused = f", after refusing {cutting.said[1][:60]!r}" if len(cutting.said) > 2 else ""
-        seam = f"{prefix[-40:]!r} gave way to {final[:30]!r}{refused}"
+async def recover(model_for, strategy, kind, prompt, uncut, prefix):
+    model = CutOnce(model_for, strategy, prefix)
+    agent = Agent("joins", model=model, budget=Budget(backoff=0.001), stall_timeout=3600)
+    final = (await agent.generate(prompt)).text
+    last = model.requests[-1]
+    if last.continuation is None:
+        verdict = "step replaced"
+        kept = ""
+        why = None if final == model.said[-1] else "it is not the new answer alone"
     else:
-        verdict = "joined"
-        why = flaw(prefix, final, "".join(deltas))
-        seam = f"{prefix[-50:]!r} + {final[len(prefix) :][:70]!r}"
-    print(f"  {f'SPLICED, as {why}:' if why else verdict} {seam}", flush=True)
-    return "spliced" if why else verdict
+        verdict = "joined" if last.prefix == prefix.rstrip() else "sentence replaced"
+        kept = prefix if verdict == "joined" else last.prefix
+        why = flaw(kept, final, uncut)
+        if not why and model.finish == "stop" and final.count("```") % 2:
+            why = "it leaves a code block open"
+    label = f"SPLICED, as {why}" if why else verdict
+    print(f"{kind}, {label}: {kept[-60:]!r} + {final[len(kept) :][:80]!r}", flush=True)
+    texts = {"prompt": prompt, "uncut": uncut, "prefix": prefix, "attempts": model.said[1:], "final": final}
+    return {"kind": kind, "verdict": "spliced" if why else verdict, "why": why, **texts}
 
 
-def connect(llama, adapter, strategy):
+def places(deltas, seed):
+    """A random place between two tokens in each third of a reply."""
+    chance = random.Random(seed)
+    edges = [1 + (len(deltas) - 1) * share // CUTS_PER_REPLY for share in range(CUTS_PER_REPLY + 1)]
+    return [chance.randrange(edges[share], edges[share + 1]) for share in range(CUTS_PER_REPLY)]
+
+
+def connect(origin, adapter, strategy, limit):
     if adapter == "anthropic":
-        return Anthropic(
-            "m", base_url=llama.origin, continuation=strategy, max_tokens=MAX_TOKENS, settings={"temperature": 0}
-        )
-    settings = {"temperature": 0, "max_tokens": MAX_TOKENS}
-    return OpenAIChat("m", base_url=llama.url, continuation=strategy, settings=settings)
+        return Anthropic("m", base_url=origin, continuation=strategy, max_tokens=limit, settings={"temperature": 0})
+    settings = {"temperature": 0, "max_tokens": limit}
+    return OpenAIChat("m", base_url=f"{origin}/v1", continuation=strategy, settings=settings)
 
 
-async def measure(llama, adapters, strategies, shift):
-    replies = []
-    async with aclosing(connect(llama, adapters[0], "restart")) as model:
-        for prompt in PROMPTS:
+async def uncut_replies(model_for):
+    """Each prompt's reply, token by token."""
+    replies = {}
+
+    async def ask(prompt):
+        async with aclosing(model_for(REPLY_TOKENS)) as model:
             events = model.stream(ModelRequest([text_message("question", prompt)]))
-            replies.append([event async for event in events if isinstance(event, str)])
-    counts = {}
-    for adapter in adapters:
-        for strategy in strategies:
-            print(f"{adapter}, {strategy}")
-            count = counts[adapter, strategy] = Counter()
-            async with aclosing(connect(llama, adapter, strategy)) as model:
-                for index, (prompt, deltas) in enumerate(zip(PROMPTS, replies, strict=True)):
-                    place = 1 + (index + shift) % len(PROMPTS)
-                    cut = 1 + len(deltas) * place // (len(PROMPTS) + 4)  # from the third token to near the end
-                    count[await recover(model, prompt, deltas, cut)] += 1
-    return counts
+            replies[prompt] = [event async for event in events if isinstance(event, str)]
+
+    async with trio.open_nursery() as nursery:
+        for prompts in PROMPTS.values():
+            for prompt in prompts:
+                nursery.start_soon(ask, prompt)
+    return replies
+
+
+async def measure(model_for, strategy, replies, seed):
+    """All the cuts are recovered at once, since a server on a CPU is much faster with a batch."""
+    cuts = []
+
+    async def cut(kind, prompt, place):
+        deltas = replies[prompt]
+        cuts.append(await recover(model_for, strategy, kind, prompt, "".join(deltas), "".join(deltas[:place])))
+
+    async with trio.open_nursery() as nursery:
+        for kind, prompts in PROMPTS.items():
+            for prompt in prompts:
+                for place in places(replies[prompt], f"{seed} {prompt}"):
+                    nursery.start_soon(cut, kind, prompt, place)
+    return cuts
+
+
+def print_table(cuts):
+    print("\n| Asked for | " + " | ".join(verdict.capitalize() for verdict in VERDICTS) + " |")
+    print("|---" * (len(VERDICTS) + 1) + "|")
+    for kind in (*PROMPTS, "all"):
+        counts = Counter(cut["verdict"] for cut in cuts if kind in (cut["kind"], "all"))
+        print(f"| {kind.capitalize()} | " + " | ".join(str(counts[verdict]) for verdict in VERDICTS) + " |")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--adapter", action="append", choices=("openai", "anthropic"))
-    parser.add_argument("--strategy", action="append", choices=STRATEGIES)
-    parser.add_argument("--shift", type=int, default=0, help="cut each reply at another place")
+    parser.add_argument("--url", help="a running llama-server, such as http://127.0.0.1:8080")
+    parser.add_argument("--adapter", default="openai", choices=("openai", "anthropic"))
+    parser.add_argument("--strategy", default="anchor", choices=("anchor", "prefill", "restart"))
+    parser.add_argument("--seed", type=int, default=0, help="cut each reply at other places")
+    parser.add_argument("--replies", type=Path, help="keep the uncut replies in this file, for the next run")
+    parser.add_argument("--out", type=Path, help="write every cut's whole texts to this JSON file")
     options = parser.parse_args()
     logging.getLogger("perdure").setLevel(logging.ERROR)  # every cut would log a warning
-    with Llama() as llama:
-        adapters = options.adapter or ["openai", "anthropic"]
-        counts = trio.run(measure, llama, adapters, options.strategy or STRATEGIES, options.shift)
-    print("\n| Adapter | Strategy | Joined | Replaced | Spliced |\n|---|---|---|---|---|")
-    for (adapter, strategy), count in counts.items():
-        print(f"| {adapter} | {strategy} | {count['joined']} | {count['replaced']} | {count['spliced']} |")
-    sys.exit(any(count["spliced"] for count in counts.values()))
+    with ExitStack() as stack:
+        origin = options.url or stack.enter_context(Llama()).origin
+        model_for = partial(connect, origin.rstrip("/"), options.adapter, options.strategy)
+        if options.replies and options.replies.exists():
+            replies = json.loads(options.replies.read_text())
+        else:
+            replies = trio.run(uncut_replies, model_for)
+        if options.replies:
+            options.replies.write_text(json.dumps(replies))
+        cuts = trio.run(measure, model_for, options.strategy, replies, options.seed)
+    if options.out:
+        options.out.write_text(json.dumps(cuts, indent=1))
+    print_table(cuts)
+    sys.exit(any(cut["verdict"] == "spliced" for cut in cuts))
 
 
 if __name__ == "__main__":

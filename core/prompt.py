@@ -14,7 +14,6 @@ from perdure.core.codecs.draft import is_call, is_settled, tool_name
 from perdure.core.model import PROVIDER_ITEM
 from perdure.core.text import Json, loads
 
-CUT_TAGS = ("<cut>", "</cut>")
 _NEVER_RAN = {
     "input-streaming": "This call was cut off before its arguments were complete. It did not run.",
     "approval-requested": "This call needed an approval that was never given. It did not run.",
@@ -78,15 +77,6 @@ def steps(message: Json) -> list[list[Json]]:
 
 def text_of(message: Json) -> str:
     return "".join([part["text"] for part in message["parts"] if part["type"] == "text"])
-
-
-def anchor_note(anchor: str) -> str:
-    """The temporary user message that asks for a continuation. It is never stored or shown."""
-    return (
-        "Your last message was cut off. Write the rest of it. Begin by repeating, character for character, the text "
-        "between the tags below, which is where it stopped, and carry straight on from there. Do not write the tags, "
-        f"start over, apologise or comment.\n{anchor.join(CUT_TAGS)}"
-    )
 
 
 def is_our_call(part: Json) -> bool:

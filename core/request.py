@@ -6,9 +6,11 @@ from attrs import frozen
 
 from perdure.core.commands import StartAttempt
 from perdure.core.model import Strategy
-from perdure.core.prompt import anchor_note, is_our_call, repair, steps, text_of
+from perdure.core.prompt import is_our_call, repair, steps, text_of
 from perdure.core.text import Json
 from perdure.core.wire.checks import text_message
+
+NOTE = "Continue. Start your message with exactly this text:"
 
 
 @frozen
@@ -24,7 +26,7 @@ class ModelRequest:
     """AI SDK UI messages, ready to send: every call has one result, and no cut reasoning or empty message is left.
 
     The reply so far is the last assistant message. Under `prefill` it comes last and ends in `prefix`. Under `anchor`
-    a user message with the note follows it.
+    it stops where `anchor` begins, and is left out if that leaves nothing. A user message with the note comes last.
     """
     instructions: str | None = None
     tools: Sequence[ToolSchema] = ()
@@ -60,7 +62,7 @@ def model_request(
     attempt: StartAttempt, history: Sequence[Json], instructions: str | None, tools: Iterable[ToolSchema]
 ) -> ModelRequest:
     """`history` is the attempt's, parsed. `tools` are the server's, which hide a client's tool of the same name."""
-    reply = _without_trailing_space(attempt.reply) if attempt.prefix else attempt.reply
+    reply = _up_to(attempt.anchor, attempt.reply) if attempt.prefix else attempt.reply
     messages = repair([*history, reply])
     if attempt.anchor:
         messages.append(_note(attempt.attempt, attempt.anchor))
@@ -84,7 +86,10 @@ def framework_messages(
     """UI messages that end in the user's words or in tool results, with one message for each model response.
 
     Every call has a result but those in `unanswered`. A framework would run any other again, or send it on as it is.
+    With an `anchor`, the reply stops where that begins, and the note comes last.
     """
+    if anchor:
+        reply = _up_to(anchor, reply)
     messages: list[Json] = []
     for message in repair([*history, reply]):
         if message["role"] == "assistant":
@@ -118,12 +123,29 @@ def _ends_in_prose(message: Json) -> bool:
     return message["role"] == "assistant" and not is_our_call(message["parts"][-1])
 
 
-def _without_trailing_space(reply: Json) -> Json:
-    """Strict providers refuse trailing whitespace, and the seam swallows it when it comes again."""
-    parts = reply["parts"]
-    last = max(at for at, part in enumerate(parts) if part["type"] == "text" and part["text"].strip())
-    trimmed = parts[last] | {"text": parts[last]["text"].rstrip()}
-    return reply | {"parts": [*parts[:last], trimmed]}
+def _up_to(anchor: str, reply: Json) -> Json:
+    """The reply without the anchor that it ends in: a model that sees a broken sentence tends to start a new one.
+
+    Trailing whitespace goes too. Strict providers refuse it, and the seam swallows it when it comes again.
+    """
+    parts = list(reply["parts"])
+    text = text_of(reply)
+    if not text.strip() or not text.rstrip().endswith(anchor):
+        return reply  # it was shortened to fit the model's context
+    unwanted = len(text) - len(text.rstrip()) + len(anchor)
+    while parts:
+        part = parts.pop()
+        text = part["text"] if part["type"] == "text" else ""
+        if text.strip() and len(text) >= unwanted:
+            parts.append(part | {"text": text[: len(text) - unwanted].rstrip()})
+            break
+        unwanted -= len(text)
+    return reply | {"parts": parts}
+
+
+def anchor_note(anchor: str) -> str:
+    """The temporary user message that asks for a continuation. It is never stored or shown."""
+    return f"{NOTE}\n{anchor}"
 
 
 def _note(stem: str, anchor: str) -> Json:

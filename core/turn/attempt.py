@@ -4,7 +4,7 @@ An attempt that begins a step just adds to the reply. One that recovers a step i
 never see text vanish with nothing in its place, or two answers spliced:
 
 - A **continuation** is held until the seam has judged that its text joins the prefix. That text is then redirected
-  into the part that was cut.
+  into the part that was cut. If the prefix leaves out the last sentence, that is withdrawn at the same moment.
 - A **replacement** is held until it has something to show. Only then is the cut step withdrawn.
 """
 
@@ -35,7 +35,7 @@ _DELTAS = (Role.DELTA, Role.RICH_DELTA)
 
 
 class DoesNotFit(Exception):
-    """The continuation would splice two answers, so its step must be generated again."""
+    """The continuation would splice two answers, so it is dropped. Its message is the reason to store."""
 
 
 class NoReplacement(Exception):
@@ -70,6 +70,7 @@ class Attempt:
         self._effects: Counter[Signature] = Counter()
         self._seam = self._new_seam()
         self._holding = self._seam is not None or plan.keep < turn.reply.offset
+        self._replaces_a_sentence = self._seam is not None and plan.keep < turn.reply.offset
         self._held: list[Chunk] = []
         self._incoming: Lane | None = None
         """The lane in which a continuation's text arrives."""
@@ -215,9 +216,13 @@ class Attempt:
 
     def _join(self, ready: list[Chunk], verdict: merge.Verdict) -> None:
         if isinstance(verdict, merge.Misfit):
-            raise DoesNotFit
+            raise self._misfit()
         if isinstance(verdict, merge.Undecided):
             return
+        if self._replaces_a_sentence:
+            if not verdict.text.strip():
+                raise self._misfit()  # what the user read stays until there is something in its place
+            self._writer.write(r.Withdrawn(self.plan.keep))  # its part stays open, to be written into
         self._let_go(ready)
         cut = next((lane for lane in reversed(self.turn.reply.open_lanes) if lane[0] == "text"), None)
         if self._incoming:
@@ -226,11 +231,16 @@ class Attempt:
         elif cut:
             ready += self._codec.close(cut)
 
+    def _misfit(self) -> DoesNotFit:
+        # Only an anchor shows that a model has picked up at the end of a sentence. A prefill would be taken on trust.
+        may_step_back = self.plan.strategy == "anchor" and not self._replaces_a_sentence
+        return DoesNotFit(recovery.SENTENCE_MISFIT if may_step_back else recovery.STEP_MISFIT)
+
     def _write_into_cut(self, ready: list[Chunk], role: Role, text: str) -> None:
         assert self._redirect
         if role in _DELTAS:
             if self._seam and self._seam.strays(text):
-                raise DoesNotFit
+                raise DoesNotFit(recovery.STEP_MISFIT)
             ready.append(self._codec.delta(self._redirect.cut, text))
         elif role is Role.CLOSE:
             ready += self._codec.close(self._redirect.cut)

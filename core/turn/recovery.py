@@ -10,6 +10,9 @@ same rules as one that never stopped.
 5. A step that was cut is recovered. `plan` says from where.
 6. Calls that only a person can answer pause the turn.
 7. Otherwise the next step begins.
+
+Cut text is given up a little at a time. First it is continued. If that does not join its last sentence, the sentence
+is replaced, by a continuation from the one before. If that does not join either, the step is generated again.
 """
 
 from typing import TypeAlias
@@ -24,6 +27,7 @@ from perdure.core.policy import Budget, Policy
 from perdure.core.state.records import Action, Cause, Interrupted
 from perdure.core.state.turn import Spent, Turn
 from perdure.core.turn.results import unshown_effects
+from perdure.core.turn.sentences import without_last_sentence
 
 PROGRESS_SECONDS = 1.0
 PROGRESS_CHARS = 64
@@ -37,6 +41,10 @@ MAX_RETRY_AFTER = 60.0
 
 SOURCE_CHANGED = "The agent changed between a model and a producer after this turn had run a tool, so it cannot go on."
 NOT_RECOVERED = "The reply was interrupted, and the agent chose not to recover it."
+
+SENTENCE_MISFIT = "the continuation did not join the last sentence."
+STEP_MISFIT = "the continuation did not join the step's text."
+"""The reasons that a misfit is stored with. The next plan depends on which it was, also after a crash."""
 
 
 @frozen
@@ -135,8 +143,14 @@ def _after_cut(turn: Turn, policy: Policy, cause: Cause, choice: RecoveryChosen 
     if choice and not choice.resume:
         keeps_partial = persist or turn.reply.settled_to or unshown_effects(turn)
         return GiveUp(NOT_RECOVERED, None if keeps_partial else firm_offset(turn))
-    strategy = "restart" if cause == "misfit" else turn.continuation or policy.continuation
+    gives_up_the_step = cause == "misfit" and not _gives_up_a_sentence(turn)
+    strategy = "restart" if gives_up_the_step else turn.continuation or policy.continuation
     return Recover(strategy, persist, _where_to_close_calls(turn))
+
+
+def _gives_up_a_sentence(turn: Turn) -> bool:
+    interruption = turn.interruption
+    return interruption is not None and interruption.cause == "misfit" and interruption.reason == SENTENCE_MISFIT
 
 
 def _where_to_close_calls(turn: Turn) -> int | None:
@@ -186,7 +200,12 @@ def plan(turn: Turn, strategy: Strategy, *, persist: bool) -> Plan:
     if strategy == "reattach" and turn.cursor is not None:
         return Plan("continue", reply.offset, "reattach")
     prefix = _continuable_text(turn, firm)
-    if prefix and strategy in ("prefill", "anchor"):
+    if _gives_up_a_sentence(turn):
+        standing = without_last_sentence(prefix)
+        keep = _offset_after(turn, firm, len(standing))
+        if keep is not None and strategy == "anchor":
+            return Plan("continue", keep, strategy, standing)
+    elif prefix and strategy in ("prefill", "anchor"):
         return Plan("continue", reply.offset, strategy, prefix)
     return Plan("continue" if prefix or reply.settled_to else "retry", firm)
 
@@ -204,3 +223,16 @@ def _continuable_text(turn: Turn, firm: int) -> str:
             texts.append(text)
     prefix = "".join(texts)
     return prefix if prefix.strip() else ""
+
+
+def _offset_after(turn: Turn, firm: int, chars: int) -> int | None:
+    """Where the first characters of the cut step's text end. None if there are none, or no cut can be made there."""
+    for end, chunk in turn.reply.pieces(firm):
+        role, (kind, _), text = turn.codec.sense(chunk)
+        if kind != "text" or role not in (Role.DELTA, Role.RICH_DELTA):
+            continue
+        if 0 < chars <= len(text):
+            surplus = len(text) - chars
+            return None if surplus and role is Role.RICH_DELTA else end - surplus
+        chars -= len(text)
+    return None

@@ -78,7 +78,7 @@ async def test_the_default_asks_with_a_note_that_is_never_stored(Fake):
             assert (await chat.result(await chat.send("Go"))).text == "The cat sat down."
             assert len(await chat.messages()) == 2
     assert fake.requests[1].turns[-1][0] == "user"
-    assert fake.requests[1].turns[-1][1].endswith("<cut>The cat sat</cut>")
+    assert fake.requests[1].turns[-1][1].endswith("exactly this text:\nThe cat sat")
 
 
 @pytest.mark.parametrize("Fake", FAKES)
@@ -170,6 +170,26 @@ async def test_a_streams_reader_is_told_of_a_replacement():
     agent = scripted(lambda _: next(answers), continuation="restart")
     chunks = [chunk async for chunk in agent.stream("Go")]
     assert displayed(agent.policy.codec, chunks).text == "The second."
+
+
+async def stream_with_a_replaced_sentence(vocabulary):
+    first = ["It was late. The door was ", Pause(0.05), Cut()]
+    answers = iter([first, "Once upon a time.", "It was late. The lamp was cold."])
+    agent = scripted(lambda _: next(answers), continuation="anchor", vocabulary=vocabulary)
+    return agent.policy.codec, [chunk async for chunk in agent.stream("Go")]
+
+
+async def test_an_ai_sdk_reader_is_told_of_a_replaced_sentence():
+    codec, chunks = await stream_with_a_replaced_sentence("ai-sdk")
+    assert displayed(codec, chunks).text == "It was late. The lamp was cold."
+
+
+async def test_an_ag_ui_reader_gets_a_snapshot_of_the_sentences_that_stand():
+    _, chunks = await stream_with_a_replaced_sentence("ag-ui")
+    at = max(at for at, chunk in enumerate(chunks) if chunk["type"] == "MESSAGES_SNAPSHOT")
+    kept = chunks[at]["messages"][-1]
+    added = "".join(chunk.get("delta", "") for chunk in chunks[at:] if chunk.get("messageId") == kept["id"])
+    assert (kept["content"], added) == ("It was late.", " The lamp was cold.")
 
 
 async def broken_hook(_):

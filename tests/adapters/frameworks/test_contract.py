@@ -147,7 +147,7 @@ async def test_cut_text_is_continued_by_anchor_and_never_sent_as_a_prefill(make,
     def script(seen):
         if faults:
             return ["One two ", Pause(0.05), faults.pop()]
-        return ["Afresh."] if len(seen.messages) == 1 else ["One two three four."]
+        return ["Afresh."] if len(seen.user) == 1 else ["One two three four."]
 
     async with running(make(script), tmp_path, continuation=continuation) as runtime:
         assert (await ask(runtime)).text == text

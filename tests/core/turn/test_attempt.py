@@ -3,6 +3,7 @@ import pytest
 from perdure.core import commands as c
 from perdure.core import inputs as i
 from perdure.core.model import Reasoning, ReasoningEnd, ToolInput
+from perdure.core.request import NOTE
 from perdure.core.state.records import Call
 from perdure.core.turn.from_model import whole_call
 from tests.core.rig import VOCABULARIES, Rig
@@ -199,8 +200,91 @@ def test_a_producers_finish_reason_is_kept_and_an_error_is_recovered():
 
 def test_a_join_that_goes_on_to_quote_the_note_is_replaced(codec):
     rig = cut("The keeper climbed the stairs and found the", codec=codec, continuation="anchor")
-    rig.say(rig.attempt.anchor, " lamp cold. <c")
+    rig.say(rig.attempt.anchor, " lamp cold. " + NOTE[:5])
     assert "lamp" in rig.text
-    rig.say("ut>The keeper")
+    rig.say(NOTE[5:])
     rig.finish("Another answer.")
     assert rig.text == "Another answer."
+
+
+STANDS = "It was late. The keeper climbed the stairs."
+UNFINISHED = " At the top he found the"
+
+
+def after_a_misfit(**policy):
+    rig = cut(STANDS + UNFINISHED, continuation="anchor", **policy)
+    rig.say("Once upon a time")
+    return rig
+
+
+@pytest.mark.parametrize("source", ["model", "producer"])
+def test_a_sentence_that_does_not_join_is_replaced_alone(codec, source):
+    rig = after_a_misfit(codec=codec, source=source)
+    assert (rig.attempt.prefix, rig.attempt.partial.text) == (STANDS, STANDS)
+    rig.say("The keeper climbed the stairs.")
+    assert rig.text == STANDS + UNFINISHED
+    rig.finish(" The lamp was cold.")
+    assert rig.turn.spent.interruptions == 1
+    rig.crash()
+    assert [part["text"] for part in rig.parts] == [STANDS + " The lamp was cold."]
+
+
+@pytest.mark.parametrize("adds_nothing", [False, True])
+def test_a_second_misfit_replaces_the_step(codec, adds_nothing):
+    rig = after_a_misfit(codec=codec)
+    if adds_nothing:
+        rig.finish(rig.attempt.anchor)
+    else:
+        rig.say("Once upon a time")
+    assert (rig.text, rig.attempt.strategy) == (STANDS + UNFINISHED, None)
+    rig.finish("Another answer.")
+    assert (rig.text, rig.turn.attempts) == ("Another answer.", 4)
+
+
+def test_a_sentence_stays_if_its_replacement_never_comes(codec):
+    rig = after_a_misfit(codec=codec)
+    rig.fail("permanent")
+    assert (rig.outcome, rig.text) == ("failed", STANDS + UNFINISHED)
+
+
+def test_a_crash_while_a_sentence_is_being_replaced_loses_nothing(codec):
+    rig = after_a_misfit(codec=codec)
+    rig.say("The keeper climbed")
+    rig.crash()
+    rig.finish(rig.attempt.anchor, " lamp cold.")
+    assert rig.text == STANDS + UNFINISHED + " lamp cold."
+
+
+def test_a_sentence_is_replaced_after_a_settled_call_which_stays(codec):
+    rig = Rig(codec=codec, continuation="anchor")
+    rig.send()
+    rig.say("Let me look.")
+    rig.plan("look")
+    rig.report("look", output=1)
+    rig.say(STANDS + UNFINISHED)
+    rig.crash()
+    rig.say("Once upon a time")
+    rig.finish(rig.attempt.anchor, " It was cold.")
+    assert [part.get("text") or part["output"] for part in rig.parts] == ["Let me look.", 1, STANDS + " It was cold."]
+
+
+def test_a_sentence_cannot_be_cut_out_of_a_delta_that_has_metadata():
+    rig = Rig("producer", continuation="anchor")
+    rig.send()
+    rig.say({"type": "text-delta", "id": "t", "delta": STANDS + UNFINISHED, "providerMetadata": {"a": {"b": 1}}})
+    rig.crash()
+    rig.say("Once upon a time")
+    rig.finish("Another answer.")
+    assert rig.text == "Another answer."
+
+
+def test_a_prefill_that_does_not_join_keeps_no_sentence():
+    rig = cut(STANDS + UNFINISHED, continuation="prefill")
+    rig.say("Once upon a time")
+    assert (rig.attempt.strategy, rig.attempt.partial.text) == (None, "")
+
+
+def test_a_provider_that_refuses_the_note_is_not_sent_another():
+    rig = cut(STANDS + UNFINISHED, continuation="anchor")
+    rig.fail("misfit")
+    assert (rig.attempt.strategy, rig.attempt.partial.text) == (None, "")

@@ -1,7 +1,8 @@
 import pytest
 
-from perdure.core.prompt import anchor_note
-from perdure.core.turn.merge import Joined, Misfit, Seam, Undecided, anchor_of
+from perdure.core.request import NOTE, anchor_note
+from perdure.core.turn.merge import Joined, Misfit, Seam, Undecided
+from perdure.core.turn.sentences import anchor_of
 
 PREFIX = "Photosynthesis is a vital process that occurs in the leaves of"
 ANCHOR = anchor_of(PREFIX)
@@ -70,7 +71,7 @@ def test_a_continuation_joins(strategy, prefix, said, added, size):
         pytest.param("anchor", PREFIX, ANCHOR, id="only the anchor of an unfinished sentence"),
         pytest.param("anchor", "The steps are these:", "The steps are these:", id="only the anchor of a lead-in"),
         pytest.param("anchor", PREFIX, f"{ANCHOR}\n\n{PREFIX} plants.", id="the anchor, and then starts over"),
-        pytest.param("anchor", PREFIX, f"{ANCHOR}</cut> plants.", id="the note's tag"),
+        pytest.param("anchor", PREFIX, f"{ANCHOR} {NOTE}", id="the note's words"),
         pytest.param("anchor", PREFIX, f"{ANCHOR}\n\nI apologize for the cut.", id="an apology"),
         pytest.param("anchor", PREFIX, f'{ANCHOR}" is where I stopped.', id="a closing quote and a comment"),
         pytest.param("prefill", "They are red, yellow and ", "\n\nRed, yellow and blue are", id="after a space"),
@@ -79,7 +80,10 @@ def test_a_continuation_joins(strategy, prefix, said, added, size):
         pytest.param("prefill", "1. **Boil**", "Sure! To cook", id="after markup"),
         pytest.param("prefill", "1. Boil it.\n", "\nSure! To cook", id="a greeting"),
         pytest.param("anchor", PREFIX, f"{ANCHOR}.\n2. {ANCHOR}", id="the anchor, a full stop and the anchor"),
-        pytest.param("anchor", PREFIX, f"{ANCHOR}\n<cut>plants</cut>", id="the note's tags again"),
+        pytest.param("anchor", PREFIX, f"{ANCHOR}.\n{NOTE}", id="the note's words after a full stop"),
+        pytest.param("anchor", PREFIX + " ", f"{ANCHOR}ten", id="a whole word grows"),
+        pytest.param("anchor", PREFIX, f"Sure! {ANCHOR} plants.", id="words before the anchor"),
+        pytest.param("anchor", f"Hello. {PREFIX} oaks. It is slow work", f"It is slow work.\n{PREFIX}", id="a repeat"),
         pytest.param("anchor", PREFIX, "", id="nothing"),
     ],
 )
@@ -87,9 +91,9 @@ def test_a_second_answer_is_not_spliced_on(strategy, prefix, said, size):
     assert judged(strategy, prefix, said, size) is None
 
 
-@pytest.mark.parametrize("closing", [".", "\nA leaf is green.", "</cut>", ""])
+@pytest.mark.parametrize("closing", [".", "\nA leaf is green.", ""])
 def test_a_model_that_only_quotes_the_note_is_not_joined(closing):
-    quoted = anchor_note(ANCHOR).partition("<cut>")[2].removesuffix("</cut>")
+    quoted = anchor_note(ANCHOR).partition("\n")[2]
     assert judged("anchor", PREFIX, quoted + closing, 1) is None
 
 
@@ -104,7 +108,7 @@ def test_a_model_that_follows_the_note_joins_at_every_character(kind, size):
     for cut in range(1, len(text) + 1):
         prefix, body = text[:cut], text[:cut].rstrip()
         assert body.count(anchor_of(prefix)) == 1
-        quoted = anchor_note(anchor_of(prefix)).partition("<cut>")[2].removesuffix("</cut>")
+        quoted = anchor_note(anchor_of(prefix)).partition("\n")[2]
         # Only a full stop left looks just like a model that gives up, so that one cut is replaced.
         expected = None if text[cut:].strip() == "." else text
         assert judged("anchor", prefix, text[body.rindex(quoted) :], size) == expected, prefix

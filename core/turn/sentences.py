@@ -1,0 +1,77 @@
+"""Where a cut text's sentences begin, and so what a model is asked to repeat.
+
+A line counts as a sentence, which covers lists and verse. Code and tables are repeated from their top: a model that
+starts a message with a line from the middle loses the indentation, forgets the closing fence, or writes a new header.
+"""
+
+import re
+
+ANCHOR_CHARS = 12
+"""A model that begins with fewer of the right characters may have done so by chance."""
+SENTENCE_CHARS = 400
+"""A sentence is looked for this far back. Repeating more than that would be slow, and seldom exact."""
+BLOCK_CHARS = 2000
+"""The top of a code block or a table is looked for this far back."""
+PROSE_WORDS = 7
+"""A line of this many words, begun like a sentence, is not expected to end without a stop."""
+GREETING_WORDS = 3
+"""A longer line than "Dear Ms Lovelace," is not expected to end in a comma."""
+
+_FENCE = "```"
+_STOP = r"""(?<!\d)[.!?]["'”’)*]* +(?=[^\sa-z])"""  # neither "1. Boil" nor "e.g. eggs"
+_BREAK = re.compile(rf"\n\s*|{_STOP}|[。！？]\s*")
+
+
+def sentence_start(text: str, place: int) -> int:
+    """Where the sentence that has the character at `place` begins. In an endless one, where its word does."""
+    earliest = max(0, place - SENTENCE_CHARS)
+    starts = [found.end() for found in _BREAK.finditer(text, earliest, place + 1) if found.end() <= place]
+    if starts:
+        return starts[-1]
+    if earliest == 0:
+        return 0
+    return text.rfind(" ", earliest, place) + 1 or place
+
+
+def _block_start(text: str, place: int) -> int:
+    """The top of the code block, table or indented passage that `place` is in. Otherwise, `place` itself."""
+    earliest = max(0, place - BLOCK_CHARS)
+    fence = text.rfind(_FENCE, earliest, place)
+    if fence >= 0 and text.count(_FENCE, 0, place) % 2 == 1:
+        return fence
+    line = text.rfind("\n", 0, place) + 1
+    while line >= earliest:
+        above = text.rfind("\n", 0, max(0, line - 1)) + 1
+        is_a_later_row = line > 0 and text[line] == "|" and text[above] == "|"
+        if not (is_a_later_row or text[line].isspace()):
+            is_in_prose = "\n" not in text[line:place] and text[line] != "|"
+            return place if is_in_prose else line
+        line = above
+    return place
+
+
+def anchor_of(prefix: str) -> str:
+    """The prefix's last sentence, with as many before it as it takes to be long enough and to occur only once."""
+    text = prefix.strip()
+    length = ANCHOR_CHARS
+    while length < len(text):
+        start = _block_start(text, sentence_start(text, len(text) - length))
+        if text.find(text[start:]) == start:
+            return text[start:]
+        length = 2 * (len(text) - start)
+    return text
+
+
+def without_last_sentence(prefix: str) -> str:
+    """What stands if the last sentence is replaced, with no trailing whitespace."""
+    text = prefix.rstrip()
+    return text[: sentence_start(text, len(text) - 1)].rstrip()
+
+
+def stops_in_prose(text: str) -> bool:
+    """Whether the last line is running prose. Headings, greetings, list items and code end their lines with no stop."""
+    line = text.rpartition("\n")[2]
+    words = line.split()
+    is_long = len(words) >= (GREETING_WORDS + 1 if line.endswith(",") else PROSE_WORDS)
+    in_code = text.count(_FENCE) % 2 == 1
+    return is_long and line[0].isupper() and not words[0].isupper() and not in_code
