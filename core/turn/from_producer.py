@@ -5,6 +5,7 @@ such a call's id is held until the call's input is whole. If it is the same call
 another call that only reuses the id, it is shown under a new one.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any
@@ -54,6 +55,8 @@ class FromProducer:
         """The open lane for plain text."""
         self._names = 0
         self.finish_reason: str | None = None
+        self.usage: Counter[str] = Counter()
+        """Of all the responses whose chunks report it."""
         self._translator = None if speaks is stored else Translator(speaks, stored, f"{stem}-t")
         if self._translator:
             for part in calls:  # it must know the calls that the producer may go on with
@@ -79,6 +82,9 @@ class FromProducer:
                 self._text = None
             for raw in codec.read(b"\n".join(group)) if kind is bytes else group:
                 self.finish_reason = codec.finish_reason(raw) or self.finish_reason
+                usage = codec.usage(raw)
+                if usage:
+                    self.usage.update(usage)
                 for chunk in self._adopt(raw):
                     role, (lane_kind, id), text = codec.sense(chunk)
                     if role is Role.ERROR:
