@@ -48,6 +48,10 @@ class Turn:
         run_tool: Callable[[Tool, Mapping[str, Any], str], Awaitable[Any]],
         begin_request: Callable[[str], Awaitable[Callable[[Finish], None]]],
         resources: Any = None,
+        *,
+        save: Callable[[Any, bool], Awaitable[None]],
+        keep_alive: Callable[[], None],
+        stall_timeout: float,
     ) -> None:
         self.agent = agent
         self.conversation = conversation
@@ -72,6 +76,12 @@ class Turn:
         self.client_tools: Sequence[Json] = attempt.turn.client_tools
         self.resources = resources
         """What the agent's `lifespan` yielded."""
+        self.saved: Sequence[Any] = attempt.saved
+        """All that earlier attempts gave to `save`, oldest first. Do not change it."""
+        self.keep_alive = keep_alive
+        """Call it more often than every `stall_timeout` seconds during silent work, which may then take 30 minutes."""
+        self.stall_timeout = stall_timeout
+        self._save = save
         self._history = attempt.history
         self._view = attempt.view
         self._run_tool = run_tool
@@ -91,6 +101,13 @@ class Turn:
     def model_reply(self) -> Json:
         """`reply` in the same way."""
         return self._view.shown_reply() if self._view else self.reply
+
+    async def save(self, state: Any, *, ends_step: bool = True) -> None:
+        """Commit a JSON value, which the turn's later attempts find in `saved`. No client sees it.
+
+        With `ends_step`, no recovery withdraws what has been yielded so far.
+        """
+        await self._save(state, ends_step)
 
     async def begin_request(self, model: str) -> Callable[[Finish], None]:
         """Put a model request of the producer's own on record, just before it is sent.

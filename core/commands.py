@@ -83,6 +83,8 @@ class StartAttempt:
     view: View | None = None
     """The history and the reply as the provider will take them: summarised, shortened or left out as need be."""
     step: int = 1
+    saved: Sequence[object] = ()
+    """What the producer saved on earlier attempts."""
 
 
 @define

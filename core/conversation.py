@@ -145,7 +145,7 @@ class Conversation:
                 self._backlog.add(self._expect(event.input))
             case e.Prepared() | e.Finished() | e.Failed() | e.EffectWanted() | e.KeptAlive():
                 lifecycle.report(event)
-            case e.Summarised() | e.RequestBegan() | e.RequestEnded():
+            case e.Summarised() | e.RequestBegan() | e.RequestEnded() | e.SaveWanted():
                 lifecycle.report(event)
             case e.Tick():
                 self._tick()

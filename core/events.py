@@ -153,6 +153,16 @@ class Prepared:
 
 
 @define
+class SaveWanted:
+    """A producer's `Turn.save`."""
+
+    now: float
+    attempt: str
+    state: object
+    ends_step: bool
+
+
+@define
 class KeptAlive:
     """The provider is still there, though it has nothing to show."""
 
@@ -307,7 +317,16 @@ class Delivered:
 StoreEvent: TypeAlias = Learned | Acquired | Posted | Recalled
 ViewerEvent: TypeAlias = SocketOpened | FrameReceived | StreamOpened | ViewerLeft
 AttemptEvent: TypeAlias = (
-    Prepared | Produced | KeptAlive | Finished | Failed | Summarised | EffectWanted | RequestBegan | RequestEnded
+    Prepared
+    | Produced
+    | KeptAlive
+    | Finished
+    | Failed
+    | Summarised
+    | EffectWanted
+    | RequestBegan
+    | RequestEnded
+    | SaveWanted
 )
 WorkEvent: TypeAlias = (
     RecoveryChosen | InnerCallWanted | ToolEmitted | ToolDeferred | ToolYielded | ToolEnded | Delivered

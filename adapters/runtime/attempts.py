@@ -24,7 +24,7 @@ from perdure.core import commands as c
 from perdure.core import events as e
 from perdure.core.model import Finish, KeepAlive, ToolCall
 from perdure.core.request import model_request
-from perdure.core.text import mend
+from perdure.core.text import dumps, loads, mend
 
 KEEP_ALIVE_SECONDS = 1.0
 """The core hears of a provider's signs of life at most this often."""
@@ -79,7 +79,24 @@ class Attempts:
         run_tool = partial(self.tools.effect, command.attempt)
         begin_request = partial(self._request, command.attempt)
         resources = host.process.resources.get(host.agent.name)
-        return Turn(*host.key, host.agent.policy.codec, command, run_tool, begin_request, resources)
+        return Turn(
+            *host.key,
+            host.agent.policy.codec,
+            command,
+            run_tool,
+            begin_request,
+            resources,
+            save=partial(self._save, command.attempt),
+            keep_alive=lambda: host.handle(e.KeptAlive(self._now(), command.attempt)),
+            stall_timeout=host.agent.policy.stall_timeout,
+        )
+
+    async def _save(self, attempt: str, state: object, ends_step: bool) -> None:
+        """`Turn.save`."""
+        copy = loads(dumps(state))
+        self.flush()
+        self._host.handle(e.SaveWanted(self._now(), attempt, copy, ends_step))
+        await self._host.settled()
 
     async def _request(self, attempt: str, model: str) -> Callable[[Finish], None]:
         """`Turn.begin_request`."""

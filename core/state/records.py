@@ -285,6 +285,13 @@ class Withdrawn(Stored, tag="withdrawn"):
     offset: int
 
 
+class Saved(Stored, tag="saved"):
+    """What a producer wants back on its later attempts. With an `offset`, the reply stands up to there."""
+
+    state: Any
+    offset: int | None = None
+
+
 class Progressed(Stored, tag="progressed"):
     pass
 
@@ -485,6 +492,7 @@ TurnRecord: TypeAlias = (
     | Output
     | Withdrawn
     | Progressed
+    | Saved
     | Interrupted
     | Planned
     | EffectRequested

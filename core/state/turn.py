@@ -89,6 +89,8 @@ class Turn:
     attempts: int = 0
     step_offset: int = 0
     """Where the current step begins. Nothing before it is ever withdrawn."""
+    saved: list[object] = Factory(list)
+    """What its producer has saved, until the turn ends."""
     cursor: Json | None = None
     limit: int | None = None
     """How many of the current step's calls may run at once."""
@@ -222,6 +224,8 @@ class Turn:
                 self.trial.apply(record)
             case r.Withdrawn():
                 self._withdraw(record.offset)
+            case r.Saved():
+                self._save(record)
             case r.Progressed():
                 self._credit_progress()
             case r.Interrupted():
@@ -272,6 +276,11 @@ class Turn:
             self.step_offset = self.reply.offset
         if record.strategy != "reattach":
             self.cursor = None
+
+    def _save(self, record: r.Saved) -> None:
+        self.saved.append(record.state)
+        if record.offset is not None:
+            self.step_offset = record.offset
 
     def _choose(self, record: r.Chose) -> None:
         self.continuation = record.continuation
@@ -327,6 +336,7 @@ class Turn:
         else:
             self._end_run(seq, record.at, ending)
         self.phase = "ended"
+        self.saved = []
         self.detail = record.detail or self.detail
         self.recovering = False
         self._count_usage(record.usage)

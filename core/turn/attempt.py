@@ -90,6 +90,16 @@ class Attempt:
         """Why a producer says that it ended."""
         return self._source.finish_reason if isinstance(self._source, FromProducer) else None
 
+    @property
+    def is_held_back(self) -> bool:
+        """While it is, the reply may end in text of a cut attempt that has yet to be withdrawn."""
+        return self._holding
+
+    @property
+    def usage(self) -> dict[str, int]:
+        """The tokens that a producer's own chunks report."""
+        return dict(self._source.usage) if isinstance(self._source, FromProducer) else {}
+
     def set_limit(self, limit: int | None) -> None:
         self.limit = limit
 

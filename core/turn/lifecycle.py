@@ -195,6 +195,7 @@ class Lifecycle:
             cursor=turn.cursor,
             view=view,
             step=turn.ledger.steps + 1,
+            saved=tuple(turn.saved),
         )
         self._gate.emit(start)
         self.watchdog.hear()
@@ -223,6 +224,9 @@ class Lifecycle:
                 self._failed(attempt, event)
             case e.EffectWanted():
                 self.calls.request(attempt.turn, event.ticket, attempt.number_effect(event.call))
+            case e.SaveWanted():
+                ends_step = event.ends_step and not attempt.is_held_back
+                self._writer.write(r.Saved(event.state, attempt.turn.reply.offset if ends_step else None))
             case e.RequestBegan():
                 self._request_began(attempt.turn, event)
             case e.RequestEnded() if event.ticket in self._requests:
@@ -268,7 +272,7 @@ class Lifecycle:
 
     def _finished(self, attempt: Attempt, event: e.Finished) -> None:
         turn = attempt.turn
-        unmetered = event.finish.usage
+        unmetered = attempt.usage or event.finish.usage
         if OWN_REQUEST in self._requests:
             self._meter.finish(turn, self._requests.pop(OWN_REQUEST), event.finish)
             unmetered = {}
