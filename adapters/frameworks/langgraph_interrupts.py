@@ -4,7 +4,7 @@ Those of LangChain's `HumanInTheLoopMiddleware` become approvals. Any other is s
 `interrupt`, whose output is what `interrupt()` returns.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from langgraph.types import Interrupt
@@ -26,7 +26,8 @@ def ask(relay: Relay, interrupts: Sequence[Interrupt]) -> None:
         for index, action in enumerate(_actions(interrupt)):
             wanted = signature(action["name"], as_json(action["args"]))
             same = (c for c in relay.open if c not in approvals and signature(c.name, parsed(c.arguments)) == wanted)
-            if (call := next(same, None)) is None:
+            call = next(same, None)
+            if call is None:
                 raise ModelError("The graph asked for approval of a call that its model did not make whole.")
             approvals[call] = f"{interrupt.id}-{index}"
         if not _actions(interrupt):
@@ -35,22 +36,28 @@ def ask(relay: Relay, interrupts: Sequence[Interrupt]) -> None:
     relay.wait_for_person(approvals, relay.end_response(questions))
 
 
-def answers(reply: Json, interrupts: Sequence[Interrupt]) -> dict[str, Any] | None:
+def answers(reply: Json, interrupts: Sequence[Interrupt], framework_ids: Mapping[str, str]) -> dict[str, Any] | None:
     """What to resume the graph with, if a person has answered each interrupt and nothing has come of that yet."""
     calls = [part for part in reply["parts"] if "toolCallId" in part]
-    by_id = {part.get("approval", {}).get("id") or part["toolCallId"]: part for part in calls}
+    by_id = {_question_id(part, framework_ids): part for part in calls}
     resume: dict[str, Any] = {}
     for interrupt in interrupts:
-        if actions := _actions(interrupt):
+        actions = _actions(interrupt)
+        if actions:
             decided = [by_id.get(f"{interrupt.id}-{index}", {}) for index in range(len(actions))]
             if any(part.get("state") not in ("approval-responded", "output-denied") for part in decided):
                 return None
             resume[interrupt.id] = {"decisions": [_decision(part) for part in decided]}
-        elif (part := by_id.get(interrupt.id, {})).get("state") == "output-available":
-            resume[interrupt.id] = part.get("output")
+        elif by_id.get(interrupt.id, {}).get("state") == "output-available":
+            resume[interrupt.id] = by_id[interrupt.id].get("output")
         else:
             return None
     return resume or None
+
+
+def _question_id(part: Json, framework_ids: Mapping[str, str]) -> str:
+    shown: str = part["toolCallId"]
+    return part.get("approval", {}).get("id") or framework_ids.get(shown, shown)
 
 
 def _actions(interrupt: Interrupt) -> list[Json]:

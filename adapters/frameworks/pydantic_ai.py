@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterable, Awaitable, Callable, Collection, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from pydantic import ValidationError
@@ -11,20 +12,29 @@ from pydantic_ai import exceptions as x
 from pydantic_ai import messages as m
 from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, ReinjectSystemPrompt
+from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.output import OutputContext
 
-from perdure.adapters.definition import Producer
-from perdure.adapters.frameworks.history import history
-from perdure.adapters.frameworks.pydantic_ai_messages import model_messages, provider_data
-from perdure.adapters.frameworks.relay import NO_FINISH_REASON, NOT_RUN, Relay
+from perdure.adapters.frameworks.history import has_files, history
+from perdure.adapters.frameworks.producer import FrameworkProducer
+from perdure.adapters.frameworks.pydantic_ai_messages import (
+    finish_of,
+    for_model,
+    for_storage,
+    model_messages,
+    provider_data,
+    sources_of,
+)
+from perdure.adapters.frameworks.relay import NO_FINISH_REASON, NOT_RUN, Relay, too_long
 from perdure.adapters.frameworks.tool_calls import Deferred, Terms, running_tool
-from perdure.adapters.hooks import Hook, Turn, call_hook
+from perdure.adapters.hooks import Hook, Turn
 from perdure.adapters.models.model import ModelError
+from perdure.adapters.models.pydantic_model import PydanticAIModel
 from perdure.adapters.runtime.invocation import as_json
 from perdure.adapters.telemetry import log_exception
 from perdure.adapters.tools import DEFAULT_TIMEOUT, ToolError
-from perdure.core.model import ProviderToolCall, Reasoning, ReasoningEnd, ToolCall, ToolInput
-from perdure.core.text import Json, dumps
+from perdure.core.model import File, ProviderToolCall, Reasoning, ReasoningEnd, ToolCall, ToolInput
+from perdure.core.text import dumps
 
 _FEEDBACK = (x.ToolRetryError, x.ToolFailedError, x.ModelRetry, x.ToolFailed)
 """Their text was written for the model."""
@@ -37,39 +47,40 @@ def pydantic_ai_producer(
     idempotent: Collection[str] = (),
     options: Hook[Turn, Mapping[str, Any]] | None = None,
     tool_timeout: float | None = DEFAULT_TIMEOUT,
-) -> Producer:
+) -> FrameworkProducer:
     """Every tool goes through the ledger. `options(turn)` gives further arguments of `agent.run`, such as `deps`."""
     if not isinstance(agent, AbstractAgent):
         raise TypeError(f"pydantic_ai_producer takes a pydantic_ai.Agent, not {agent!r}.")
     terms = Terms.checked(idempotent, tool_timeout)
 
-    def produce(turn: Turn) -> AsyncIterable[Json]:
-        relay = Relay(turn, terms)
+    summariser = PydanticAIModel(agent.model) if isinstance(agent.model, Model) else None
+    return FrameworkProducer(partial(_run, agent), terms, options, summariser)
 
-        async def run() -> None:
-            given = dict(await call_hook(options, turn)) if options else {}
-            approved = [call.id for call in relay.open]
-            # An agent adds its system prompt only to an empty history, and ours never holds it.
-            ours = [_Relaying(relay), ReinjectSystemPrompt(), _Pausing(relay)]
-            messages = model_messages(history(turn, approved))
-            try:
-                await agent.run(
-                    message_history=[*await _displaced_prompt(agent, messages, given), *messages],
-                    deferred_tool_results=DeferredToolResults(approvals=dict.fromkeys(approved, True))
-                    if approved
-                    else None,
-                    capabilities=[*given.pop("capabilities", ()), *ours],
-                    **given,
-                )
-            except _Paused:
-                pass
-            except _PERMANENT as error:
-                log_exception("attempt failed", error, agent=turn.agent, conversation=turn.conversation, turn=turn.id)
-                raise ModelError(f"The agent raised {type(error).__name__}.") from None
 
-        return relay.chunks(run)
-
-    return produce
+async def _run(agent: AbstractAgent[Any, Any], relay: Relay, given: dict[str, Any]) -> None:
+    turn = relay.turn
+    approved = [call.id for call in relay.open]
+    relaying = _Relaying(relay)
+    # An agent adds its system prompt only to an empty history, and ours never holds it.
+    ours = [relaying, ReinjectSystemPrompt(), _Pausing(relay)]
+    messages = model_messages(history(turn, approved))
+    try:
+        await agent.run(
+            message_history=[*await _displaced_prompt(agent, messages, given), *messages],
+            deferred_tool_results=DeferredToolResults(approvals=dict.fromkeys(approved, True)) if approved else None,
+            capabilities=[*given.pop("capabilities", ()), *ours],
+            **given,
+        )
+    except _Paused:
+        pass
+    except x.ModelContextWindowExceededError as error:
+        raise too_long(error) from None
+    except (*_PERMANENT, NotImplementedError) as error:
+        log_exception("attempt failed", error, agent=turn.agent, conversation=turn.conversation, turn=turn.id)
+        # Pydantic AI itself refuses a file that the provider has no form for, wherever in the history it is.
+        blames_a_file = isinstance(error, x.UserError | NotImplementedError) and relaying.asking and has_files(turn)
+        cause = f"The agent raised {type(error).__name__}."
+        raise ModelError(cause, refusal="content" if blames_a_file else None) from None
 
 
 async def _displaced_prompt(
@@ -111,6 +122,8 @@ class _Relaying(AbstractCapability[Any]):
 
     relay: Relay
     cut_short: bool = False
+    asking: bool = False
+    """Set from the start of a model request until its response is whole."""
 
     def get_ordering(self) -> CapabilityOrdering:
         return CapabilityOrdering(position="outermost")
@@ -118,7 +131,8 @@ class _Relaying(AbstractCapability[Any]):
     async def wrap_run_event_stream(
         self, ctx: RunContext[Any], *, stream: AsyncIterable[m.AgentStreamEvent]
     ) -> AsyncIterable[m.AgentStreamEvent]:
-        relay, response = self.relay, _Response(self.relay)
+        relay = self.relay
+        response = _Response(relay)
         async with aclosing(aiter(stream)) as events:  # type: ignore[type-var]
             async for event in events:
                 if type(event) is m.PartDeltaEvent and type(event.delta) is m.TextPartDelta:
@@ -126,10 +140,27 @@ class _Relaying(AbstractCapability[Any]):
                         await relay.taken()
                 elif isinstance(event, m.FunctionToolResultEvent | m.OutputToolResultEvent):
                     self._show_result(event.part)
+                elif isinstance(event, m.CustomEvent):
+                    if event.ui:
+                        relay.add_data(event.name, event.to_payload())
                 else:
                     response.take(event)
                 yield event
         response.end(cut_short=self.cut_short)
+
+    async def wrap_model_request(
+        self,
+        ctx: RunContext[Any],
+        *,
+        request_context: ModelRequestContext,
+        handler: Callable[[ModelRequestContext], Awaitable[m.ModelResponse]],
+    ) -> m.ModelResponse:
+        finished = await self.relay.begin_request(request_context.model.model_name)
+        self.asking = True
+        response = await handler(request_context)
+        self.asking = False
+        finished(finish_of(response))
+        return response
 
     async def after_model_request(
         self, ctx: RunContext[Any], *, request_context: Any, response: m.ModelResponse
@@ -140,6 +171,8 @@ class _Relaying(AbstractCapability[Any]):
         ):
             raise ModelError(NO_FINISH_REASON, transient=True)
         self.cut_short = response.finish_reason not in (None, "stop", "tool_call")
+        for cited in sources_of(response):  # a part has its citations only now
+            self.relay.add(cited)
         return response
 
     def _show_result(self, part: m.ToolReturnPart | Any) -> None:
@@ -193,9 +226,9 @@ class _Relaying(AbstractCapability[Any]):
 
         async def execute() -> Any:
             try:
-                results.append(result := await handler(args))
+                results.append(await handler(args))
             except x.SkipToolExecution as skip:
-                results.append(result := skip.result)
+                results.append(skip.result)
             except (x.ApprovalRequired, x.CallDeferred) as signal:
                 signals.append(signal)
                 raise Deferred from None
@@ -205,13 +238,14 @@ class _Relaying(AbstractCapability[Any]):
             except (*_PERMANENT, ValidationError) as signal:
                 signals.append(signal)
                 raise
-            return result.return_value if isinstance(result, m.ToolReturn) else result
+            result = results[0]
+            return for_storage(result.return_value if isinstance(result, m.ToolReturn) else result)
 
         try:
             output = await self.relay.run_tool(shown, execute)
         except (ToolError, Deferred) as error:
             raise (signals[0] if signals else failure(str(error))) from None
-        return results[0] if results else output
+        return for_model(results[0] if results else output)
 
 
 class _Response:
@@ -250,13 +284,18 @@ class _Response:
             case m.PartStartEvent(part=m.NativeToolReturnPart() as result) if result.tool_call_id in self._native:
                 input = self._native.pop(result.tool_call_id).args_as_dict()
                 add(ProviderToolCall(result.tool_call_id, result.tool_name, input, as_json(result.content)))
+            case m.PartStartEvent(part=m.FilePart(content=made)):
+                add(File(made.data, made.media_type))
             case m.ModelResponseRejectedEvent():
                 self.end()
                 for rejected in self._relay.open.copy():
                     self._relay.fail(rejected, NOT_RUN)
 
     def end(self, *, cut_short: bool = False) -> None:
-        calls, text, self._calls, self._text = self._calls, self._text, {}, None
+        calls = self._calls
+        text = self._text
+        self._calls = {}
+        self._text = None
         self._relay.end_response(
             [
                 ToolCall(

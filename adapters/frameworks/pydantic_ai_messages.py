@@ -5,10 +5,12 @@ from typing import Any
 
 from pydantic_ai import messages as m
 
-from perdure.adapters.frameworks.history import denial
+from perdure.adapters.frameworks.history import UNREADABLE_FILE, denial
+from perdure.adapters.frameworks.relay import source, usage_of
 from perdure.adapters.runtime.invocation import as_json
 from perdure.core.codecs.draft import is_settled, tool_name
-from perdure.core.prompt import text_of
+from perdure.core.model import File, Finish, Source
+from perdure.core.prompt import split_files, text_of
 from perdure.core.text import Json
 
 _KEY = "pydantic_ai"
@@ -34,7 +36,7 @@ def provider_data(part: m.ToolCallPart | m.ThinkingPart, text: m.TextPart | None
 
 
 def _fields(part: object, names: tuple[str, ...]) -> Json:
-    return {name: value for name in names if (value := getattr(part, name)) is not None}
+    return {name: getattr(part, name) for name in names if getattr(part, name) is not None}
 
 
 def model_messages(history: Iterable[Json]) -> list[m.ModelMessage]:
@@ -50,7 +52,8 @@ def model_messages(history: Iterable[Json]) -> list[m.ModelMessage]:
         else:
             text_data = _stored(parts[-1].get("callProviderMetadata"), _TEXT_FIELDS, _TEXT_KEY)
             messages.append(m.ModelResponse([_response_part(part, text_data) for part in parts]))
-            if results := [_result(part) for part in parts if is_settled(part)]:
+            results = [_result(part) for part in parts if is_settled(part)]
+            if results:
                 messages.append(m.ModelRequest(results))
     return messages
 
@@ -69,19 +72,56 @@ def _stored(metadata: Json | None, fields: tuple[str, ...], key: str = _KEY) -> 
 
 
 def _result(part: Json) -> m.ToolReturnPart:
-    name, id = tool_name(part), part["toolCallId"]
+    name = tool_name(part)
+    id = part["toolCallId"]
     if part["state"] == "output-denied":
         return m.ToolReturnPart(name, denial(part), id, outcome="denied")
     if part["state"] == "output-error":
         return m.ToolReturnPart(name, part.get("errorText", ""), id, outcome="failed")
-    return m.ToolReturnPart(name, part.get("output"), id)
+    return m.ToolReturnPart(name, for_model(part.get("output")), id)
+
+
+def for_model(output: Any) -> Any:
+    """A stored output, with each `File` in it as one of Pydantic AI's."""
+    told, files = split_files(output)
+    return [told, *map(_file, files)] if files else output
+
+
+def for_storage(output: Any) -> Any:
+    """What a tool returned, with each of Pydantic AI's files in it as a `File`."""
+    if isinstance(output, m.BinaryContent):
+        return File(output.data, output.media_type)
+    if type(output) in (list, tuple):
+        return [for_storage(item) for item in output]
+    if type(output) is dict:
+        return {key: for_storage(value) for key, value in output.items()}
+    return output
+
+
+def finish_of(response: m.ModelResponse) -> Finish:
+    usage = response.usage
+    counts = usage_of(
+        input_tokens=usage.input_tokens,
+        output_tokens=usage.output_tokens,
+        reasoning_tokens=usage.output_reasoning_tokens,
+        cached_tokens=usage.cache_read_tokens,
+        cache_write_tokens=usage.cache_write_tokens,
+    )
+    return Finish(usage=counts, model=response.model_name)
+
+
+def sources_of(response: m.ModelResponse) -> list[Source]:
+    texts = [part for part in response.parts if isinstance(part, m.TextPart)]
+    cited = [each for text in texts for citation in text.citations or () for each in citation.sources]
+    return [source(getattr(each, "url", None), each.title) for each in cited]
 
 
 def _file(part: Json) -> m.UserContent:
-    url, media_type = part["url"], part["mediaType"]
+    url = part["url"]
+    media_type = part["mediaType"]
     if url.startswith(("http://", "https://")):
         return _URLS.get(media_type.partition("/")[0], m.DocumentUrl)(url, media_type=media_type)
     try:
         return m.BinaryContent.from_data_uri(url)
-    except ValueError:  # such as s3://, which a provider would read with the server's rights
-        return "[A file that could not be read.]"
+    except ValueError:
+        return UNREADABLE_FILE

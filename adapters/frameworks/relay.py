@@ -9,17 +9,18 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Mapp
 from typing import Any
 
 import anyio
-from attrs import define
+from attrs import Factory, define
 
 from perdure.adapters.frameworks.tool_calls import CALLS_BEFORE_WAIT, WAITING, Terms, ToolCalls, running_tool
 from perdure.adapters.hooks import Turn
 from perdure.adapters.models.failures import from_status
 from perdure.adapters.models.model import ModelError
+from perdure.adapters.runtime.invocation import as_json
 from perdure.adapters.tools import ToolError
 from perdure.core.codecs.draft import tool_name
-from perdure.core.model import ModelEvent, ToolCall
+from perdure.core.model import Finish, ModelEvent, Source, ToolCall
 from perdure.core.state.records import Call
-from perdure.core.text import Json, dumps
+from perdure.core.text import Json, dumps, mend
 from perdure.core.turn.from_model import FromModel
 
 BACKLOG = 256
@@ -41,41 +42,62 @@ class OpenCall:
     claimed: bool = False
 
 
+@define(eq=False)
+class _Save:
+    state: Json
+    ends_step: bool
+    done: asyncio.Event = Factory(asyncio.Event)
+
+
 class Relay:
     def __init__(self, turn: Turn, terms: Terms) -> None:
         self.turn = turn
         self._codec = turn.codec
-        self._tools = ToolCalls(turn, terms)
+        self.terms = terms
+        self.tools = ToolCalls(turn, terms)
         self._ids = {p["toolCallId"] for m in (*turn.messages, turn.reply) for p in m["parts"] if "toolCallId" in p}
         calls = [part for part in turn.reply["parts"] if "toolCallId" in part]
         self._count = len(calls)
         self.open = [
-            OpenCall(part["toolCallId"], part["toolCallId"], tool_name(part), dumps(part.get("input")).decode())
+            _reopened(part)
             for part in calls
             if part["state"] == "approval-responded" and part["approval"].get("approved")
         ]
         """At first, the calls that a person has just approved."""
+        self.shown: list[OpenCall] = []
+        """Every call of this attempt."""
         self._response: FromModel | None = None
         self._steps = 0
         self._events: list[ModelEvent] = []
-        self._chunks: list[Json] = []
+        self._chunks: list[Json | _Save] = []
+        self._saves: list[_Save] = []
         self._ready = asyncio.Event()
         self._takers: list[asyncio.Future[None]] = []
         self._running: set[asyncio.Event] = set()
+        self._is_over = False
 
     async def chunks(self, work: Callable[[], Coroutine[Any, Any, None]]) -> AsyncGenerator[Json, None]:
         """Run the framework, and yield what it writes."""
         task = asyncio.get_running_loop().create_task(self._finish(work))
         task.add_done_callback(lambda _: self._ready.set())
+        takers: list[asyncio.Future[None]] = []
         try:
             while True:
                 await self._ready.wait()
                 self._ready.clear()
                 done = task.done()
                 self._write_events()
-                chunks, takers, self._chunks, self._takers = self._chunks, self._takers, [], []
+                chunks = self._chunks
+                takers = self._takers
+                self._chunks = []
+                self._takers = []
                 for chunk in chunks:
-                    yield chunk
+                    if isinstance(chunk, _Save):
+                        await self.turn.save(chunk.state, ends_step=chunk.ends_step)
+                        self._saves.remove(chunk)
+                        chunk.done.set()
+                    else:
+                        yield chunk
                 for taker in takers:
                     if not taker.done():
                         taker.set_result(None)
@@ -83,7 +105,12 @@ class Relay:
                     task.result()
                     return
         finally:
+            self._is_over = True
             task.cancel()
+            for taker in (*takers, *self._takers):
+                taker.cancel()
+            for save in self._saves:
+                save.done.set()
             with anyio.CancelScope(shield=True):
                 await asyncio.gather(task, return_exceptions=True)
 
@@ -98,10 +125,37 @@ class Relay:
         return len(self._events) >= BACKLOG
 
     async def taken(self) -> None:
-        """Wait until all that was written has been yielded."""
-        self._takers.append(taker := asyncio.get_running_loop().create_future())
+        """Wait until all that was written has been yielded. The wait is cancelled if the attempt is over."""
+        taker = asyncio.get_running_loop().create_future()
+        self._takers.append(taker)
+        if self._is_over:
+            taker.cancel()
         self._ready.set()
         await taker
+
+    async def begin_request(self, model: str) -> Callable[[Finish], None]:
+        """As `Turn.begin_request`. A tool that outlives the attempt may still make its requests."""
+        if running_tool.get():
+            return await self.turn.begin_request(model)
+        await self.taken()
+        finished = await self.turn.begin_request(model)
+        await self.taken()  # the turn may have been ended instead
+        return finished
+
+    async def save(self, state: Json, *, ends_step: bool) -> None:
+        """As `Turn.save`, right after what has been written so far, whatever is written in the meantime."""
+        if self._is_over:
+            return
+        self._write_events()
+        save = _Save(state, ends_step)
+        self._chunks.append(save)
+        self._saves.append(save)
+        self._ready.set()
+        await save.done.wait()
+
+    def add_data(self, name: str, value: Any, id: object = None, *, transient: bool = False) -> None:
+        part_id = None if id is None else mend(str(id))
+        self._write(self._codec.data(mend(name), as_json(value), part_id, transient=transient))
 
     def end_response(self, calls: Sequence[ToolCall] = ()) -> list[OpenCall]:
         if self._response is None and not calls:
@@ -115,9 +169,18 @@ class Relay:
         self._ids.update(call.id for call in opened)
         self._count += len(opened)
         self.open += opened
+        self.shown += opened
         return opened
 
     # Its calls
+
+    def adopt(self, framework_ids: Mapping[str, str]) -> None:
+        """Take up the calls that a saved step left open. `framework_ids` has the framework's id for each."""
+        for part in self.turn.reply["parts"]:
+            if part.get("state") == "input-available" and not part.get("providerExecuted"):
+                self.open.append(_reopened(part))
+        for call in self.open:
+            call.framework_id = framework_ids.get(call.id, call.id)
 
     def claim(self, framework_id: str, name: str | None = None) -> OpenCall | None:
         """The open call that the framework means by this id, unless it is being dealt with."""
@@ -136,10 +199,11 @@ class Relay:
 
     async def run_tool(self, call: OpenCall, execute: Callable[[], Awaitable[Any]]) -> Any:
         """As `ToolCalls.run`, and the result is shown."""
-        self._running.add(ended := asyncio.Event())
+        ended = asyncio.Event()
+        self._running.add(ended)
         try:
             await self.taken()  # the call is stored before its start is
-            output = await self._tools.run(call.id, call.name, call.arguments, execute)
+            output = await self.tools.run(call.id, call.name, call.arguments, execute)
         except ToolError as error:
             self.fail(call, str(error))
             raise
@@ -179,7 +243,8 @@ class Relay:
         try:
             await work()
         except Exception as error:
-            if failure := _provider_failure(error):
+            failure = _provider_failure(error)
+            if failure:
                 raise failure from None
             raise
         self.end_response()
@@ -212,6 +277,27 @@ class Relay:
         if self._events and self._response:
             self._chunks += self._response.take(self._events)
             self._events = []
+
+
+def _reopened(part: Json) -> OpenCall:
+    return OpenCall(part["toolCallId"], part["toolCallId"], tool_name(part), dumps(part.get("input")).decode())
+
+
+def source(url: object, title: object, filename: object = None) -> Source:
+    """Clients put a source's address in a link as it is, so only one of the web is kept."""
+    link = url if isinstance(url, str) and url.lower().startswith(("http://", "https://")) else None
+    return Source(link, mend(str(title)) if title else None, mend(str(filename)) if filename else None)
+
+
+def too_long(error: Exception) -> ModelError:
+    """For an error that the framework has recognised as an overflow of the context."""
+    failure = _provider_failure(error) or ModelError("the request did not fit the model's context.")
+    return ModelError(failure.cause, refusal="too-long", window=failure.window, detail=failure.detail)
+
+
+def usage_of(**counts: int | None) -> dict[str, int]:
+    """The frameworks give zero for what a provider did not report."""
+    return {name: count for name, count in counts.items() if count}
 
 
 def _provider_failure(error: Exception) -> ModelError | None:

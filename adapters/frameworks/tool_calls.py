@@ -11,7 +11,7 @@ from perdure.adapters.hooks import Turn
 from perdure.adapters.tools import Tool, ToolContext, ToolError, json_object
 from perdure.core.codecs.draft import tool_name
 from perdure.core.policy import check_seconds
-from perdure.core.state.ledger import signature
+from perdure.core.state.ledger import Signature, signature
 from perdure.core.text import Json
 from perdure.core.turn.results import INTERRUPTED
 
@@ -24,7 +24,8 @@ running_tool: ContextVar[ToolContext | None] = ContextVar("running_tool", defaul
 
 def tool_context() -> ToolContext:
     """The idempotency key, caller and conversation of the framework's tool that is running."""
-    if (context := running_tool.get()) is None:
+    context = running_tool.get()
+    if context is None:
         raise RuntimeError("tool_context() works only inside a tool that a framework producer runs.")
     return context
 
@@ -73,6 +74,7 @@ class ToolCalls:
     def __init__(self, turn: Turn, terms: Terms) -> None:
         self._turn = turn
         self._terms = terms
+        self._recalled: Counter[Signature] = Counter()
         before_wait = turn.reply.get("metadata", {}).get(CALLS_BEFORE_WAIT, 0)
         calls = (part for part in turn.reply["parts"] if "toolCallId" in part)
         self._made = Counter(
@@ -80,6 +82,12 @@ class ToolCalls:
             for position, part in enumerate(calls)
             if has_run(part) and (position < before_wait or tool_name(part) in terms.idempotent)
         )
+
+    def recall(self, name: str, arguments: Any) -> None:
+        """Count a call that a resumed framework makes again, and that is answered from the reply."""
+        key = signature(name, arguments)
+        self._recalled[key] += 1
+        self._made[key] = max(self._made[key], self._recalled[key])
 
     async def run(self, id: str, name: str, arguments: str, execute: Callable[[], Awaitable[Any]]) -> Any:
         """The output of `execute`, now or before a crash. Raises `ToolError`, or `Deferred` if `execute` does."""

@@ -1,12 +1,14 @@
-"""One script and one set of tools, as an agent of either framework.
+"""One script and one set of tools, as an agent of each framework.
 
 A script is a function from what the model sees to its response: a list of texts, `Call`s and exceptions.
 """
 
+import ast
 import asyncio
 import functools
 import json
 import re
+from itertools import pairwise
 from typing import Any
 
 from attrs import define
@@ -106,6 +108,9 @@ def chat_model(script):
         def _generate(self, *_, **__):
             raise AssertionError("the producer must stream")
 
+        def _should_stream(self, **_):
+            return True
+
         async def _astream(self, messages, *_, **__):
             seen = Seen([], [], messages)
             for message in messages:
@@ -134,6 +139,64 @@ def langgraph_agent(script, tools=(), gated=(), **settings):
         gate = HumanInTheLoopMiddleware(dict.fromkeys(gated, True))
         settings = {"checkpointer": InMemorySaver(), "middleware": [gate]} | settings
     return create_agent(chat_model(script), [tool(description="A tool.")(each) for each in tools], **settings)
+
+
+def openai_agents_agent(script, tools=(), gated=(), name="agent", **settings):
+    import agents
+    from agents.models.chatcmpl_stream_handler import ChatCmplStreamHandler
+    from openai.types.chat import ChatCompletionChunk
+    from openai.types.responses import Response
+
+    agents.set_tracing_disabled(True)
+
+    def result(output):
+        """The SDK sends a dict as Python writes it, and has no mark for a failure."""
+        if output.startswith("Error: ") or "not found" in output:
+            return "error", output.removeprefix("Error: ")
+        return "ok", ast.literal_eval(output) if output.startswith("{'") else _value(output)
+
+    def leads_to_a_call(item, after):
+        """The other frameworks have one message for a text and its call."""
+        return item.get("role") == "assistant" and after.get("type") == "function_call"
+
+    async def chunks(items):
+        seen = Seen([], [], [item for item, after in pairwise([*items, {}]) if not leads_to_a_call(item, after)])
+        for item in items:
+            if item.get("role") == "user":
+                seen.user.append(item["content"])
+                seen.results.clear()
+            elif item.get("type") == "function_call_output":
+                seen.results.append(result(item["output"]))
+        taken = {item.get("call_id") for item in items}
+        async for piece in _pieces(script(seen)):
+            delta = {"content": piece}
+            if not isinstance(piece, str):
+                index, id, name, arguments = piece
+                id = f"{id}_{len(items)}" if id and id in taken else id  # the SDK takes a reused id for the same call
+                delta = {"tool_calls": [{"index": index, "id": id, "function": {"name": name, "arguments": arguments}}]}
+            choices = [{"index": 0, "delta": delta}]
+            yield ChatCompletionChunk(id="r", choices=choices, created=1, model="m", object="chat.completion.chunk")
+
+    class Scripted(agents.Model):
+        async def get_response(self, *_, **__):
+            raise AssertionError("the producer must stream")
+
+        def stream_response(self, system_instructions, input, *_, **__):
+            fields = {"parallel_tool_calls": True, "tool_choice": "auto", "tools": [], "output": []}
+            response = Response(id="r", created_at=1, model="m", object="response", **fields)
+            return ChatCmplStreamHandler.handle_stream(response, chunks(input))
+
+    def wrapped(tool):
+        return agents.function_tool(tool, strict_mode=False, needs_approval=tool.__name__ in gated)
+
+    tools = [tool if isinstance(tool, agents.FunctionTool) else wrapped(tool) for tool in tools]
+    return agents.Agent(name, model=Scripted(), tools=tools, **settings)
+
+
+def openai_agents(script, tools=(), gated=(), **terms):
+    from perdure.adapters.frameworks.openai_agents import openai_agents_producer
+
+    return openai_agents_producer(openai_agents_agent(script, tools, gated), **terms)
 
 
 def pydantic_ai(script, tools=(), gated=(), **terms):

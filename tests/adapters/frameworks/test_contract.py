@@ -1,4 +1,4 @@
-"""What both framework producers promise."""
+"""What every framework's producer promises."""
 
 import asyncio
 import datetime
@@ -14,7 +14,7 @@ from perdure.adapters.models import Call, Pause
 from tests.adapters.frameworks import scripted
 from tests.adapters.frameworks.scripted import ask, calls_of, on_asyncio, running
 
-pytestmark = pytest.mark.parametrize("make", [scripted.pydantic_ai, scripted.langgraph])
+pytestmark = pytest.mark.parametrize("make", [scripted.pydantic_ai, scripted.langgraph, scripted.openai_agents])
 vocabularies = pytest.mark.parametrize("vocabulary", ["ai-sdk", "ag-ui", "pi"])
 
 
@@ -235,6 +235,28 @@ async def test_a_call_that_is_approved_twice_runs_twice(make, vocabulary, charge
         while result.outcome == "waiting":
             result = await chat.result(await chat.approve(calls_of(result.message)[-1]["toolCallId"]))
     assert (result.text, charged) == ("Done.", [1, 1])
+
+
+@on_asyncio
+async def test_a_message_that_steers_reaches_the_model_after_the_result(make, tmp_path):
+    started = asyncio.Event()
+    steered = asyncio.Event()
+
+    async def look() -> str:
+        started.set()
+        await steered.wait()
+        return "a red door"
+
+    def script(seen):
+        return [Call("look")] if seen.user == ["go"] else [f"{seen.user} {'a red door' in repr(seen.messages)}"]
+
+    async with running(make(script, [look]), tmp_path, overlap="steer") as runtime:
+        chat = runtime.chat("a", "c")
+        await chat.send("go")
+        await started.wait()
+        second = await chat.send("left")
+        steered.set()
+        assert (await chat.result(second)).text == "['go', 'left'] True"
 
 
 @on_asyncio

@@ -4,15 +4,18 @@ import operator
 from typing import Annotated
 
 import pytest
+from langchain.agents.middleware import SummarizationMiddleware
+from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.config import get_stream_writer
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, ToolRuntime
 from langgraph.types import Command, RetryPolicy, interrupt
 
 from perdure.adapters.frameworks.langgraph import langgraph_producer
-from perdure.adapters.models import Call, Pause
+from perdure.adapters.models import Call, ModelError, Pause
 from tests.adapters.frameworks.scripted import (
     ask,
     calls_of,
@@ -99,13 +102,24 @@ async def test_an_interrupt_in_a_tool_is_a_client_call_and_its_sibling_is_not_ru
 
 
 @on_asyncio
-async def test_an_interrupt_with_no_checkpointer_says_what_is_missing(tmp_path):
-    async with running(langgraph_producer(chain(lambda state: interrupt("?"))), tmp_path) as runtime:
-        assert "checkpointer" in (await ask(runtime)).error
+async def test_a_node_asks_twice_with_no_checkpointer_and_a_restart_between(tmp_path):
+    def producer():
+        return langgraph_producer(chain(lambda state: {"messages": [AIMessage(interrupt("1?") + interrupt("2?"))]}))
+
+    async with running(producer(), tmp_path) as runtime:
+        result = await ask(runtime)
+    for question, answer in (("1?", "a"), ("2?", "b")):
+        call = calls_of(result.message)[-1]
+        assert call["input"] == {"value": question}
+        async with running(producer(), tmp_path) as runtime:
+            chat = runtime.chat("a", "c")
+            result = await chat.result(await chat.answer(call["toolCallId"], answer))
+    assert (result.outcome, result.text) == ("completed", "ab")
 
 
+@pytest.mark.parametrize("same_graph", [True, False])
 @on_asyncio
-async def test_an_approval_whose_checkpoint_is_lost_runs_nothing_and_the_model_is_told(tmp_path):
+async def test_an_approval_outlives_the_apps_checkpointer_but_not_the_node_that_asked(same_graph, tmp_path):
     paid = []
 
     def pay() -> None:
@@ -113,11 +127,11 @@ async def test_an_approval_whose_checkpoint_is_lost_runs_nothing_and_the_model_i
 
     async with running(langgraph(once(Call("pay")), [pay], gated=["pay"]), tmp_path) as runtime:
         await ask(runtime)
-    async with running(langgraph(once(Call("pay")), [pay], gated=["pay"]), tmp_path) as runtime:
+    async with running(langgraph(once(Call("pay")), [pay], gated=["pay"] * same_graph), tmp_path) as runtime:
         chat = runtime.chat("a", "c")
         result = await chat.result(await chat.approve("call_0"))
-    assert (result.outcome, paid) == ("completed", [])
-    assert "checkpoint was lost" in result.text
+    assert (result.outcome, paid) == ("completed", [1] * same_graph)
+    assert ("checkpoint was lost" in result.text) != same_graph
 
 
 @on_asyncio
@@ -201,3 +215,129 @@ async def test_the_graphs_own_retry_replaces_half_an_answer(tmp_path):
     graph = StateGraph(MessagesState).add_node("model", node, retry_policy=RetryPolicy(0.01, jitter=False))
     async with running(langgraph_producer(graph.add_edge(START, "model").compile()), tmp_path) as runtime:
         assert (await ask(runtime)).text == "The whole answer."
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("said", [("ai", "Hi"), {"role": "assistant", "content": "Hi"}])
+@on_asyncio
+async def test_a_message_in_shorthand_is_shown_once(said, nested, tmp_path):
+    graph = chain(lambda state: {"messages": [said]})
+    async with running(langgraph_producer(chain(graph) if nested else graph), tmp_path) as runtime:
+        assert [(await ask(runtime)).text, (await ask(runtime)).text] == ["Hi", "Hi"]
+
+
+@on_asyncio
+async def test_a_healthy_node_outlasts_the_stall_timeout_and_a_silent_model_does_not(tmp_path):
+    runs = []
+    pauses = [Pause(60)]
+    model = chat_model(lambda seen: [pauses.pop()] if pauses else ["Done."])
+
+    async def slow(state):
+        runs.append("slow")
+        await asyncio.sleep(2)
+
+    async def write(state):
+        runs.append("write")
+        return {"messages": [await model.ainvoke(state["messages"])]}
+
+    async with running(langgraph_producer(chain(slow, write)), tmp_path, stall_timeout=1) as runtime:
+        assert ((await ask(runtime)).text, runs) == ("Done.", ["slow", "write", "write"])
+
+
+@on_asyncio
+async def test_the_summarisation_middleware_makes_as_many_summaries_as_in_the_graph_alone(tmp_path):
+    summaries = []
+
+    def graph():
+        summariser = GenericFakeChatModel(messages=iter(lambda: summaries.append(1) or "Earlier.", None))
+        middleware = SummarizationMiddleware(summariser, trigger=("messages", 8), keep=("messages", 2))
+        return langgraph_agent(lambda seen: ["Fine."], middleware=[middleware], checkpointer=InMemorySaver())
+
+    alone = graph()
+    for _ in range(8):
+        await alone.ainvoke({"messages": [("user", "hi")]}, {"configurable": {"thread_id": "t"}})
+    assert len(summaries) == 2
+    async with running(langgraph_producer(graph()), tmp_path) as runtime:
+        assert [(await ask(runtime)).text for _ in range(8)] == ["Fine."] * 8
+        assert len(await runtime.chat("a", "c").messages()) == 16
+    assert len(summaries) == 4
+
+
+@on_asyncio
+async def test_after_a_failed_turn_the_stored_history_replaces_the_graphs_own_messages(tmp_path):
+    def answer(state):
+        if state["messages"][-1].content == "fail":
+            raise ModelError("No.")
+        return {"messages": [("system", "A note."), ("ai", " ".join(message.type for message in state["messages"]))]}
+
+    async with running(langgraph_producer(chain(answer, checkpointer=InMemorySaver())), tmp_path) as runtime:
+        texts = [(await ask(runtime, text)).text for text in ("hi", "hi", "fail", "hi")]
+    assert texts == ["human", "human system ai human", "", "human ai human ai human human"]
+
+
+@on_asyncio
+async def test_a_delete_erases_the_conversations_checkpoints_and_no_others(tmp_path):
+    saver = InMemorySaver()
+    graph = chain(lambda state: {"messages": [("ai", "Noted.")]}, checkpointer=saver)
+    async with running(langgraph_producer(graph), tmp_path) as runtime:
+        other = runtime.chat("a", "c2")
+        await other.result(await other.send("keep this"))
+        await ask(runtime, "hunter2")
+        assert "hunter2" in repr(saver.blobs)
+        await runtime.chat("a", "c").delete()
+        assert (await ask(runtime, "afresh")).text == "Noted."
+    stored = repr((saver.blobs, saver.writes, saver.storage))
+    assert ("hunter2" in stored, "keep this" in stored, "afresh" in stored) == (False, True, True)
+
+
+@on_asyncio
+async def test_citations_files_and_custom_data_are_passed_on(tmp_path):
+    citations = [{"type": "citation", "url": url, "title": "T"} for url in ("https://a.example/", "javascript:x")]
+    blocks = [
+        {"type": "text", "text": "See.", "annotations": citations},
+        {"type": "image", "base64": "aGVsbG8=", "mime_type": "image/png"},
+    ]
+
+    def answer(state):
+        get_stream_writer()({"progress": 1})
+        for degrees in (1, 2):
+            get_stream_writer()({"type": "data-weather", "id": "w", "data": degrees})
+        return {"messages": [AIMessage(blocks)]}
+
+    async with running(langgraph_producer(chain(answer)), tmp_path) as runtime:
+        parts = (await ask(runtime)).message["parts"]
+    assert [(part["type"], part.get("url") or part.get("data")) for part in parts if part["type"] != "step-start"] == [
+        ("data-custom", {"progress": 1}),
+        ("data-weather", 2),
+        ("text", None),
+        ("source-url", "https://a.example/"),
+        ("source-document", None),
+        ("file", "data:image/png;base64,aGVsbG8="),
+    ]
+
+
+@on_asyncio
+async def test_a_model_that_a_node_calls_synchronously_is_on_record(tmp_path):
+    usage = {"input_tokens": 3, "output_tokens": 2, "total_tokens": 5}
+    model = GenericFakeChatModel(messages=iter(lambda: AIMessage("Hi", usage_metadata=usage), None))
+    model.disable_streaming = True
+
+    def in_a_thread(state):
+        return {"messages": [model.invoke(state["messages"])]}
+
+    async def on_the_loop(state):
+        return in_a_thread(state)
+
+    async with running(langgraph_producer(chain(in_a_thread, on_the_loop)), tmp_path) as runtime:
+        result = await ask(runtime)
+    assert (result.text, result.usage) == ("HiHi", {"input_tokens": 6, "output_tokens": 4})
+
+
+def test_a_version_in_which_the_hook_would_not_hold_is_refused(monkeypatch):
+    async def runs_its_calls_another_way(self, input, config, runtime):
+        return await self._run_call(input)
+
+    graph = chain(plan("look"), ToolNode([]))
+    monkeypatch.setattr(ToolNode, "_afunc", runs_its_calls_another_way)
+    with pytest.raises(RuntimeError, match="cannot take through the ledger"):
+        langgraph_producer(graph)

@@ -1,82 +1,18 @@
 """Each framework's own client for each provider, against strict fakes of their APIs."""
 
+from itertools import product
+
 import pytest
 
-from perdure.adapters.frameworks.langgraph import langgraph_producer
-from perdure.adapters.frameworks.pydantic_ai import pydantic_ai_producer
 from perdure.adapters.models import Call, Cut, Finish, Reasoning
+from tests.adapters.frameworks.clients import Anthropic, Responses, langgraph, openai_agents, pydantic_ai
 from tests.adapters.frameworks.scripted import ask, calls_of, on_asyncio, running
-from tests.support import dialects
-from tests.support.providers import KEY, Drop, FakeAnthropic, FakeChat, FakeResponses, Status
+from tests.support.providers import Drop, FakeChat, Status
 
-
-class Anthropic(FakeAnthropic):
-    """The frameworks need a signature in one piece, as the real API sends it, and send content as a string."""
-
-    class dialect(dialects.Messages):
-        def reasoning(self, text):
-            *thinking, _, _, stop = super().reasoning(text)
-            return [*thinking, self._delta("signature_delta", signature=dialects.SIGNATURE), stop]
-
-        @staticmethod
-        def flaw(body):
-            return dialects.Messages.flaw({"messages": [m for m in body["messages"] if type(m["content"]) is list]})
-
-
-class Responses(FakeResponses):
-    """With the fields of the real API that only the frameworks read."""
-
-    class dialect(dialects.Responses):
-        item_id = None
-
-        def _close(self):
-            if self.message:
-                yield self._event("output_text.done", content_index=0, text="")
-            yield from super()._close()
-
-        def _event(self, kind, **fields):
-            self.item_id = fields.get("item", {}).get("id", self.item_id)
-            if "response" in fields:
-                fields["response"] |= {"output": [], "model": "m", "created_at": 1, "object": "response"}
-                fields["response"].setdefault("status", kind)
-            if kind.startswith("reasoning_summary"):
-                fields |= {"summary_index": 0, "part": {"type": "summary_text", "text": ""}}
-            return super()._event(kind, item_id=self.item_id, **fields)
-
-
-def pydantic_ai(fake, tool):
-    from pydantic_ai import Agent
-    from pydantic_ai.models.anthropic import AnthropicModel
-    from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
-    from pydantic_ai.providers.anthropic import AnthropicProvider
-    from pydantic_ai.providers.openai import OpenAIProvider
-
-    model, provider = {
-        FakeChat: (OpenAIChatModel, OpenAIProvider),
-        Responses: (OpenAIResponsesModel, OpenAIProvider),
-        Anthropic: (AnthropicModel, AnthropicProvider),
-    }[type(fake)]
-    return pydantic_ai_producer(
-        Agent(model("gpt-5.5", provider=provider(base_url=fake.url, api_key=KEY)), tools=[tool])
-    )
-
-
-def langgraph(fake, tool):
-    from langchain.agents import create_agent
-    from langchain_anthropic import ChatAnthropic
-    from langchain_openai import ChatOpenAI
-
-    settings = {"model": "m", "base_url": fake.url, "api_key": KEY}
-    if isinstance(fake, Anthropic):
-        return langgraph_producer(create_agent(ChatAnthropic(**settings), [tool]))
-    model = ChatOpenAI(**settings, use_responses_api=isinstance(fake, Responses))
-    return langgraph_producer(create_agent(model, [tool]))
-
-
-pytestmark = [
-    pytest.mark.parametrize("make", [pydantic_ai, langgraph]),
-    pytest.mark.parametrize("provider", [FakeChat, Responses, Anthropic]),
-]
+pytestmark = pytest.mark.parametrize(
+    ("make", "provider"),
+    [*product([pydantic_ai, langgraph], [FakeChat, Responses, Anthropic]), (openai_agents, Responses)],
+)
 
 
 def charge(cents: int = 100) -> str:

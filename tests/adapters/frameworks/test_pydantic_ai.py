@@ -1,10 +1,14 @@
 import asyncio
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
 
 import pytest
 from pydantic import BaseModel
 from pydantic_ai import Agent, ApprovalRequired, CallDeferred, ModelRetry, RunContext, ToolReturn, UsageLimits
+from pydantic_ai import messages as m
 from pydantic_ai.capabilities import ModelFallback
 from pydantic_ai.exceptions import ModelAPIError
+from pydantic_ai.models import CompletedStreamedResponse
 from pydantic_ai.models.function import DeltaThinkingPart, DeltaToolCall, FunctionModel
 
 from perdure import adapters
@@ -180,3 +184,40 @@ async def test_an_output_function_is_in_the_ledger_and_a_restart_does_not_run_it
         result = await runtime.chat("a", "c").result()
     assert refunds == [5]
     assert (result.outcome, result.calls[0].state) == (("failed", "unknown") if cut else ("completed", "ok"))
+
+
+@dataclass(kw_only=True)
+class Weather(m.CustomEvent, name="weather"):
+    degrees: int
+
+
+@dataclass(kw_only=True)
+class Audit(m.CustomEvent, name="audit", ui=False):
+    secret: str
+
+
+@on_asyncio
+async def test_citations_files_and_custom_events_are_passed_on(tmp_path):
+    cited = m.TextPart("See.", citations=[m.Citation([m.WebCitationSource("https://a.example/", title="T")])])
+    responses = [[m.ToolCallPart("look")], [cited, m.FilePart(m.BinaryContent(b"hello", media_type="image/png"))]]
+
+    class Whole(FunctionModel):
+        @asynccontextmanager
+        async def request_stream(self, messages, settings, parameters, context=None):
+            yield CompletedStreamedResponse(
+                m.ModelResponse(responses.pop(0)), model_request_parameters=parameters, replay_events=True
+            )
+
+    async def look(ctx: RunContext) -> None:
+        await ctx.emit(Weather(degrees=3))
+        await ctx.emit(Audit(secret="hunter2"))
+
+    async with running(pydantic_ai_producer(Agent(Whole(print), tools=[look])), tmp_path) as runtime:
+        parts = (await ask(runtime)).message["parts"]
+    assert {part["type"]: part.get("url") or part.get("data") for part in parts if part["type"] != "step-start"} == {
+        "tool-look": None,
+        "data-weather": {"degrees": 3},
+        "text": None,
+        "source-url": "https://a.example/",
+        "file": "data:image/png;base64,aGVsbG8=",
+    }

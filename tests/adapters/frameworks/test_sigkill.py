@@ -9,7 +9,7 @@ from tests.support.server import Server, until
 from tests.support.tab import Tab
 
 
-@pytest.mark.parametrize("framework", ["pydantic_ai", "langgraph"])
+@pytest.mark.parametrize("framework", ["pydantic_ai", "langgraph", "openai_agents"])
 def test_a_kill_inside_or_just_after_a_tool_repeats_no_effect_though_the_model_asks_again(framework, tmp_path):
     env = {"TEST_FOLDER": str(tmp_path), "TEST_FRAMEWORK": framework}
     with Server("tests.adapters.frameworks.killed:agent", f"sqlite:///{tmp_path}/db", kind="asgi", env=env) as server:

@@ -1,0 +1,140 @@
+"""Decides when what a graph has finished is committed, so that its checkpoint and the reply always agree.
+
+A recovery runs the unfinished tasks again and withdraws what they said. It must not withdraw what a finished task
+said, for nothing would say that again. The reply can only be cut at one place, so:
+
+- With no unfinished task in the reply, a save ends the step, and the reply so far stands.
+- With one, tasks that finished in silence are saved, and the step goes on.
+- A task that finished and spoke waits for the others, unless a tool starts: its result makes the reply stand anyway.
+"""
+
+import asyncio
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from langgraph.checkpoint.base import BaseCheckpointSaver
+from langgraph.config import get_stream_writer
+
+from perdure.adapters.frameworks.langgraph_responses import Responses
+from perdure.adapters.frameworks.langgraph_saver import Listener, TurnSaver
+from perdure.adapters.frameworks.relay import Relay
+from perdure.adapters.telemetry import log_exception
+from perdure.core.text import Json
+
+_KEY = "langgraph"
+
+
+class CaughtUp(asyncio.Event):
+    """Sent down the graph's own stream, and set once all before it has been relayed."""
+
+
+def saves_to_resume(saved: Sequence[Any], nodes: Collection[str]) -> list[Json]:
+    """Those since the graph last began at `START`. None if its state could not be saved, or it has lost a node."""
+    saves: list[Json] = []
+    for save in [each[_KEY] for each in saved if isinstance(each, dict) and _KEY in each]:
+        saves = [save] if "nodes" in save else [*saves, save]
+    if not saves or any("abandoned" in save for save in saves):
+        return []
+    return saves if set(saves[0].get("nodes", ())) <= set(nodes) else []
+
+
+class Progress:
+    def __init__(self, relay: Relay, responses: Responses, app: BaseCheckpointSaver[Any] | None) -> None:
+        self._relay = relay
+        self._responses = responses
+        self.saver = TurnSaver(app, relay.turn.id, Listener(self._task_wrote, self._caught_up, self._checkpointed))
+        self._opening: Json = {}
+        self._written: set[str] = set()
+        self._heard: set[str] = set()
+        """A task is finished once the saver has its writes and the stream has told of its end, in either order."""
+        self._has_finished_speech = False
+        self._saved_calls = 0
+        self._markers: set[CaughtUp] = set()
+        self._saving = asyncio.Lock()
+        self._is_over = False
+        self._abandoned = False
+
+    def begin_afresh(self, nodes: Collection[str]) -> None:
+        self._opening = {"nodes": sorted(nodes)}
+
+    def note_speech(self) -> None:
+        """The reply got something of which the stream does not name the task."""
+        self._has_finished_speech = True
+
+    async def task_ended(self, task: str) -> None:
+        self._responses.refuse_splice()
+        self._responses.take_shorthand(task)
+        self._heard.add(task)
+        await self._finish_task(task)
+
+    async def catch_up(self) -> None:
+        """From inside a node: wait until all that the graph has streamed is relayed."""
+        if self._is_over:
+            return
+        marker = CaughtUp()
+        self._markers.add(marker)
+        get_stream_writer()(marker)
+        await marker.wait()
+        self._markers.discard(marker)
+
+    def stop(self) -> None:
+        """Nothing more is relayed, so nothing may wait for that, or be saved."""
+        self._is_over = True
+        for marker in self._markers:
+            marker.set()
+
+    async def save(self, *, ends_step: bool) -> None:
+        async with self._saving:
+            if self._is_over or self._abandoned:
+                return
+            save = self._news()
+            if save:
+                self._has_finished_speech &= not ends_step
+                await self._relay.save({_KEY: save}, ends_step=ends_step and not self._abandoned)
+
+    def _news(self) -> Json | None:
+        fault = self.saver.fault
+        if fault:
+            turn = self._relay.turn
+            log_exception("a graph's state cannot be saved", fault, agent=turn.agent, turn=turn.id)
+            self._abandoned = True
+            return {"abandoned": True}
+        calls = self._relay.shown[self._saved_calls :]
+        self._saved_calls += len(calls)
+        ready = self.saver.take_ready()
+        if not (calls or ready["entries"] or ready["blobs"]):
+            return None
+        save = self._opening | ready | {"calls": {call.id: call.framework_id for call in calls}}
+        self._opening = {}
+        return save
+
+    async def _task_wrote(self, task: str) -> None:
+        self._written.add(task)
+        await self._finish_task(task)
+
+    async def _finish_task(self, task: str) -> None:
+        if self._is_over or task not in self._heard or task not in self._written:
+            return
+        self._written.remove(task)
+        self._retire([place for place in self._responses.speakers if task in place])
+        self.saver.release(task)
+        await self._save_if_safe()
+
+    async def _caught_up(self, namespace: str) -> None:
+        if namespace:  # the root graph yields all that it has before it makes a checkpoint
+            await self.catch_up()
+
+    async def _checkpointed(self, namespace: str) -> None:
+        inside = f"{namespace}|" if namespace else ""
+        self._retire([place for place in self._responses.speakers if place.startswith(inside)])
+        await self._save_if_safe()
+
+    def _retire(self, speakers: Collection[str]) -> None:
+        self._responses.speakers.difference_update(speakers)
+        self._has_finished_speech |= bool(speakers)
+
+    async def _save_if_safe(self) -> None:
+        if not self._responses.speakers:
+            await self.save(ends_step=True)
+        elif not self._has_finished_speech:
+            await self.save(ends_step=False)
