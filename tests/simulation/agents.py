@@ -16,6 +16,7 @@ from perdure.adapters.models.model import ContinuationRefused, ModelError, Model
 from perdure.core.model import Finish, ModelEvent, Strategy
 from perdure.core.text import Json, dumps
 from tests.simulation import writers
+from tests.simulation.children import CHILD
 from tests.simulation.loop import block_thread, machine
 from tests.simulation.oracles.calls import Effect
 from tests.simulation.oracles.requests import check_all_on_record
@@ -34,6 +35,8 @@ def agent_for(scenario: Scenario, release: Release) -> Agent:
     policy = release.policy
     if policy.source == "model":
         source = {"model": _Model(policy.continuation), "tools": [*TOOL_SETS[release.tools].values()]}
+        if any("child" in step for step in scenario.script):
+            source["tools"].append(CHILD)
     else:
         source = {"producer": _producer, "continuation": policy.continuation}
     agent = Agent(
@@ -46,6 +49,7 @@ def agent_for(scenario: Scenario, release: Release) -> Agent:
         persist=policy.persist,
         budget=policy.budget,
         max_queued=policy.max_queued,
+        wait_timeout=scenario.wait_timeout,
         on_recovery=_on_recovery if policy.asks_on_recovery else None,
         on_turn_end=_on_turn_end if policy.delivers_turn_ends else None,
     )
@@ -253,6 +257,12 @@ async def _sized(job: str, size: int, context: ToolContext) -> str:
     return await _cancellable_work(job, context, idempotent=True)
 
 
+async def _outside(job: str, context: ToolContext) -> object:
+    with _running(context):
+        await _work(job, context, idempotent=False)
+    return context.wait(timeout=30.0)
+
+
 async def _streaming(job: str, context: ToolContext) -> AsyncGenerator[str, None]:
     with _running(context):
         while await machine.get().pauses.wait("work", [("report",)] * 2) == ("report",):
@@ -291,6 +301,7 @@ _FIRST_TOOLS = (
     _tool(name="idempotent", idempotent=True)(_repeatable),
     _tool(name="reconciled", reconcile=_reconcile)(_once),
     _tool(name="streaming")(_streaming),
+    _tool(name="outside")(_outside),
     _tool(name="thread")(_threaded),
     _tool(name="gated", needs_approval=True)(_once),
     _tool(name="approved")(_once),  # what a producer runs once it has the approval

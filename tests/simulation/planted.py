@@ -20,7 +20,7 @@ from perdure.core.state import records as r
 from perdure.core.state.fold import State
 from perdure.core.state.ledger import Entry
 from perdure.core.state.turn import Spent, Turn
-from perdure.core.turn import calls, checkpoints, merge, recovery, terms
+from perdure.core.turn import calls, checkpoints, children, merge, recovery, terms
 from perdure.core.turn.admission import Admission
 from perdure.core.turn.fitting import Fitting
 from perdure.core.turn.handover import Handover
@@ -255,6 +255,14 @@ def refusal_that_ends_the_turn(patch: MonkeyPatch) -> None:
 @breaks(9, lambda scenario: scenario.policy.source == "model")
 def cut_request_that_is_not_metered(patch: MonkeyPatch) -> None:
     patch.setattr(Meter, "cut", lambda self, turn, outcome: None)
+
+
+# Children
+
+
+@breaks(7, lambda scenario: scenario.script and "child" in scenario.script[0] and scenario.earlier_turns)
+def clear_that_spares_the_children(patch: MonkeyPatch) -> None:
+    patch.setattr(children, "erase", children.stop)
 
 
 # The history

@@ -11,6 +11,7 @@ from perdure.adapters import App, Chat
 from perdure.core import Conversation
 from perdure.storage import Store
 from tests.simulation.agents import AGENT, agent_for
+from tests.simulation.children import Children
 from tests.simulation.link import Link
 from tests.simulation.loop import Loop
 from tests.simulation.oracles.audit import Audit
@@ -30,6 +31,7 @@ class Surroundings(NamedTuple):
     loop: Loop
     database: Database
     audits: Mapping[str, Audit]
+    children: Children
     counts: Counter[str]
     failures: list[BaseException]
     """What was raised inside the runtime's tasks, where it would be logged and forgotten."""
@@ -39,6 +41,7 @@ class Process:
     def __init__(self, around: Surroundings, node: int, restarts: int) -> None:
         self.scenario = around.scenario
         self.audits = around.audits
+        self.children = around.children
         self.counts = around.counts
         self.node = node
         self.restarts = restarts

@@ -11,6 +11,8 @@ from perdure.storage import payloads
 from tests.simulation.link import CALLS
 
 TOOLS = ("plain", "idempotent", "reconciled", "streaming", "thread", "gated", "client")
+MODEL_TOOLS = ("outside", "child", "child")
+"""One hands its call to the outside world, and one is a sub-agent. A producer can call neither."""
 VOCABULARIES = ("ai-sdk", "ag-ui", "pi")
 _FAVOURED = ("", "", "", "", "fail", "fail", "crash", "drain", "lapse", "lose", "reject", "refuse", "raise", "repeat")
 
@@ -48,6 +50,7 @@ class Scenario(NamedTuple):
     """A person answers every question in the end."""
     refuses: Literal["too-long", "content"] | None = None
     """The provider takes only a few earlier messages, or never takes a conversation's first as an earlier one."""
+    wait_timeout: float | None = None
     hook_is_down: bool = False
     """Every call of `on_turn_end` fails, also once the faults have stopped."""
     earlier_turns: int = 0
@@ -83,12 +86,15 @@ def draw(random: Random) -> Scenario:
     naive = producer and chance() < 0.5
     policy = _draw_policy(random, producer=producer, naive=naive)
     tools = TOOLS[:5] if naive else TOOLS
+    delegates = not producer and chance() < 0.3
+    if delegates:
+        tools += MODEL_TOOLS * 2
     refuses = pick(("too-long", "content")) if chance() < 0.15 else None
     nodes = pick((1, 2, 2, 2, 3))
     return Scenario(
         policy,
         script=tuple(tuple(random.choices(tools, k=pick((1, 2, 2, 3)))) for _ in range(pick((0, 1, 1, 1, 2)))),
-        upgrade=_draw_upgrade(random, policy, naive=naive) if chance() < 0.35 else None,
+        upgrade=_draw_upgrade(random, policy, naive=naive, delegates=delegates) if chance() < 0.35 else None,
         nodes=nodes,
         shared=nodes > 1 or chance() < 0.25,
         conversations=pick((1, 1, 1, 2, 3)),
@@ -99,6 +105,7 @@ def draw(random: Random) -> Scenario:
         broken=chance() < 0.02,
         attentive=chance() < 0.7,
         refuses=refuses,
+        wait_timeout=pick((None, None, None, 30.0)),
         hook_is_down=chance() < 0.02,
         earlier_turns=pick((2, 3, 5) if refuses == "too-long" else (0, 0, 0, 0, 1, 2, 3)),
         slow_to_cancel=chance() < 0.5,
@@ -120,7 +127,7 @@ def _draw_policy(random: Random, *, producer: bool, naive: bool) -> Policy:
         codec=pick(VOCABULARIES),
         source="producer" if producer else "model",
         continuation="restart" if naive else pick(strategies),
-        overlap=pick(("queue", "latest", "drop")),
+        overlap=pick(("queue", "latest", "drop", "steer")),
         persist=random.random() < 0.75,
         asks_on_recovery=random.random() < 0.2,
         on_tool_error=pick(("stop", "continue")),
@@ -132,11 +139,11 @@ def _draw_policy(random: Random, *, producer: bool, naive: bool) -> Policy:
     )
 
 
-def _draw_upgrade(random: Random, policy: Policy, *, naive: bool) -> Release:
+def _draw_upgrade(random: Random, policy: Policy, *, naive: bool, delegates: bool) -> Release:
     policy = evolve(policy, codec=random.choice(VOCABULARIES))
     if random.random() < 0.15:
         policy = evolve(policy, delivers_turn_ends=not policy.delivers_turn_ends)
-    if not naive and policy.continuation in ("restart", "prefill") and random.random() < 0.15:
+    if not (naive or delegates) and policy.continuation in ("restart", "prefill") and random.random() < 0.15:
         policy = evolve(policy, source="model" if policy.source == "producer" else "producer")
     # A producer that starts from the top is known by asking for the same calls again, so it must not rename them.
     changes = ("none", "idempotence") if naive else ("none", "idempotence", "name", "parameters")

@@ -10,7 +10,7 @@ from tests.simulation.verdict import check_folds, come_to_rest, settle
 from tests.simulation.watch import Trace
 from tests.simulation.world import World
 
-_ASK_WEIGHTS = {"send": 7, "forge": 2, "stop": 3}
+_ASK_WEIGHTS = {"send": 7, "forge": 2, "stop": 3, "resolve": 2}
 _STARVED = ("", "", "read", "write", "hear", "work", "work", "ack", "notify", "claim", "deliver")
 
 

@@ -1,5 +1,6 @@
 """The people and the server code that use the conversations. Each public method but `moves` is a step."""
 
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ Step = tuple[Any, ...]
 
 ASKS = ("send", "forge", "resend", "regenerate", "edit", "set", "stop", "clear")
 """What a tab asks for. `resend` is an old message under a new request id."""
-CALLS = ("send", "resend", "repeat", "edit", "import", "switch", "stop", "clear")
+CALLS = ("send", "resend", "repeat", "edit", "import", "later", "resolve", "switch", "stop", "clear")
 """What server code asks for. `repeat` is a new message under an old request id."""
 
 
@@ -173,6 +174,11 @@ class Users:
         elif what == "switch":
             named = self._audits[conversation].asked[id].names
             self._call(node, conversation, id, lambda chat: chat.switch(named))
+        elif what == "later":
+            self._call(node, conversation, id, lambda chat: chat.send(message, request=request, at=time.time() + 10))
+        elif what == "resolve":
+            call_id = next(iter(self._audits[conversation].calls.outside.values()), "none")
+            self._call(node, conversation, id, lambda chat: chat.resolve(call_id, "done"))
         elif what == "import":
             self._call(node, conversation, id, lambda chat: chat.import_messages([message]))
         else:

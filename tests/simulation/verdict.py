@@ -71,6 +71,7 @@ def come_to_rest(world: World) -> None:
 def _check_at_rest(world: World) -> None:
     for audit in world.audits.values():
         audit.check_at_rest()
+    world.children.check_at_rest(world.logs)
     for process in world.processes:
         _check_process(process)
     for at, link in enumerate(world.users.links):

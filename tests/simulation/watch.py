@@ -29,7 +29,9 @@ def watch_cores(patch: MonkeyPatch, trace: Trace | None) -> None:
         process = machine.get()
         if process is None or process.dead:
             return handle(core, event)
-        process.cores[core.name] = core
+        audit = process.audits.get(core.name)
+        if audit:  # a child has none
+            process.cores[core.name] = core
         process.counts["node: fenced"] += isinstance(event, e.Fenced)
         if isinstance(event, e.Recalled):
             process.counts[f"recall: {'by marks' if event.recall.spans else 'all of the past'}"] += 1
@@ -46,7 +48,7 @@ def watch_cores(patch: MonkeyPatch, trace: Trace | None) -> None:
         for command in commands:
             if isinstance(command, c.WakeAt):
                 process.alarms[core.name] = command.time
-        for id in process.audits[core.name].asked:
+        for id in audit.asked if audit else ():
             if id not in process.inputs and core.awaits(id):
                 process.inputs[id] = core.name
         for command in commands if trace else ():

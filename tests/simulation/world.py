@@ -14,6 +14,7 @@ from perdure.core import writer
 from perdure.core.log import Append
 from perdure.storage import Key, payloads
 from tests.simulation.agents import AGENT
+from tests.simulation.children import Children
 from tests.simulation.loop import Loop
 from tests.simulation.newcomer import Newcomer
 from tests.simulation.oracles.audit import NOVELTY, Audit
@@ -38,9 +39,10 @@ class World(Database):
         self.scenario = scenario
         self.counts = Counter[str]()
         self.audits = {f"c{number}": Audit() for number in range(scenario.conversations)}
+        self.children = Children(self.audits)
         self.writes = 0
         self._trace = trace
-        self._around = Surroundings(scenario, self.loop, self, self.audits, self.counts, [])
+        self._around = Surroundings(scenario, self.loop, self, self.audits, self.children, self.counts, [])
         self._patch = MonkeyPatch()
         self._patch.setattr(payloads, "LARGE", scenario.payload_bytes)
         self._patch.setattr(writer, "PACK_ROWS", scenario.pack_rows)
@@ -123,7 +125,8 @@ class World(Database):
                 steps += [("lapse", node)] * (6 if process.frozen or process.link.cut else 3)
             if not process.frozen:
                 steps += process.pauses.steps(node, faults=True)
-        for (_, conversation), log in self.logs.items() if self.scenario.newer else ():
+        for conversation in self.audits if self.scenario.newer else ():
+            log = self.log((AGENT, conversation))
             steps += [("newer_input", conversation)] * 2
             steps += [] if log.has_live_owner else [("newer_record", conversation)] * 12
         return steps
@@ -184,16 +187,20 @@ class World(Database):
     # The database's side of the oracles
 
     def on_claim(self, by: Handle, key: Key) -> None:
-        self.audits[key[1]].writer = by.name
+        if key[0] == AGENT:
+            self.audits[key[1]].writer = by.name
         self._authors.pop(key, None)
         self.counts["store: claimed with mail"] += bool(self.logs[key].inbox)
 
     def on_write(self, by: Handle, key: Key, append: Append) -> None:
         if not append.rows:
             return
-        audit = self.audits[key[1]]
+        audit = self.audits.get(key[1])
         author = self._process(by)
-        if author is None:
+        if audit is None:
+            with author.watched():
+                self.children.stored(key[1], append)
+        elif author is None:
             audit.stored(self.scenario.policy, Author(by.name), append, self.counts)
         else:
             with author.watched():
@@ -201,7 +208,8 @@ class World(Database):
         self.writes += 1
         self.counts["store: chunks packed"] += any(low for low, high in append.drops if high > low + 1)
         self.counts["store: posted input taken"] += len(append.consumed)
-        self._authors[key] = by
+        if audit:
+            self._authors[key] = by
         for process in self.processes:
             if process is not author:
                 process.link.changed[key] = None
@@ -217,7 +225,7 @@ class World(Database):
 
     def on_expiry(self, key: Key) -> None:
         self.counts["store: chunks expired"] += 1
-        for turn in self.audits[key[1]].turns.values():
+        for turn in self.audits[key[1]].turns.values() if key[0] == AGENT else ():
             turn.expired = bool(turn.outcome)
 
     def _process(self, link: Handle) -> Process | None:

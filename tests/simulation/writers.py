@@ -55,7 +55,7 @@ def step_of(text: str, whole: bool) -> int | None:
 def model(brief: Brief, *, afresh: bool = False) -> tuple[list[Any], list[m.ToolCall]]:
     """The events and the calls. With `afresh` it ignores a request to continue."""
     scenario = brief.scenario
-    done = [(part["input"]["job"], part) for part in _calls(brief) if is_settled(part)]
+    done = [(_job_of(part), part) for part in _calls(brief) if is_settled(part)]
     jobs = [job for job, _ in done]
     failed = [(job, part) for job, part in done if part["state"] == "output-error" and jobs.count(job) == 1]
     if scenario.insists and failed and brief.cursor is None:
@@ -78,7 +78,7 @@ def producer(brief: Brief, codec: Codec, turn: str, *, afresh: bool = False) -> 
     attempt = f"{turn}-{brief.wording}"
     items: list[Any] = []
     parts = [] if scenario.naive else [part for part in _calls(brief) if part.get("errorText") != INTERRUPTED]
-    known = {part["input"]["job"]: part for part in parts}
+    known = {_job_of(part): part for part in parts}
     for step, tools in enumerate((*scenario.script, ())):
         lane = codec.lane("text", attempt, step)
         if f"{step}.0" not in known:
@@ -106,6 +106,8 @@ def _call_for(brief: Brief, job: str) -> tuple[str, Json]:
     """The tool and the arguments. A job is a place in the script, and stays the same when it is asked for again."""
     step, position = map(int, job.split("."))
     tool = brief.scenario.script[step][position]
+    if tool == "child":
+        return tool, {"task": job}
     if tool == "idempotent" and brief.release.tools == "name":
         return "renamed", {"job": job}
     if tool == "idempotent" and brief.release.tools == "parameters":
@@ -116,6 +118,10 @@ def _call_for(brief: Brief, job: str) -> tuple[str, Json]:
 def _tool_calls(brief: Brief, jobs: list[str]) -> list[m.ToolCall]:
     calls = [_call_for(brief, job) for job in jobs]
     return [m.ToolCall(at, "call", tool, dumps(arguments).decode()) for at, (tool, arguments) in enumerate(calls)]
+
+
+def _job_of(part: Json) -> str:
+    return part["input"].get("job") or part["input"]["task"]
 
 
 def _calls(brief: Brief) -> list[Json]:

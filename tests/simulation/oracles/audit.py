@@ -120,7 +120,7 @@ class Audit:
                 self.calls.plan(self.active, self._current(row).steps, row["calls"])
             case "effectrequested":
                 self.calls.request(self.active, row["call"])
-            case "decided" | "callstarted" | "callsettled":
+            case "decided" | "deferred" | "callstarted" | "callsettled":
                 self.calls.apply(row, counts)
             case "paused":
                 counts["turn: waited for a person"] += 1

@@ -27,6 +27,8 @@ class Effect(NamedTuple):
 class Calls:
     def __init__(self) -> None:
         self.questions: dict[Key, Question] = {}
+        self.outside: dict[Key, str] = {}
+        """The id of each call that waits for `resolve`."""
         self.effects: dict[tuple[str, str], Effect] = {}
         """For each job of each turn that took effect."""
         self._names: dict[Key, Named] = {}
@@ -66,7 +68,11 @@ class Calls:
                 self._unused_starts.append(self._names[key])
                 if key in self._results and not row.get("reconciling"):
                     raise Violation(4, f"{key} was started after it was settled")
+            case "deferred" if "child" not in row:
+                counts["call: left to the outside"] += 1
+                self.outside[key] = self._names[key][1]
             case "callsettled":
+                self.outside.pop(key, None)
                 counts[f"call: {'late ' * (key in self._results)}{row['result']['kind']}"] += 1
                 self._settle(key, row["result"])
 
@@ -80,6 +86,9 @@ class Calls:
         was_planned_by_a_step = key[1] > 0
         if was_planned_by_a_step and call in self._acted and call not in self._failed and _denies_an_effect(result):
             raise Violation(4, f"{key} took effect, and the model is told {result}")
+
+    def named(self, key: Key) -> Named:
+        return self._names[key]
 
     # The tools
 

@@ -29,6 +29,8 @@ class Outbox:
         """By turn."""
         self._turns: dict[str, str] = {}
         """The turn of each debt's id."""
+        self._letters: list[str] = []
+        """The open debts that are not a turn's end: timers, and inputs for a child."""
 
     # The store
 
@@ -37,6 +39,12 @@ class Outbox:
         self._debts[turn] = Debt()
 
     def apply(self, row: Json, counts: Counter[str]) -> None:
+        if row.get("kind") != "turn-end" and row["id"] not in self._turns:
+            if row["is"] == "owed":
+                self._letters.append(row["id"])
+            elif row["is"] == "done":
+                self._letters = [id for id in self._letters if id != row["id"]]
+            return
         if row["is"] == "owed":
             self._turns[row["id"]] = row["turn"]
             return
@@ -61,6 +69,7 @@ class Outbox:
             raise Violation(9, f"the end of {turn} was tried {debt.tries} times")
 
     def cleared(self) -> None:
+        self._letters = []  # those that outlive it are written again
         for debt in self._debts.values():
             if debt.runs_with_text is None:
                 debt.runs_with_text = debt.tries
@@ -86,6 +95,8 @@ class Outbox:
         self._debts[turn].delivered = True
 
     def check_at_rest(self) -> None:
+        if self._letters:
+            raise Violation(9, f"{self._letters} are still owed")
         for turn, debt in self._debts.items():
             if not debt.done:
                 raise Violation(9, f"the end of {turn} is still owed, after {debt.tries} tries")

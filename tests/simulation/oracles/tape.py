@@ -41,7 +41,7 @@ def play(tape: Tape, codec: Codec, chunk: Chunk, turn: str) -> None:
         while tape and tape[-1] != _STEP:
             tape.pop()
     elif chunk["type"] == "MESSAGES_SNAPSHOT":
-        own = [m for m in chunk["messages"] if m["role"] == "assistant" and m["id"].partition("-")[0] == turn]
+        own = [m for m in chunk["messages"] if m["role"] == "assistant" and f"{m['id']}-".startswith(f"{turn}-")]
         calls = {call["id"] for message in own for call in message.get("toolCalls", ())}
         tape[:] = [message.get("content") or "" for message in own]
         tape += [f"<{m['toolCallId']}>" for m in chunk["messages"] if m["role"] == "tool" and m["toolCallId"] in calls]
