@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from perdure.adapters.definition import Definition
-from perdure.adapters.tools import Tool, Wait
+from perdure.adapters.tools import Tool, Wait, takes_context
 
 
 class SubAgent(Tool):
@@ -52,4 +52,9 @@ def _is_harmless(agent: Definition) -> bool:
     """Whether the agent is known to have no side effect that must not be repeated."""
     family = [agent, *descendants([agent]).values()]
     has_unknown_tools = any(one.producer or one.servers or one.prepare_call or one.prepare_step for one in family)
-    return not has_unknown_tools and all(tool.idempotent for one in family for tool in one.tools.values())
+    return not has_unknown_tools and all(_is_harmless_tool(tool) for one in family for tool in one.tools.values())
+
+
+def _is_harmless_tool(tool: Tool) -> bool:
+    """A tool with a context may be idempotent only through its key or its inner steps. A new child has new ones."""
+    return tool.idempotent and not takes_context(tool.function)

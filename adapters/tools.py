@@ -280,6 +280,10 @@ def bind(function: Callable[..., Any], arguments: Mapping[str, Any], context: To
     return given | {name: context for name, parameter in parameters.items() if _is_context(parameter)}
 
 
+def takes_context(function: Callable[..., Any]) -> bool:
+    return any(name == "context" or _is_context(parameter) for name, parameter in _open_parameters(function).items())
+
+
 def _open_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     """What a `functools.partial` has bound is neither shown to the model nor its to change."""
     bound = function.keywords if isinstance(function, partial) else {}

@@ -78,6 +78,14 @@ class Runtime:
     def chat(self, agent: Definition | str, conversation: str) -> Chat:
         return Chat(self.node, (self._name(agent), check_id(conversation, "conversation name")))
 
+    async def resolve(
+        self, agent: str, conversation: str, call_id: str, output: Any = None, *, error: str | None = None
+    ) -> None:
+        """As `Chat.resolve`, by the names in the tool's `context`. It also reaches a sub-agent, which has no `chat`."""
+        name = agent if agent in self._all else self._name(agent)
+        chat = Chat(self.node, (name, check_id(conversation, "conversation name")))
+        await chat.resolve(call_id, output, error=error)
+
     async def conversations(
         self,
         agent: Definition | str,

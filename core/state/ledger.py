@@ -43,6 +43,8 @@ class Entry:
     """For a deferred call: whether nobody is at work on it, so that the turn may pause."""
     news: int = 0
     """The number of the last news from its child."""
+    has_inner_effect: bool = False
+    """Whether it has started an inner step that is not idempotent, which a new call would take again."""
 
     @property
     def child(self) -> str:
@@ -162,9 +164,17 @@ class Ledger:
             return
         if not entry.call.within:
             self.started_for.add("producer" if entry.is_effect else "model")
+        elif not entry.call.idempotent:
+            self._note_inner_effect(entry)
         entry.starts += 1
         if entry.started_at is None:
             entry.started_at = at
+
+    def _note_inner_effect(self, step: Entry) -> None:
+        for outer in self.open.values():
+            if outer.idempotency_key == step.call.within:
+                outer.has_inner_effect = True
+                self._note_inner_effect(outer)
 
     def decide(self, key: CallKey, approved: bool, caller: object) -> None:
         entry = self.entries.get(key)

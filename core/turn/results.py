@@ -38,7 +38,8 @@ def result_of(entry: Entry, report: Report) -> Result:
             return Result(report.kind, report.output, report.error, report.detail)
         case "timeout" | "cancelled":
             how = "timed out" if report.kind == "timeout" else "was stopped"
-            return Result("error", error=f"The call {how}.") if entry.is_repeatable else unknown(how)
+            may_be_made_again = entry.is_repeatable and not entry.has_inner_effect
+            return Result("error", error=f"The call {how}.") if may_be_made_again else unknown(how)
         case "unknown" | "missing":
             return unknown(detail=report.detail)
         case "refused":

@@ -215,3 +215,38 @@ async def test_no_route_leads_to_a_child_even_if_its_agent_is_served_too(tmp_pat
         for agent in ("researcher", "researcher/child", "researcher%2Fchild"):
             assert "secret" not in (await http.get(f"/agents/{agent}/{stored.name}/get-messages")).text
         assert "secret" in (await http.get("/agents/test/c/get-messages")).text
+
+
+async def test_server_code_answers_a_call_that_a_child_handed_to_the_outside():
+    jobs = []
+
+    @tool
+    async def render(context: ToolContext):
+        jobs.append((context.agent, context.conversation, context.call_id))
+        return context.wait()
+
+    agent = parent_of(child_of([Call("render"), "Ready."], tools=[render]))
+    async with Runtime(agent, "sqlite://") as runtime:
+        chat = runtime.chat(agent, "c")
+        assert (await chat.result(await chat.send("Go"))).outcome == "waiting"
+        await runtime.resolve(*jobs[0], "film.mp4")
+        with anyio.fail_after(30):
+            while (await chat.result()).outcome == "waiting":
+                await anyio.sleep(0.05)
+        assert (await chat.result()).text == "Done: Ready."
+
+
+@pytest.mark.parametrize("in_a_child", [False, True])
+async def test_a_call_that_times_out_after_an_inner_side_effect_is_not_made_again(in_a_child):
+    mail = Mail()
+
+    @tool(idempotent=True, timeout=None if in_a_child else 1)
+    async def order(task: str, context: ToolContext) -> None:
+        await context.run_tool(mail.tool, {"to": "bob"})
+        await anyio.sleep_forever()
+
+    call = Call("order", {"task": "go"})
+    offered = child_of([call], "order", tools=[order]).as_tool("Order.", timeout=1) if in_a_child else order
+    result = await scripted(call, call, "Gave up.", tools=[offered]).generate("Go")
+    assert [made.state for made in result.calls if made.name == "order"] == ["unknown", "not-run"]
+    assert len(mail.sent) == 1
