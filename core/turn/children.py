@@ -123,11 +123,14 @@ def _results_of_questions(turn: Turn) -> dict[str, r.Result]:
 def _report(turn: Turn) -> i.Report:
     ending = turn.run.ending
     assert ending
+    # Asking for the same task again would start a new child, which knows nothing of this one's side effects.
+    effects = [entry for entry in turn.ledger.entries.values() if entry.may_have_had_effect]
     if ending.outcome == "completed":
+        if any(entry.outcome and entry.outcome.kind == "unknown" for entry in effects):
+            return i.Report("unknown", error=f"The sub-agent answered: {_answer(turn)}")
         return i.Report("ok", _answer(turn))
     why = f"The sub-agent failed: {ending.reason}" if ending.outcome == "failed" else "The sub-agent was stopped."
-    # Asking for the same task again would start a new child, which knows nothing of this one's side effects.
-    if any(entry.may_have_had_effect for entry in turn.ledger.entries.values()):
+    if effects:
         return i.Report("unknown", detail=why)
     return i.Report("error", error=why)
 

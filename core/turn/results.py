@@ -40,6 +40,9 @@ def result_of(entry: Entry, report: Report) -> Result:
             how = "timed out" if report.kind == "timeout" else "was stopped"
             may_be_made_again = entry.is_repeatable and not entry.has_inner_effect
             return Result("error", error=f"The call {how}.") if may_be_made_again else unknown(how)
+        case "unknown" if report.error:
+            warning = UNKNOWN.format(how="had a step cut off")
+            return Result("unknown", error=f"{warning} {report.error}")
         case "unknown" | "missing":
             return unknown(detail=report.detail)
         case "refused":

@@ -250,3 +250,19 @@ async def test_a_call_that_times_out_after_an_inner_side_effect_is_not_made_agai
     result = await scripted(call, call, "Gave up.", tools=[offered]).generate("Go")
     assert [made.state for made in result.calls if made.name == "order"] == ["unknown", "not-run"]
     assert len(mail.sent) == 1
+
+
+async def test_a_child_with_an_unknown_outcome_gives_its_answer_and_is_not_asked_again():
+    charges = []
+
+    @tool
+    async def charge() -> None:
+        charges.append(1)
+        raise TimeoutError
+
+    child = child_of([Call("charge"), "The bank did not answer."], tools=[charge])
+    call = Call("researcher", {"task": "Pay"})
+    result = await scripted(call, call, "Gave up.", tools=[child.as_tool("Pay.")]).generate("Go")
+    assert states(result) == ["unknown", "not-run"]
+    assert result.calls[0].error.endswith("The bank did not answer.")
+    assert charges == [1]
