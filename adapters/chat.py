@@ -15,6 +15,7 @@ from perdure.adapters.hooks import CallRecord, HistoryEntry, TurnResult, call_re
 from perdure.adapters.runtime.node import Node
 from perdure.adapters.runtime.outlet import Outlet
 from perdure.adapters.runtime.room import Room
+from perdure.adapters.tracing import otel
 from perdure.core import Conversation, needs
 from perdure.core import inputs as i
 from perdure.core.events import StreamOpened
@@ -124,6 +125,7 @@ class Chat:
             caller=stored_form(caller, "caller"),
             persist=persist,
             concurrency=tool_call_concurrency,
+            trace=otel.current(),
             at=None if at is None else _unix_time(at),
         )
         return (await self._ask(submit)).request or submit.request

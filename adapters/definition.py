@@ -22,7 +22,7 @@ from perdure.adapters.models.model import Model, name_of
 from perdure.adapters.tools import Tool, check_function
 from perdure.core.codecs import Codec
 from perdure.core.model import Strategy
-from perdure.core.policy import Budget, OnToolError, Overlap, Policy
+from perdure.core.policy import Budget, OnToolError, Overlap, Policy, check_flag
 from perdure.core.scheduler import check_concurrency
 from perdure.core.text import Json
 
@@ -93,6 +93,7 @@ class Definition:
         max_queued: int = 16,
         user: Hook[Any, str | None] | None = None,
         wait_timeout: float | None = None,
+        trace_content: bool = False,
         max_turn_tokens: int | None = None,
         context_window: int | None = None,
         summariser: Summariser | bool = True,
@@ -111,6 +112,7 @@ class Definition:
         check_function("producer", producer)
         check_function("user", user)
         check_lifespan(lifespan)
+        check_flag("trace_content", trace_content)
         check_function("authorize", authorize)
         check_function("prepare_call", prepare_call)
         check_function("prepare_step", prepare_step)
@@ -136,6 +138,7 @@ class Definition:
         self.tool_call_concurrency = tool_call_concurrency
         self.user = user
         self.lifespan = lifespan
+        self.trace_content = trace_content
         self.authorize = authorize
         self.prepare_call = prepare_call
         self.prepare_step = prepare_step

@@ -165,6 +165,9 @@ class Conversation:
                 lifecycle.recovery_chosen(event)
             case e.ToolYielded():
                 lifecycle.calls.preliminary(event.key, event.output)
+            case e.Traced():
+                if self.owned and self.state.active and self.state.active.id == event.turn:
+                    self._writer.write(r.Traced(event.trace))
             case e.ToolEmitted():
                 lifecycle.calls.emitted(event.key, event.part)
             case e.InnerCallWanted():

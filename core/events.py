@@ -283,6 +283,16 @@ class ToolDeferred:
     child: str = ""
     task: str = ""
     harmless: bool = False
+    trace: str = ""
+
+
+@define
+class Traced:
+    """A turn that had no trace has been given one, by its `traceparent`."""
+
+    now: float
+    turn: str
+    trace: str
 
 
 @define
@@ -331,4 +341,6 @@ AttemptEvent: TypeAlias = (
 WorkEvent: TypeAlias = (
     RecoveryChosen | InnerCallWanted | ToolEmitted | ToolDeferred | ToolYielded | ToolEnded | Delivered
 )
-Event: TypeAlias = StoreEvent | Committed | Fenced | Tick | Drain | Asked | ViewerEvent | AttemptEvent | WorkEvent
+Event: TypeAlias = (
+    StoreEvent | Committed | Fenced | Tick | Drain | Asked | Traced | ViewerEvent | AttemptEvent | WorkEvent
+)

@@ -74,6 +74,7 @@ class Submit(_Input, tag="submit"):
     at: float | None = None
     """If set, the conversation sends this to itself at that Unix time."""
     parent: Parent | None = None
+    trace: str = ""
 
 
 class Respond(_Input, tag="respond"):

@@ -14,6 +14,7 @@ import grimp
 ROOT = Path(__file__).parents[1]
 PACKAGES = ("core", "storage", "adapters")
 EXTRA_OF = {
+    "adapters/tracing/*.py": "otel",
     "adapters/models/anthropic_*/*.py": "anthropic",
     "adapters/models/pydantic_model/*.py": "pydantic-ai",
     "adapters/mcp/*.py": "mcp",

@@ -18,6 +18,7 @@ from perdure.adapters.asgi.door import Door, Visit
 from perdure.adapters.asgi.viewers import serve_socket, serve_stream
 from perdure.adapters.chat import ask_as, check_admitted, new_id, read_as
 from perdure.adapters.hooks import Action
+from perdure.adapters.tracing import otel
 from perdure.core import Conversation, needs
 from perdure.core.events import Holds, StreamOpened
 from perdure.core.inputs import Respond, Stop, Submit
@@ -179,6 +180,8 @@ class Routes:
         self, request: Request, conversation: str, input: Submit | Respond, dialect: Literal["ai-sdk", "ag-ui"]
     ) -> Responder:
         visit = await self._admit(request, "send", conversation, dialect)
+        if isinstance(input, Submit):
+            input = replace(input, trace=otel.current(request.headers.get("traceparent", "")))
         async with self._runtime.node.room(visit.key) as room:
             receipt = await ask_as(visit.user, room, replace(input, caller=visit.caller))
             holds = held_by_asker(room.core.state, input, receipt)

@@ -50,6 +50,11 @@ def name_of(model: Model) -> str:
     return str(getattr(model, "name", None) or type(model).__name__)
 
 
+def provider_of(model: Model) -> str:
+    """A model's `provider`, which is optional. It is the name that traces give."""
+    return str(getattr(model, "provider", ""))
+
+
 def checked_strategy(continuation: Strategy, *offered: Strategy) -> Strategy:
     """`continuation`, if it is one that the model offers."""
     if continuation not in offered:

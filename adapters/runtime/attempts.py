@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any, Literal
 
 import anyio
-from attrs import define, evolve
+from attrs import Factory, define, evolve
 
 from perdure.adapters.hooks import Turn
-from perdure.adapters.models.model import ContinuationRefused, ModelError, name_of
+from perdure.adapters.models.model import ContinuationRefused, Model, ModelError, name_of, provider_of
 from perdure.adapters.runtime.cancellation import cancelled_once
 from perdure.adapters.runtime.committer import Committer, Feed
 from perdure.adapters.runtime.faults import is_fault, wrong_loop
@@ -20,10 +20,11 @@ from perdure.adapters.runtime.summaries import summarise
 from perdure.adapters.runtime.tool_runs import ToolRuns
 from perdure.adapters.telemetry import log_exception, root_of
 from perdure.adapters.tools import ToolError
+from perdure.adapters.tracing.spans import Work
 from perdure.core import commands as c
 from perdure.core import events as e
 from perdure.core.model import Finish, KeepAlive, ToolCall
-from perdure.core.request import model_request
+from perdure.core.request import ModelRequest, model_request
 from perdure.core.text import dumps, loads, mend
 
 KEEP_ALIVE_SECONDS = 1.0
@@ -35,6 +36,8 @@ class _Running:
     scope: anyio.CancelScope
     feed: Feed
     on_stall: Callable[[], object] | None = None
+    requests: list[Work] = Factory(list)
+    """A producer's own."""
 
 
 class Attempts:
@@ -77,7 +80,7 @@ class Attempts:
     def _turn(self, command: c.StartAttempt) -> Turn:
         host = self._host
         run_tool = partial(self.tools.effect, command.attempt)
-        begin_request = partial(self._request, command.attempt)
+        begin_request = partial(self._request, command)
         resources = host.process.resources.get(host.agent.name)
         return Turn(
             *host.key,
@@ -98,11 +101,17 @@ class Attempts:
         self._host.handle(e.SaveWanted(self._now(), attempt, copy, ends_step))
         await self._host.settled()
 
-    async def _request(self, attempt: str, model: str) -> Callable[[Finish], None]:
+    async def _request(self, command: c.StartAttempt, model: str) -> Callable[[Finish], None]:
         """`Turn.begin_request`."""
+        attempt = command.attempt
         ticket = next(self._tickets)
+        work = self._host.spans.request(command.turn.turn, str(model))
+        if attempt in self._running:
+            self._running[attempt].requests.append(work)
 
         def ended(finish: Finish) -> None:
+            work.finished(finish)
+            work.end()
             self.flush()
             self._host.handle(e.RequestEnded(self._now(), attempt, ticket, finish))
 
@@ -120,6 +129,9 @@ class Attempts:
                 if not is_fault(error):
                     raise
                 end = self._failure(command, root_of(error))
+            finally:
+                for work in running.requests:
+                    work.end("cut")
             if running.scope.cancel_called:
                 return
             running.feed.drain(end.now)
@@ -137,7 +149,8 @@ class Attempts:
             return await self._generate(command, turn, running)
         settings = await self.settings.of(command.turn, turn)
         self._host.handle(e.Prepared(self._now(), command.attempt, agent.policy.continuation, settings.limit))
-        await self._produce(agent.producer(turn), running.feed)
+        with self._host.spans.turn(turn.id):
+            await self._produce(agent.producer(turn), running.feed)
         return e.Finished(self._now(), command.attempt)
 
     async def _produce(self, chunks: AsyncIterable[Any], feed: Feed) -> None:
@@ -163,7 +176,8 @@ class Attempts:
                     await feed.wait()
 
     async def _generate(self, command: c.StartAttempt, turn: Turn, running: _Running) -> e.Finished | e.Failed:
-        step = await self.settings.for_step(command.turn, turn)
+        with self._host.spans.turn(turn.id):
+            step = await self.settings.for_step(command.turn, turn)
         settings = step.settings
         model = settings.model
         assert model
@@ -174,7 +188,18 @@ class Attempts:
         request = model_request(evolve(command, reply=step.reply), step.history, settings.instructions, schemas)
         if hasattr(model, "stalled"):
             running.on_stall = partial(model.stalled, request)
-        feed = running.feed
+        with self._host.spans.request(turn.id, name_of(model), provider_of(model)).current() as work:
+            work.sent(request)
+            finish, calls = await self._stream(command.attempt, model, request, running.feed)
+            if finish is None:
+                raise ModelError("the model's stream ended with no finish reason.", transient=True)
+            work.finished(finish)
+        planned = [(call, await self.tools.planned(call, command.turn)) for call in calls]
+        return e.Finished(self._now(), command.attempt, finish, planned)
+
+    async def _stream(
+        self, attempt: str, model: Model, request: ModelRequest, feed: Feed
+    ) -> tuple[Finish | None, list[ToolCall]]:
         kept_alive = 0.0
         finish: Finish | None = None
         calls: list[ToolCall] = []
@@ -186,7 +211,7 @@ class Attempts:
                 elif type(event) is KeepAlive:
                     if self._now() >= kept_alive + min(KEEP_ALIVE_SECONDS, self._host.agent.policy.stall_timeout / 4):
                         kept_alive = self._now()
-                        self._host.handle(e.KeptAlive(kept_alive, command.attempt))
+                        self._host.handle(e.KeptAlive(kept_alive, attempt))
                     continue
                 else:
                     for inner in getattr(event, "events", None) or (event,):
@@ -197,10 +222,7 @@ class Attempts:
                     full = add(event, 0)
                 if full:
                     await feed.wait()
-        if finish is None:
-            return e.Failed(self._now(), command.attempt, "the model's stream ended with no finish reason.")
-        planned = [(call, await self.tools.planned(call, command.turn)) for call in calls]
-        return e.Finished(self._now(), command.attempt, finish, planned)
+        return finish, calls
 
     def _failure(self, command: c.StartAttempt | c.Summarise, error: BaseException) -> e.Failed:
         failed = partial(e.Failed, self._now(), command.attempt)

@@ -6,6 +6,7 @@ from typing import Protocol, TypeVar
 
 from perdure.adapters.definition import Definition
 from perdure.adapters.runtime.process import Process
+from perdure.adapters.tracing.spans import Spans
 from perdure.core import Conversation
 from perdure.core.events import Event
 from perdure.core.inputs import Input
@@ -20,6 +21,7 @@ class Host(Protocol):
     agent: Definition
     key: Key
     core: Conversation
+    spans: Spans
 
     def handle(self, event: Event) -> None:
         """Give the core an event, and perform its commands."""

@@ -23,6 +23,7 @@ from perdure.adapters.runtime.committer import Committer
 from perdure.adapters.runtime.outlet import Outlet
 from perdure.adapters.runtime.process import Process, ShuttingDown, persistently
 from perdure.adapters.telemetry import log, log_exception
+from perdure.adapters.tracing.spans import Spans
 from perdure.core import Conversation
 from perdure.core import commands as c
 from perdure.core import events as e
@@ -89,6 +90,7 @@ class Room:
         self.used = process.now()
         self.outlets: dict[int, Outlet] = {}
         self._viewer_numbers = itertools.count(1)
+        self.spans = Spans(agent.name, lambda: self.core, self.handle, process.now, with_content=agent.trace_content)
         self._attempts = Attempts(self, committer)
         self._routing: deque[Input] = deque()
         self._receipts: dict[str, Receipt | None] = {}
@@ -111,6 +113,8 @@ class Room:
                     self._perform(command)
         except Exception as error:  # a faulty codec or row must not take the other conversations down
             self.abandon(error)
+        if self.spans.open:
+            self.spans.end_if_over()
         if self._changed:
             self._notify()
 

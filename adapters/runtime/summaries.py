@@ -6,7 +6,7 @@ import anyio
 
 from perdure.adapters.definition import is_model
 from perdure.adapters.hooks import SummaryRequest, call_hook
-from perdure.adapters.models.model import Model, ModelError
+from perdure.adapters.models.model import Model, ModelError, name_of, provider_of
 from perdure.adapters.runtime.host import Host, named
 from perdure.adapters.runtime.settings import TurnSettings
 from perdure.core import commands as c
@@ -27,7 +27,9 @@ async def summarise(host: Host, settings: TurnSettings, command: c.Summarise) ->
     fold = command.fold
     with anyio.move_on_after(SUMMARY_TIMEOUT):
         if is_model(summariser):
-            text, finish = await _ask_model(summariser, fold)
+            with host.spans.request(command.turn.turn, name_of(summariser), provider_of(summariser)).current() as work:
+                text, finish = await _ask_model(summariser, fold)
+                work.finished(finish)
             return e.Summarised(host.process.now(), command.attempt, mend(text), finish)
         assert callable(summariser)
         request = SummaryRequest(

@@ -133,16 +133,21 @@ class ToolRuns:
     async def _run(self, command: c.RunTool, effect: _Effect | None, scope: anyio.CancelScope) -> None:
         report: Report | Wait = Report("cancelled")
         try:
-            with scope:
-                await anyio.lowlevel.checkpoint_if_cancelled()
-                report = await self._report(command, effect)
+            with self._host.spans.tool(command).current() as work:
+                with scope:
+                    await anyio.lowlevel.checkpoint_if_cancelled()
+                    report = await self._report(command, effect)
+                if isinstance(report, Report):
+                    work.reported(report)
         finally:
             if self._scopes.get(command.key) is scope:
                 del self._scopes[command.key]
         now = self._host.process.now()
         if isinstance(report, Wait):
             self._host.handle(
-                e.ToolDeferred(now, command.key, report.timeout, report.child, report.task, report.harmless)
+                e.ToolDeferred(
+                    now, command.key, report.timeout, report.child, report.task, report.harmless, work.traceparent
+                )
             )
         else:
             self._host.handle(e.ToolEnded(now, command.key, report))

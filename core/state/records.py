@@ -204,6 +204,8 @@ class Submitted(Stored, tag="submitted"):
     """The turn's own `tool_call_concurrency`, if server code gave it one."""
     vocabulary: str = ""
     """The vocabulary that its chunks are in, whatever the agent speaks later. Format 1 did not record it."""
+    trace: str = ""
+    """The `traceparent` of what asked for it."""
     parent: Parent | None = None
     inherited: list[Inherited] = []
     """For a regenerate: the side effects of the earlier answers."""
@@ -227,6 +229,12 @@ class Chose(Stored, tag="chose"):
 
     continuation: Strategy
     model: str = ""
+
+
+class Traced(Stored, tag="traced"):
+    """The span that the turn's later spans hang under, if nothing that asked for it had one."""
+
+    trace: str
 
 
 class Requesting(Stored, tag="requesting"):
@@ -483,6 +491,7 @@ class Foreign(Struct):
 
 TurnRecord: TypeAlias = (
     Chose
+    | Traced
     | Requesting
     | Metered
     | Squeezed

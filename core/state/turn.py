@@ -110,6 +110,12 @@ class Turn:
     """What the current step does without, so that the provider will take its request."""
     detail: ProviderDetail | None = None
     """What a provider said of the turn's last error."""
+    _trace: str = ""
+
+    @property
+    def trace(self) -> str:
+        """The `traceparent` that makes its spans one trace, in whichever process they are."""
+        return self.submitted.trace or self._trace
 
     @property
     def id(self) -> str:
@@ -214,6 +220,8 @@ class Turn:
                 self._attempt(record)
             case r.Chose():
                 self._choose(record)
+            case r.Traced():
+                self._trace = record.trace
             case r.Requesting():
                 self.open_requests[record.number] = record
                 self.requests_begun = record.number + 1

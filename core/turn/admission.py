@@ -216,6 +216,7 @@ class Admission:
             persist=self._policy.persist if submit.persist is None else submit.persist,
             concurrency=submit.concurrency,
             vocabulary=submit.vocabulary or self._policy.codec.name,
+            trace=submit.trace,
             parent=submit.parent,
             inherited=[] if message else repeats.inheritance(self._state),
         )

@@ -47,7 +47,7 @@ def address(entry: Entry) -> r.Address:
     return entry.child, entry.idempotency_key
 
 
-def start(own: r.Address, turn: Turn, entry: Entry, task: str) -> i.Submit:
+def start(own: r.Address, turn: Turn, entry: Entry, task: str, trace: str) -> i.Submit:
     submitted = turn.submitted
     id = entry.idempotency_key
     depth = submitted.parent.depth + 1 if submitted.parent else 1
@@ -57,6 +57,7 @@ def start(own: r.Address, turn: Turn, entry: Entry, task: str) -> i.Submit:
         message=text_message(f"{id}-task", task),
         fields=submitted.fields,
         caller=submitted.caller,
+        trace=trace,
         parent=r.Parent(own, entry.key, depth),
     )
 

@@ -51,7 +51,8 @@ class Waits:
         self._writer.write(r.Deferred(event.key, self._clock.now, event.child, event.harmless))
         self._outbox.expire(entry, event.timeout or entry.call.wait_timeout)
         if event.child:
-            self._outbox.send(children.start(self._own, turn, entry, event.task), children.address(entry))
+            task = children.start(self._own, turn, entry, event.task, event.trace)
+            self._outbox.send(task, children.address(entry))
 
     def watch(self) -> None:
         """Have the progress of each child that is at work shown, for as long as the run streams."""
