@@ -57,4 +57,4 @@ def _is_harmless(agent: Definition) -> bool:
 
 def _is_harmless_tool(tool: Tool) -> bool:
     """A tool with a context may be idempotent only through its key or its inner steps. A new child has new ones."""
-    return tool.idempotent and not takes_context(tool.function)
+    return tool.idempotent and not tool.has_effect and not takes_context(tool.function)

@@ -101,6 +101,9 @@ class ToolContext:
 class Tool:
     """A function with the terms on which it runs. Calling it calls the function."""
 
+    has_effect = False
+    """For an idempotent tool: whether a new call, with another key, would repeat a side effect."""
+
     def __init__(
         self,
         function: Callable[..., Any],

@@ -25,7 +25,14 @@ def effect_call(tool: Tool, arguments: Mapping[str, Any], call_id: str = "") -> 
         raise ModelError("run_tool takes a @tool that runs on the server and needs no approval.")
     name, canonical = signature(tool.name, as_json(dict(arguments)))
     tool.validate(canonical)
-    return Call(call_id, name, canonical, idempotent=tool.idempotent, reconcilable=tool.reconcile is not None)
+    return Call(
+        call_id,
+        name,
+        canonical,
+        idempotent=tool.idempotent,
+        reconcilable=tool.reconcile is not None,
+        has_effect=tool.has_effect,
+    )
 
 
 class RunningCall:

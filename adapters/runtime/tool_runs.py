@@ -75,6 +75,7 @@ class ToolRuns:
             return terms.ToolTerms(
                 client=tool.client,
                 idempotent=tool.idempotent,
+                has_effect=tool.has_effect,
                 reconcilable=tool.reconcile is not None,
                 needs_approval=bool(gated),
                 wait_timeout=tool.wait_timeout,

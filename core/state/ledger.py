@@ -63,7 +63,8 @@ class Entry:
     @property
     def may_have_had_effect(self) -> bool:
         outcome = self.outcome
-        return bool(self.starts) and not self.is_repeatable and (outcome is None or outcome.kind in ("ok", "unknown"))
+        has_effect = self.call.has_effect or not self.is_repeatable
+        return bool(self.starts) and has_effect and (outcome is None or outcome.kind in ("ok", "unknown"))
 
     @property
     def is_effect(self) -> bool:

@@ -86,6 +86,8 @@ class Call(Struct, omit_defaults=True):
     runner: Literal["server", "client", "producer", "child"] = "server"
     idempotent: bool = False
     reconcilable: bool = False
+    has_effect: bool = False
+    """For an idempotent call: whether a new call, with another key, would repeat a side effect."""
     approval: str = ""
     """The id of the approval that it needs, if any."""
     invalid: str = ""

@@ -24,6 +24,7 @@ class ToolTerms:
     client: bool = False
     idempotent: bool = False
     reconcilable: bool = False
+    has_effect: bool = False
     needs_approval: bool = False
     wait_timeout: float | None = None
     invalid: str = ""
@@ -41,6 +42,7 @@ def assign(call: Call, tool: ToolTerms | None, tools: Collection[str], turn: Sub
             approval="needed" if tool.needs_approval else "",
             idempotent=tool.idempotent,
             reconcilable=tool.reconcilable,
+            has_effect=tool.has_effect,
             wait_timeout=tool.wait_timeout,
         )
     client_tools = [given["name"] for given in turn.client_tools]

@@ -109,6 +109,18 @@ async def test_a_lost_connection_gives_the_true_result(url, point, run):
 
 
 @on_asyncio
+async def test_a_regenerate_gets_the_recorded_result(url, tmp_path):
+    server = Server("tests.adapters.booking:agent", store_in(tmp_path), env={"BOOKINGS_URL": url})
+    with server, Tab(server, "desk", "chat") as tab:
+        tab.done(tab.ask("Book"))
+        [question, first] = server.messages("desk", "chat")
+        tab.done(tab.ask([question], trigger="regenerate-message"))
+        [_, second] = server.messages("desk", "chat")
+    assert second["id"] != first["id"]
+    assert results(second) == await booked(url) == [1]
+
+
+@on_asyncio
 async def test_a_timeout_in_the_work_writes_nothing(url):
     async with held(url, IN_THE_WORK):
         result = await desk(url, timeout=0.5).generate("Book")
