@@ -28,6 +28,8 @@ _ANSWER_TOKENS = 8_192
 class Anthropic(OnEndpoint):
     """A Claude model, or any other behind the Messages API. `settings` are fields for every request body."""
 
+    provider = "anthropic"
+
     def __init__(
         self,
         model: str,

@@ -20,6 +20,7 @@ from perdure.adapters.models.clients import Clients, Sdk
 from perdure.adapters.models.failures import Reported, from_status, secrets_in
 from perdure.adapters.models.model import ContinuationRefused, ModelError
 from perdure.adapters.models.sse import Splitter
+from perdure.adapters.tracing import otel
 from perdure.core.model import KeepAlive, ModelEvent
 from perdure.core.request import ModelRequest
 from perdure.core.text import Json, dumps, loads
@@ -158,8 +159,10 @@ class Endpoint:
 
         request: Json = {"cast_to": httpx2.Response, "stream": True, "options": self._options}
         send = client.get if body is None else client.post
-        if body is not None and self.clients.ready_made is not None:
-            request["body"] = loads(dumps(body))  # Azure's client routes by the body's model, so it must see the fields
+        # Azure's client routes by the body's model, and instrumentation of the SDK describes the body.
+        sdk_reads_fields = self.clients.ready_made is not None or otel.is_on()
+        if body is not None and sdk_reads_fields:
+            request["body"] = loads(dumps(body))
         elif body is not None:
             request["content"] = dumps(body)
         try:

@@ -147,4 +147,5 @@ def progress(turn: Turn) -> Json:
     """A child's work so far, small enough to be sent again and again."""
     parts = turn.reply.draft().partial().parts
     calls = [{"name": tool_name(part), "state": part["state"]} for part in parts if "toolCallId" in part]
-    return {"text": text_of({"parts": parts})[-PROGRESS_CHARS:], "calls": calls[-PROGRESS_CALLS:]}
+    text = "\n\n".join(part["text"] for part in parts if part["type"] == "text")
+    return {"text": text[-PROGRESS_CHARS:], "calls": calls[-PROGRESS_CALLS:]}

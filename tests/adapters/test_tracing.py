@@ -9,8 +9,15 @@ import pytest
 from tests.support.server import ROOT
 
 
-def run(case, *args):
-    command = [sys.executable, "-m", "tests.adapters.traced", case, *map(str, args)]
+# These are laid over the environment for one test. Logfire's plug-in for Pydantic would slow every other process.
+INSTRUMENTATION = {
+    "logfire": "logfire",
+    "openinference": "openinference-instrumentation-openai,openinference-instrumentation-anthropic",
+}
+
+
+def run(case, *args, python=(sys.executable,)):
+    command = [*python, "-m", "tests.adapters.traced", case, *map(str, args)]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=100)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])
@@ -70,6 +77,7 @@ def test_with_no_sdk_nothing_of_opentelemetry_is_imported():
     assert run("untraced") == []
 
 
-@pytest.mark.parametrize("library", ["logfire", "openinference"])
+@pytest.mark.parametrize("library", INSTRUMENTATION)
 def test_instrumented_sdks_log_no_error(library):
-    assert run("instrumented", library) == {"texts": ["Hello."] * 3, "logged": []}
+    python = ("uv", "run", "--no-sync", "--with", INSTRUMENTATION[library], "python")
+    assert run("instrumented", library, python=python) == {"texts": ["Hello."] * 3, "logged": []}

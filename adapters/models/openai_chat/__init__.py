@@ -22,6 +22,8 @@ class OpenAIChat(OnEndpoint):
     `prefill_message` in its last message.
     """
 
+    provider = "openai"
+
     def __init__(
         self,
         model: str,

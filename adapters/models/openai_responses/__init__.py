@@ -32,6 +32,8 @@ class OpenAIResponses(OnEndpoint):
     it is given. Otherwise it is "anchor".
     """
 
+    provider = "openai"
+
     def __init__(
         self,
         model: str,
