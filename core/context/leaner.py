@@ -2,13 +2,19 @@
 
 Each rung takes away a little more than the one before, and the likeliest and cheapest come first. Messages that the
 provider has not yet taken are suspected first. A rung that would change nothing is skipped, so an ordinary chat has
-two or three. The current message is never touched: if it is the cause, the ladder ends and the turn fails.
+few. The current message is never touched: if it is the cause, the ladder ends and the turn fails.
+
+Before a rung that takes much come *guesses*, which each take a small part. A guess that was no help is put back.
 """
 
+from itertools import pairwise
 from typing import NamedTuple
 
 from perdure.core.context.view import View, role_of
 from perdure.core.state.records import Trim
+
+SHARES = 4
+"""Before a stretch of the dialogue is left out whole, each of so many shares of it is left out alone."""
 
 
 class Rung(NamedTuple):
@@ -16,10 +22,14 @@ class Rung(NamedTuple):
     trims: list[Trim]
 
 
+class _Guess(list[Trim]):
+    """Trims that the rungs after it do not keep."""
+
+
 def next_rung(view: View, accepted: int, tried: int) -> Rung | None:
     """`view` has no rung applied. `accepted` is the last message that the provider has taken."""
     rungs = _rungs(view, accepted)
-    trims = [trim for rung in rungs[:tried] for trim in rung]
+    trims = [trim for rung in rungs[:tried] if not isinstance(rung, _Guess) for trim in rung]
     refused = _as_sent(view.under(trims))
     for number, rung in enumerate(rungs[tried:], tried + 1):
         if _as_sent(view.under([*trims, *rung])) != refused:
@@ -34,15 +44,19 @@ def _rungs(view: View, accepted: int) -> list[list[Trim]]:
     def older(kind: str, first: int = 0) -> list[Trim]:
         return [Trim(kind, first, last)]
 
-    def dialogue(first: int = 0) -> list[Trim]:
-        """Leaves out the older messages from `first` on, but for the system's."""
+    def dialogue(first: int = 0, through: int = last) -> list[Trim]:
+        """Leaves out these older messages, but for the system's."""
         trims = []
         for message in [*view.instructions, *view.older]:
             number = message.place.number
-            if number >= first and role_of(message) == "system":
+            if first <= number <= through and role_of(message) == "system":
                 trims.append(Trim("omit", first, number - 1))
                 first = number + 1
-        return [*trims, Trim("omit", first, last)]
+        return [*trims, Trim("omit", first, through)]
+
+    def shares(first: int = 0) -> list[list[Trim]]:
+        numbers = [message.place.number for message in view.older if message.place.number >= first]
+        return [_Guess(dialogue(share[0], share[-1])) for share in _shares_of(numbers)]
 
     def reply(kind: str) -> list[Trim]:
         return [Trim(kind, view.reply_number, view.reply_number, parts=len(view.reply["parts"]))]
@@ -52,13 +66,23 @@ def _rungs(view: View, accepted: int) -> list[list[Trim]]:
         older("bare"),
         [Trim("omit", number, number) for number in unanswered],
         reply("no-files") + older("no-files", accepted + 1),
+        _Guess(reply("omit")),
         reply("bare") + older("no-files") + older("plain"),
         reply("omit"),
+        *shares(accepted + 1),
         dialogue(accepted + 1),
         [Trim("omit", number, number) for number in _system_messages_after(view, accepted)],
+        *shares(),
         dialogue(),
         older("omit") + ([Trim("no-summary", view.summary.through, view.summary.through)] if view.summary else []),
     ]
+
+
+def _shares_of(numbers: list[int]) -> list[list[int]]:
+    if len(numbers) < SHARES:
+        return []
+    edges = [len(numbers) * index // SHARES for index in range(SHARES + 1)]
+    return [numbers[start:end] for start, end in pairwise(edges)]
 
 
 def _unanswered(view: View, accepted: int) -> list[int]:

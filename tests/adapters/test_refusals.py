@@ -11,6 +11,7 @@ from perdure.core.model import File
 from tests.adapters.picky import DETAIL, Picky, facts
 from tests.adapters.scenes import chatting, store_in
 
+ROLES = ("user", "assistant")
 PHOTO = File(b"a photo", "image/png")
 SONG = File(b"a song", "audio/mpeg", "song.mp3")
 
@@ -74,11 +75,26 @@ async def test_what_another_provider_left_in_the_history_is_dropped_and_its_text
     assert facts(model.taken[-1].messages) == ["F1", "F2", "F3"]
 
 
+@pytest.mark.parametrize("was_taken", [False, True])
+@pytest.mark.parametrize("culprit", [0, 7, 15])
+async def test_one_refused_old_message_costs_only_a_quarter_of_the_dialogue(culprit, was_taken):
+    model = Picky()
+    texts = [f"F{number}" + (" forbidden" if number == culprit else "") for number in range(16)]
+    async with chatting(Agent("test", model=model)) as chat:
+        await chat.import_messages([user(text) | {"role": ROLES[n % 2]} for n, text in enumerate(texts)])
+        if was_taken:
+            await say(chat, "Hello")
+        model.dislikes = ["forbidden"]
+        assert (await say(chat, "Go on")).outcome == "completed"
+        assert len((await say(chat, "And on")).requests) == 1
+    assert len(facts(model.taken[-1].messages)) >= 11
+
+
 async def test_a_history_that_is_refused_whatever_is_done_to_it_is_left_out_whole():
     model = Picky()
     async with chatting(Agent("test", model=model)) as chat:
         await say(chat, "F1 is forbidden")
-        await say(chat, "F2")
+        await say(chat, "F2 is forbidden")
         model.dislikes = ["forbidden"]
         assert (await say(chat, "F3")).outcome == "completed"
         assert len((await say(chat, "F4")).requests) == 1
@@ -109,8 +125,10 @@ async def test_a_refused_result_is_not_fetched_again_and_the_turn_goes_on(output
 
     model = Picky(dislikes=[SONG["url"], "forbidden"], calls=2)
     async with chatting(Agent("test", model=model, tools=[fetch])) as chat:
+        await chat.import_messages([user("Look", PHOTO), assistant({"type": "text", "text": "Nice."})])
         assert (await say(chat, "F1")).outcome == "completed"
     assert pages == [0, 1]
+    assert PHOTO["url"] in model.last or output is SONG
     assert facts(model.taken[-1].messages) == ["F1", "F7"]
 
 
