@@ -158,6 +158,8 @@ class Endpoint:
         import httpx2
 
         request: Json = {"cast_to": httpx2.Response, "stream": True, "options": self._options}
+        # The SDK returns the bare response and never uses this class, but Logfire's instrumentation requires one.
+        request["stream_cls"] = importlib.import_module(self.clients.sdk.module).AsyncStream
         send = client.get if body is None else client.post
         # Azure's client routes by the body's model, and instrumentation of the SDK describes the body.
         sdk_reads_fields = self.clients.ready_made is not None or otel.is_on()
