@@ -5,6 +5,7 @@ end, a wait or a handover, is an `invoke_agent` span of its own. The turn's log 
 that began it, or else the first of them. Model requests and tools are their children.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -84,6 +85,8 @@ class Spans:
         self._now = now
         self._with_content = with_content
         self.open: tuple[Turn, Span] | None = None
+        self._used_before: Counter[str] = Counter()
+        """The turn's tokens when the open span began. Backends add spans up, so each has only its own."""
 
     def request(self, turn: str, model: str, provider: str = "") -> Work:
         known = {"gen_ai.request.model": model} | ({"gen_ai.provider.name": provider} if provider else {})
@@ -116,7 +119,7 @@ class Spans:
         turn, span = self.open
         self.open = None
         ending = turn.run.ending
-        span.set_attributes(attributes.of_usage(turn.usage))
+        span.set_attributes(attributes.of_usage(_own_usage(turn) - self._used_before))
         span.set_attribute("perdure.outcome", ending.outcome if ending else "handed over")
         if ending and ending.outcome == "failed":
             otel.fail(span, "failed")
@@ -149,7 +152,17 @@ class Spans:
         }
         span = otel.start(f"invoke_agent {self._agent}", turn.trace, "INTERNAL", known)
         self.open = (turn, span)
+        self._used_before = _own_usage(turn)
         traceparent = otel.traceparent(span)
         if not turn.trace:
             self._handle(Traced(self._now(), id, traceparent))
         return traceparent
+
+
+def _own_usage(turn: Turn) -> Counter[str]:
+    """Without its children's, which is on their spans."""
+    usage = Counter(turn.usage)
+    for request in turn.requests:
+        if request.purpose == "child" and request.outcome == "completed" and not request.estimated:
+            usage.subtract(request.usage)
+    return usage

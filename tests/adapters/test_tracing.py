@@ -8,7 +8,6 @@ import pytest
 
 from tests.support.server import ROOT
 
-
 # These are laid over the environment for one test. Logfire's plug-in for Pydantic would slow every other process.
 INSTRUMENTATION = {
     "logfire": "logfire",
@@ -67,6 +66,12 @@ def test_a_turn_is_one_trace_across_a_crash(traces):
     spans = traces["crashed"]
     assert len({span["trace"] for span in spans}) == 1
     assert [span["name"] for span in spans].count("chat scripted") == 2
+
+
+def test_each_token_is_on_one_turn_span_across_a_child_and_a_wait(traces):
+    turns = [span for span in traces["waited"] if span["name"].startswith("invoke_agent")]
+    assert len({span["trace"] for span in turns}) == 1
+    assert [span["attributes"]["gen_ai.usage.output_tokens"] for span in turns] == [10, 101, 1000]
 
 
 def test_a_failure_marks_its_spans(traces):

@@ -78,7 +78,25 @@ async def turns(folder):
     async with chatting(scripted(ModelError("A secret."))) as chat:
         await chat.result(await chat.send("Hi"))
     found["failing"] = taken(exporter)
+
+    await _with_a_child_and_a_wait()
+    found["waited"] = taken(exporter)
     return found
+
+
+async def _with_a_child_and_a_wait():
+    @tool(needs_approval=True)
+    def pay() -> str:
+        return "paid"
+
+    def costing(tokens):
+        return Finish(usage={"output_tokens": tokens})
+
+    helper = Agent("helper", model=ScriptedModel([["Helped.", costing(10)]]))
+    steps = [[Call("helper", {"task": "help"}), costing(1)], [Call("pay"), costing(100)], ["Paid.", costing(1000)]]
+    async with chatting(scripted(*steps, tools=[pay, helper.as_tool("Help.")])) as chat:
+        waiting = await chat.result(await chat.send("Hi"))
+        await chat.result(await chat.approve(waiting.calls[-1].id))
 
 
 async def untraced():
