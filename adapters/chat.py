@@ -122,7 +122,7 @@ class Chat:
             check_id(request or id, "request id"),
             checked_user_message(stored_form(given, "message")),
             fields=stored_form(dict(fields or {}), "`fields`"),
-            caller=stored_form(caller, "caller"),
+            caller=self._caller(caller),
             persist=persist,
             concurrency=tool_call_concurrency,
             trace=otel.current(),
@@ -136,7 +136,7 @@ class Chat:
         """Decide on a call that awaits approval. Returns the request to follow."""
         check_flag("approved", approved)
         answer = i.Answer(call_id, approved, reason)
-        respond = i.Respond(new_id(), [answer], caller=stored_form(caller, "caller"), insist=True)
+        respond = i.Respond(new_id(), [answer], caller=self._caller(caller), insist=True)
         return (await self._ask(respond)).request
 
     async def answer(self, call_id: str, output: Any = None, *, error: str | None = None) -> str | None:
@@ -262,6 +262,10 @@ class Chat:
     async def delete(self) -> None:
         """Stop any turn, and erase every branch, the ledger, the title and the metadata. The owner and usage stay."""
         await self._ask(i.Clear(new_id()))
+
+    def _caller(self, given: Any) -> Any:
+        """As over HTTP, the user is the caller unless the app names another."""
+        return self._user if given is None else stored_form(given, "caller")
 
     async def _read(self, look: Callable[[Conversation], T], need: needs.Need | None = None) -> T:
         async with self._node.room(self._key) as room:

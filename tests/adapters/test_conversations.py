@@ -9,9 +9,9 @@ import anyio
 import pytest
 from attrs import evolve
 
-from perdure.adapters import Agent, Details, Refused, Runtime, Totals
+from perdure.adapters import Agent, Details, Refused, Runtime, ToolContext, Totals, tool
 from perdure.adapters.chat import new_id
-from perdure.adapters.models import Finish, Pause, ScriptedModel
+from perdure.adapters.models import Call, Finish, Pause, ScriptedModel
 from perdure.core import inputs as i
 from perdure.core.prompt import text_of
 from perdure.core.wire.checks import text_message
@@ -217,6 +217,20 @@ async def test_nobody_claims_a_conversation_that_is_anothers_was_deleted_or_has_
     assert await admitted() == ["ann"]
     await cold.call("delete")
     assert (await admitted(), await cold.call("details")) == (["ann"], Details("ann"))
+
+
+@pytest.mark.parametrize(("given", "expected"), [(None, "ann"), ({"role": "admin"}, {"role": "admin"})])
+async def test_a_user_is_the_caller_unless_another_is_given(given, expected):
+    @tool(needs_approval=True)
+    def who(context: ToolContext) -> object:
+        return context.caller
+
+    agent = Agent("test", model=ScriptedModel([Call("who"), "Done."]), tools=[who])
+    async with Runtime(agent, "sqlite://") as runtime:
+        chat = runtime.chat(agent, "a").as_user("ann")
+        waiting = await chat.result(await chat.send("Hi", caller=given))
+        result = await chat.result(await chat.approve(waiting.calls[0].id, caller=given))
+    assert [(call.output, call.decided_by) for call in result.calls] == [(expected, expected)]
 
 
 async def test_erasing_an_owner_leaves_nothing_of_them_in_the_files_and_spares_the_others(tmp_path):
