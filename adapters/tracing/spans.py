@@ -63,10 +63,11 @@ class Work:
         try:
             with otel.inside(self._span):
                 yield self
-        except BaseException as error:
+        except Exception as error:  # a cancellation is no failure
             self.end(type(error).__name__)
             raise
-        self.end()
+        finally:
+            self.end()
 
 
 class Spans:
