@@ -30,7 +30,7 @@ TOKENS_PAST_THE_ANCHOR = 24
 CUTS_PER_REPLY = 3
 VERDICTS = ("joined", "sentence replaced", "step replaced", "spliced")
 
-# The seam was not tuned on these. Use other prompts to change it, or the counts will mean nothing.
+# Tune the seam on other prompts than these, or the counts will mean nothing.
 PROMPTS = {
     "prose": [
         "Why do the seasons change?",

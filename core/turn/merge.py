@@ -27,6 +27,8 @@ REPEAT_CHARS = 40
 """A new sentence that begins with this much of an earlier one is going round again."""
 WINDOW_CHARS = 80
 """How far into a new sentence a fresh opening is looked for, behind words such as "Here it is again"."""
+WATCHED_CHARS = 200
+"""A model may finish the cut sentence and then start over. Further on than this, a repeat is taken to be meant."""
 
 _ASIDES = ("I apologi", "I'm sorry", "Sorry,", "Sorry for", "Apologies", "My apologies", NOTE)
 _GREETINGS = ("Sure!", "Sure,", "Certainly!", "Certainly,", "Of course!", "当然！")
@@ -64,7 +66,9 @@ class Seam:
         self._shortest_echo = self.anchor or _distinct_end(self._body)
         # A model that has repeated the anchor knows where it is, so it gets more benefit of the doubt.
         self._opening = _distinct_opening(self._body, 2 * OPENING_BYTES if self.anchor else OPENING_BYTES)
+        self._has_an_opening = bool(self._opening) and len(self._body.encode()) >= OPENING_BYTES
         self._held = ""
+        self._earliest = ""
         self._latest = ""
 
     def feed(self, text: str) -> Verdict:
@@ -76,9 +80,16 @@ class Seam:
         return self._judge(ended=True)
 
     def strays(self, text: str) -> bool:
-        """Whether text that follows a join quotes the note, and so is about the cut and not the answer."""
+        """Whether the text that follows an anchor's join quotes the note, or soon opens the answer again."""
+        self._earliest += text[: WATCHED_CHARS - len(self._earliest)]
         self._latest = self._latest[-len(NOTE) :] + text
-        return bool(self.anchor) and NOTE in self._latest and NOTE not in self._body
+        return self._has_strayed(self._earliest, self._latest)
+
+    def _has_strayed(self, earliest: str, latest: str) -> bool:
+        quotes_the_note = NOTE in latest and NOTE not in self._body
+        opening_is_whole = len(self._body.encode()) >= 2 * OPENING_BYTES
+        starts_over = opening_is_whole and self._has_an_opening and self._opening in earliest
+        return bool(self.anchor) and (quotes_the_note or starts_over)
 
     def _judge(self, *, ended: bool) -> Verdict:
         said = self._held.lstrip()
@@ -116,7 +127,7 @@ class Seam:
 
     def _begins_another_answer(self, rest: str) -> bool:
         words = _words_of(rest)
-        if words.startswith(self._signs_of_another_answer(rest)):
+        if words.startswith(self._signs_of_another_answer(rest)) or self._has_strayed(rest[:WATCHED_CHARS], rest):
             return True
         says_it_again = len(words) >= REPEAT_CHARS and words[:REPEAT_CHARS] in self._body
         return self._needs_reading(words) and (says_it_again or self._opening in words[:WINDOW_CHARS])
@@ -132,7 +143,7 @@ class Seam:
     def _needs_reading(self, words: str) -> bool:
         """Whether these begin a new sentence, and the prefix is distinct enough for a repeat of it to be seen there."""
         is_a_new_sentence = words[:1].isalpha() and not words[0].islower()
-        return is_a_new_sentence and bool(self._opening) and len(self._body.encode()) >= OPENING_BYTES
+        return is_a_new_sentence and self._has_an_opening
 
     def _gives_up(self, rest: str) -> bool:
         """Whether a model did no more than repeat the anchor of an unfinished line, or put a full stop on it."""

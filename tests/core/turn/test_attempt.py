@@ -288,3 +288,14 @@ def test_a_provider_that_refuses_the_note_is_not_sent_another():
     rig = cut(STANDS + UNFINISHED, continuation="anchor")
     rig.fail("misfit")
     assert (rig.attempt.strategy, rig.attempt.partial.text) == (None, "")
+
+
+@pytest.mark.parametrize(
+    ("between", "replaced"), [("", True), ("It stood on a rock. " * 12, False)], ids=["soon", "late"]
+)
+def test_a_join_that_finishes_the_sentence_and_starts_over_is_replaced(between, replaced):
+    rig = cut(STANDS + UNFINISHED, continuation="anchor")
+    rig.say(rig.attempt.anchor, " lamp. ")
+    rig.say(between + STANDS[:20])
+    rig.say(STANDS[20:])
+    assert (rig.attempt.strategy is None) == replaced
