@@ -56,6 +56,7 @@ class Viewing:
     tokens: list[Token] = Factory(list)
     times: list[float] = Factory(list)
     ended: bool = False
+    link: str = ""
     _rest: str = ""
 
     def add(self, delta, now):
@@ -83,6 +84,18 @@ def count_tokens(replies, viewings):
         due = stored if viewing.ended else stored[: len(seen)]
         lost += max(len(set(seen) - set(due)), len(set(due) - set(seen)), seen != due)
     return lost, duplicated
+
+
+def faulty_viewings(replies, viewings):
+    """How many viewings lost or repeated tokens, by their link and by what they were shown."""
+    faulty = Counter()
+    for viewing in viewings:
+        order = viewing.tokens[0].order if viewing.tokens else None
+        stored = {order: replies[order]} if order in replies else {}
+        if count_tokens(stored, [viewing]) != count_tokens(stored, []):
+            state = "ended" if viewing.ended else "cut"
+            faulty[f"({viewing.link}, {state}, {len(viewing.tokens)} of {len(stored.get(order, []))} tokens)"] += 1
+    return faulty
 
 
 def count_repeats(effects):

@@ -10,7 +10,7 @@ from functools import cache
 
 import asyncpg
 
-from perdure.adapters import Agent, Refused, Runtime, ToolContext, exactly_once, tool
+from perdure.adapters import Agent, Refused, Runtime, StoreUnavailable, ToolContext, exactly_once, tool
 from perdure.adapters.models import Call, Pause, ScriptedModel
 from tests.chaos.agent import RATE, charge
 from tests.chaos.errands import DELIVERED, DONE, FOLLOW_UP
@@ -50,7 +50,11 @@ async def await_nothing(context: ToolContext):
 @tool(idempotent=True)
 async def remind(text: str, context: ToolContext) -> str:
     chat = runtime().chat(context.agent, context.conversation)
-    await chat.send(text, request=context.idempotency_key, at=time.time() + 1.5)
+    while True:
+        with suppress(StoreUnavailable):
+            await chat.send(text, request=context.idempotency_key, at=time.time() + 1.5)
+            break
+        await asyncio.sleep(0.1)
     await asyncio.sleep(0.3)
     return "set"
 

@@ -116,6 +116,7 @@ def run(
         "conversations that load from a checkpoint": len(stored.checkpointed),
     }
     counts = {"faults": Counter(fault.kind for fault in saboteur.faults), **stored.counts, "totals": Counter(totals)}
+    counts["faulty viewings"] = audit.faulty_viewings(stored.replies, audience.viewings)
     return Report(failures, counts | errand_counts, audit.failover_gaps(audience.viewings, saboteur.faults))
 
 

@@ -56,7 +56,7 @@ class Audience:
                         method = "GET"
                         path = f"/{conversation}/stream"
                         body = None
-                        viewing = self._viewing()
+                        viewing = self._viewing("SSE")
                         async for line in response.aiter_lines():
                             if line == "data: [DONE]":
                                 viewing.ended = True
@@ -86,7 +86,7 @@ class Audience:
                     self.held[conversation] = tokens_in(reply)
             elif frame["type"] == "cf_agent_use_chat_response":
                 if frame["id"] not in viewings:
-                    viewings[frame["id"]] = self._viewing()
+                    viewings[frame["id"]] = self._viewing("WebSocket")
                 if frame["done"]:
                     viewing = viewings.pop(frame["id"])
                     viewing.ended = frame["outcome"] != "recovering"
@@ -95,8 +95,8 @@ class Audience:
                 elif frame["body"]:
                     self._take(viewings[frame["id"]], frame["body"])
 
-    def _viewing(self):
-        self.viewings.append(Viewing())
+    def _viewing(self, link):
+        self.viewings.append(Viewing(link=link))
         return self.viewings[-1]
 
     def _take(self, viewing, line):
