@@ -22,6 +22,8 @@ Time: TypeAlias = float | datetime
 
 ERASED_AT_ONCE = 100
 """They share a commit, and on SQLite the scrub that follows it."""
+OTHERS_ERASE_SECONDS = 10
+"""How long to wait for a conversation's children and its producer. What takes longer is still owed."""
 
 
 @frozen
@@ -101,6 +103,8 @@ async def _erase_each(node: Node, owner: str, keys: list[Key]) -> None:
         try:
             async with node.room(key) as room:
                 await ask_as(owner, room, Clear(new_id(), disown=True))
+                with anyio.move_on_after(OTHERS_ERASE_SECONDS):
+                    await room.others_told()
         except Refused as refusal:
             if refusal.kind != "forbidden":  # it has been given to someone else since it was listed
                 failures.append(refusal)

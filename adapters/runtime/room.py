@@ -260,6 +260,10 @@ class Room:
         while self._routing or (self.generation == generation and self.core.committed < head):
             await self._change()
 
+    async def others_told(self) -> None:
+        while self.core.state.debts.reach_others:
+            await self._change()
+
     async def read(self, look: Callable[[Conversation], T], need: Need | None = None) -> T:
         """What `look` sees in the core, once that is stored and so may be shown. It gets what `need` recalls."""
         faults = self.faults

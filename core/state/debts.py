@@ -29,6 +29,11 @@ class Debts:
     def holds_a_send(self) -> bool:
         return any(id.startswith(LATER) for id in self.open)
 
+    @property
+    def reach_others(self) -> bool:
+        """Whether a relative or a producer has yet to be told something, such as to erase what it holds."""
+        return any(debt.kind in (INPUT, ERASE) for debt in self.open.values())
+
     def apply(self, seq: int, record: r.OutboxRecord) -> None:
         if isinstance(record, r.Owed):
             self.open[record.id] = record

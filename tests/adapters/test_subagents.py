@@ -266,3 +266,13 @@ async def test_a_child_with_an_unknown_outcome_gives_its_answer_and_is_not_asked
     assert states(result) == ["unknown", "not-run"]
     assert result.calls[0].error.endswith("The bank did not answer.")
     assert charges == [1]
+
+
+async def test_erasing_an_owner_waits_for_their_children(tmp_path):
+    helper = Agent("helper", model=ScriptedModel("SECRET"))
+    agent = scripted([Call("helper", {"task": "SECRET"}) for _ in range(5)], "Done.", tools=[helper.as_tool("Help.")])
+    async with chatting(agent, store_in(tmp_path)) as chat:
+        await chat.result(await chat.as_user("ann").send("Hi"))
+    async with Runtime(agent, store_in(tmp_path)) as runtime:
+        await runtime.erase("ann")
+        assert not [file.name for file in tmp_path.iterdir() if b"SECRET" in file.read_bytes()]
