@@ -76,12 +76,14 @@ class Audience:
 
     async def _listen(self, socket, conversation):
         viewings = {}
+        listed = {}  # the replies in the last list of messages, by the id of the user's message
         async for message in socket:
             frame = json.loads(message)
             if frame["type"] == "cf_agent_stream_resuming":
                 viewings.pop(frame["id"], None)
                 await socket.send(json.dumps({"type": "cf_agent_stream_resume_ack", "id": frame["id"]}))
             elif frame["type"] == "cf_agent_chat_messages":
+                listed = {asked["id"]: reply for asked, reply in itertools.pairwise(frame["messages"])}
                 for reply in [message for message in frame["messages"] if message["role"] == "assistant"][-1:]:
                     self.held[conversation] = tokens_in(reply)
             elif frame["type"] == "cf_agent_use_chat_response":
@@ -90,7 +92,12 @@ class Audience:
                 if frame["done"]:
                     viewing = viewings.pop(frame["id"])
                     viewing.ended = frame["outcome"] != "recovering"
-                    if viewing.ended:
+                    # An ack that comes after a newer turn has begun is answered with the list, and no chunks.
+                    from_the_list = [listed[id] for id in frame.get("messageIds", []) if id in listed]
+                    if frame.get("replay") and from_the_list and not viewing.tokens:
+                        viewing.tokens = tokens_in(from_the_list[0])
+                        viewing.times = [time.monotonic()] * len(viewing.tokens)
+                    elif viewing.ended:
                         self.held[conversation] = viewing.tokens
                 elif frame["body"]:
                     self._take(viewings[frame["id"]], frame["body"])
