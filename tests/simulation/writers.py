@@ -41,7 +41,7 @@ class Effect(NamedTuple):
 
 
 def answer(step: int, wording: int, terse: bool = False) -> list[str]:
-    pieces = [f"Step {step} of ", f"the reply is v{wording}a ", f"and then v{wording}b ", f"and last v{wording}c."]
+    pieces = [f"Step {step} of ", f"the reply is v{wording}a. ", f"And then v{wording}b ", f"and last v{wording}c."]
     return ["".join(pieces[:2]), "".join(pieces[2:])] if terse else pieces
 
 

@@ -85,6 +85,7 @@ class StoredTurn:
             case "withdrawn":
                 counts["reply: text withdrawn"] += 1
                 self._withdraw(row["offset"])
+                counts["reply: sentence replaced"] += shown(self.tape)[0].endswith("a.")
             case "interrupted":
                 counts[f"interruption: {row['cause']}"] += 1
                 self._interrupt(policy, author, row["cause"])
