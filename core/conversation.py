@@ -76,7 +76,8 @@ class Conversation:
     def busy(self) -> bool:
         """Whether dropping this object would lose work or leave a viewer or an input unanswered."""
         has_work = self.state.status == "running" or self.committed < self.head or self._lifecycle.outbox.trying
-        return bool((self.owned and has_work) or self._viewers or self._receipts.awaited or self.behind)
+        is_waiting = self._receipts.awaited or self.behind or self._handover.is_offering
+        return bool((self.owned and has_work) or self._viewers or is_waiting)
 
     def awaits(self, input_id: str) -> bool:
         """Whether an input that came through here is still on its way."""

@@ -60,6 +60,12 @@ class Handover:
     def draining(self) -> bool:
         return self._leaving is not None
 
+    @property
+    def is_offering(self) -> bool:
+        """Whether the turn under way is left to others. Only this object knows since when."""
+        run = self._state.streaming
+        return bool(run and self._offered and self._offered.turn is run.turn)
+
     def drain(self, event: Drain) -> None:
         halfway = None if event.until is None else (event.now + event.until) / 2
         self._leaving = _Leaving(event.force, halfway)

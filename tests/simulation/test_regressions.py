@@ -177,3 +177,11 @@ def test_a_producer_goes_on_with_a_turn_whose_calls_a_model_had_only_planned(beg
     play(world, ("drain", 0), *RESPOND, ("notify", 1))
     settle(world)
     assert world.audits["c0"].turns["a000"].outcome == "completed"
+
+
+def test_a_node_does_not_forget_how_long_it_has_offered_a_turn_that_it_cannot_read(begun):
+    world = begun()
+    play(world, ("crash", 0), ("newer_record", "c0"), ("notify", 0), ("tick", 1.0))
+    play(world, ("tick", 35.0), ("tick", 35.0), ("notify", 0), ("commit", 0))
+    assert world.audits["c0"].turns["a000"].outcome == "failed"
+    settle(world)
