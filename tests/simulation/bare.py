@@ -203,6 +203,8 @@ class Pair:
                     node.alarm = command.time
                 case c.StartAttempt():
                     self._call_the_model(node, command)
+                case c.CancelAttempt():
+                    node.response = None
                 case c.RunTool():
                     self._start_tool(node, command)
 
