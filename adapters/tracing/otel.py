@@ -23,13 +23,13 @@ def current(header: str = "") -> str:
     """The `traceparent` of the current span, or else a request's own if it is well formed. Empty if tracing is off."""
     if not is_on():
         return ""
-    from opentelemetry import trace
+    import opentelemetry.trace as trace
 
     return traceparent(trace.get_current_span()) or (header if _TRACEPARENT.fullmatch(header) else "")
 
 
 def traceparent(span: "Span") -> str:
-    from opentelemetry import trace
+    import opentelemetry.trace as trace
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
     carrier: dict[str, str] = {}
@@ -39,7 +39,7 @@ def traceparent(span: "Span") -> str:
 
 def start(name: str, parent: str, kind: Literal["INTERNAL", "CLIENT"], attributes: dict[str, Any]) -> "Span":
     """With no `parent` it begins a trace, whatever span the calling task happens to have inherited."""
-    from opentelemetry import trace
+    import opentelemetry.trace as trace
     from opentelemetry.context import Context
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
@@ -50,14 +50,14 @@ def start(name: str, parent: str, kind: Literal["INTERNAL", "CLIENT"], attribute
 @contextmanager
 def inside(span: "Span") -> Iterator[None]:
     """An exception's text can quote a prompt, so it is not recorded."""
-    from opentelemetry import trace
+    import opentelemetry.trace as trace
 
     with trace.use_span(span, record_exception=False, set_status_on_exception=False):
         yield
 
 
 def fail(span: "Span", kind: str) -> None:
-    from opentelemetry import trace
+    import opentelemetry.trace as trace
 
     span.set_attribute("error.type", kind)
     span.set_status(trace.StatusCode.ERROR)

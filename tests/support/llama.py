@@ -54,6 +54,7 @@ class Llama:
         self.url = f"{self.origin}/v1"
         log = CACHE / "server.log"
         options = f"--host 127.0.0.1 --port {self._port} --threads 1 --ctx-size 2048 --parallel 1".split()
+        options += ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]  # conda-forge's build is slow at half precision
         with log.open("wb") as output:
             command = [PROGRAMS / "llama-server", "--model", WEIGHTS, *options]
             self._process = subprocess.Popen(command, stdout=output, stderr=output)
