@@ -34,12 +34,16 @@ def npm_start(tmp_path, port, settings, **options):
 def url(tmp_path):
     """Where `npm start` serves the page."""
     port = free_port()
-    with npm_start(tmp_path, port, {}) as npm:
+    with npm_start(tmp_path, port, {}, stdout=subprocess.PIPE) as npm:
         try:
             until(lambda: is_open(port), "Vite", timeout=60)
             yield f"http://127.0.0.1:{port}"
         finally:
-            os.killpg(npm.pid, signal.SIGKILL)
+            os.killpg(npm.pid, signal.SIGTERM)  # so that Vite gives up its lock on the folder
+            with suppress(subprocess.TimeoutExpired):
+                npm.communicate(timeout=15)
+            with suppress(ProcessLookupError):
+                os.killpg(npm.pid, signal.SIGKILL)
 
 
 def send(page, text):

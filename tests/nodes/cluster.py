@@ -56,8 +56,12 @@ class Cluster(ExitStack):
         return [event[member] for event in timeline(self.rows(agent, conversation)) if member in event]
 
     def ended(self, agent, conversation="c", turns=1):
-        until(lambda: len(self.stored(agent, "outcome", conversation)) >= turns, "the turn to end")
-        return self.stored(agent, "outcome", conversation)
+        def outcomes():
+            events = timeline(self.rows(agent, conversation))
+            return [event["outcome"] for event in events if event["event"] == "ended"]
+
+        until(lambda: len(outcomes()) >= turns, "the turn to end")
+        return outcomes()
 
 
 @contextmanager

@@ -152,7 +152,7 @@ def test_a_woken_owner_takes_back_what_its_dead_heirs_left(cluster):
 
 
 @pytest.mark.parametrize("kind", ["trio", "asgi"])
-def test_sigterm_hands_a_reply_over_at_once_and_lets_a_tool_finish_at_no_cost(cluster, kind):
+def test_sigterm_lets_a_reply_and_a_tool_finish_at_no_cost(cluster, kind):
     owner, heir = cluster.together({"lease": NEVER, "kind": kind}, {"lease": NEVER})
     start(owner, "work", "tool")
     until(lambda: cluster.notes("effects", "tool"))
@@ -160,18 +160,20 @@ def test_sigterm_hands_a_reply_over_at_once_and_lets_a_tool_finish_at_no_cost(cl
         leaving.ask("go")
         hear(tab, owner)
         owner.process.terminate()
+        heard = len(tab.text)
+        tab.until(lambda _: len(tab.text) > heard + 200)
+        cluster.go()
+        assert tab.done()["outcome"] == "completed"
         assert until_closed(leaving) == 1012
-        hear(tab, heir)
         assert owner.process.poll() is None, "it must wait for its tool"
         cluster.go("tool")
         assert owner.process.wait(30) == (0 if kind == "trio" else -signal.SIGTERM)
-        cluster.go()
-        assert tab.done()["outcome"] == "completed"
-    assert writers(tab.text) == pids(owner, heir)
+    assert writers(tab.text) == pids(owner)
     assert cluster.ended("work", "tool") == ["completed"]
     assert cluster.stored("work", "result", "tool") == ["ok", "ok"]
     assert cluster.notes("effects", "tool") == "first\nsecond\n"
-    assert cluster.stored("count", "cause") == cluster.stored("work", "cause", "tool") == ["handover"]
+    assert cluster.stored("count", "cause") == []
+    assert cluster.stored("work", "cause", "tool") == ["handover"]
 
 
 def test_a_tool_that_outlasts_the_grace_is_unknown_and_its_turn_is_handed_over_not_stopped(cluster):

@@ -42,7 +42,7 @@ def test_closing_the_tab_changes_nothing_and_a_stop_on_another_node_reaches_the_
     with Tab(other, "count", "stop") as reloaded:
         reloaded.probe().until(lambda _: len(reloaded.text) > len(tab.text) + 50)
         assert other.http.post("/api/count/chat/stop/stop").status_code == 204
-        assert cluster.stored("count", "outcome", "stop") == ["stopped"]
+        assert cluster.ended("count", "stop") == ["stopped"]
         reloaded.done()
     assert reloaded.text == texts(owner, "count", "stop")[1]
 
