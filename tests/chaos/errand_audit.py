@@ -69,12 +69,18 @@ def _is_right(kind, calls):
     outputs = [call.get("output") for call in calls]
     match kind:
         case "children":
-            return [str(output).endswith(DONE) for output in outputs] == [True, True, True, False]
+            return [_has_the_childs_answer(call) for call in calls] == [True, True, True, False]
         case "webhook":
             return outputs == [DELIVERED, "written"]
         case "expiry":
             return outputs == [None, "written"]
     return True
+
+
+def _has_the_childs_answer(call):
+    """If a fault cut the child's charge, the call is unknown, and its error carries the answer."""
+    _, _, carried = call.get("errorText", "").partition("The sub-agent answered: ")
+    return str(call.get("output")).endswith(DONE) or DONE in carried
 
 
 async def _family(store):
