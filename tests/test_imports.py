@@ -15,7 +15,6 @@ ROOT = Path(__file__).parents[1]
 PACKAGES = ("core", "storage", "adapters")
 EXTRA_OF = {
     "adapters/tracing/*.py": "otel",
-    "adapters/models/anthropic_*/*.py": "anthropic",
     "adapters/models/pydantic_model/*.py": "pydantic-ai",
     "adapters/mcp/*.py": "mcp",
     "adapters/frameworks/openai_agents*.py": "openai-agents",
