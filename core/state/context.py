@@ -31,6 +31,8 @@ class Trial:
     rung: int = 0
     """How many rungs of the ladder of leaner requests have been tried."""
     leaner: list[r.Trim] = Factory(list)
+    switches: int = 0
+    """How often the step has gone to another model, and so begun its trial again."""
 
     def apply(self, record: r.Squeezed | r.Trimmed | r.Summarised | r.Requesting | r.Metered) -> None:
         match record:
