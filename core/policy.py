@@ -97,6 +97,8 @@ class Policy:
     max_steps: int = field(default=20, validator=_count)
     max_queued: int = field(default=16, validator=_count)
     max_reply_chars: int = field(default=2**25, validator=_count)
+    max_reply_bytes: int = field(default=2**26, validator=_count)
+    """As `Reply.size` counts them."""
     checkpoint_turns: int = field(default=32, validator=_count)
     checkpoint_bytes: int = field(default=2**18, validator=_count)
     """A checkpoint is written after this many turns, or this many bytes of kept rows."""

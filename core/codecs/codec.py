@@ -10,7 +10,7 @@ written once. The log holds content only: the chunks that begin and end a run ar
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from enum import Enum, auto
 from typing import Any, Literal, TypeAlias
 
@@ -125,6 +125,17 @@ class Codec(ABC):
     def usage(self, chunk: Chunk) -> dict[str, int] | None:
         """The tokens that one response of a producer used, if this chunk of its own says so. See `Finish.usage`."""
         return None
+
+    def version_of(self, chunk: Chunk) -> Hashable | None:
+        """A name for what the chunk gives whole, if the next chunk with that name leaves no trace of this one.
+
+        For a call's output so far, the name is the call's lane. Without names, every version is stored and replayed.
+        """
+        return None
+
+    def needs_earlier_versions(self, chunk: Chunk) -> bool:
+        """Whether what the chunk does depends on which versions came before it, as a patch does."""
+        return False
 
     def _sense_any(self, chunk: Chunk) -> Sense:
         """`sense` for a chunk that may be malformed."""

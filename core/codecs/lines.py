@@ -110,12 +110,12 @@ class LineReader:
         return head + joined
 
 
-def read_plainly(lines: Iterable[bytes]) -> list[Json]:
+def read_plainly(lines: Iterable[bytes], shape: object = dict) -> list[Json]:
     """The chunks before the first torn line, parsed one by one."""
     chunks = []
     for line in filter(bytes.strip, lines):
         try:
-            chunks.append(loads(line, dict))
+            chunks.append(loads(line, shape))
         except msgspec.DecodeError:
             break
     return chunks

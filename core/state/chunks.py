@@ -1,45 +1,46 @@
-"""One reply's chunks, with adjacent deltas merged.
+"""One reply's chunks, with adjacent deltas merged and outdated versions left out.
 
 An offset counts one for each character of a delta and one for any other chunk, so it names the same place however
 the deltas are merged or split.
+
+Some chunks give the whole of something again: a data part with an id, or a call's output so far. Each is a *version*.
+The first stays, since it gives the part its place in the message. The later ones are *updates*, and a newer version
+makes an update *outdated*. That leaves a *gap*, which holds nothing and still counts one, so no offset moves.
 """
 
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from typing import TypeAlias
 
 from perdure.core.codecs.codec import Chunk, Codec, Lane, Role
 from perdure.core.codecs.draft import Draft
+from perdure.core.state.output_rows import Line, parse_lines
 from perdure.core.text import dumps
 
 MAX_DELTA_CHARS = 2**16
 """Merged deltas go out in pieces of this size, so that no replay frame passes a client's message limit."""
+ENTRY_BYTES = 128
+"""What each chunk, gap or run of deltas adds to a reply's size, beyond its own bytes."""
 
 PROSE = ("text", "reasoning")
+
+# Looking a member up on its enum costs as much as the rest of a chunk's handling.
 _DELTA = Role.DELTA
+_RICH_DELTA = Role.RICH_DELTA
+_OPEN = Role.OPEN
+_CLOSE = Role.CLOSE
+_TOOL = Role.TOOL
+_RESULT = Role.RESULT
+_STEP_START = Role.STEP_START
+_OTHER = Role.OTHER
 _FRAMING = (Role.STEP_START, Role.STEP_END)
 
 Piece = tuple[int, Chunk]
 """A chunk and the offset just past it."""
 
-
-class _Deltas:
-    __slots__ = ("lane", "texts")
-
-    def __init__(self, lane: Lane, text: str) -> None:
-        self.lane = lane
-        self.texts = [text]
-
-    def tail(self, count: int) -> str:
-        """The last `count` characters, at a cost that does not depend on those before them."""
-        texts = self.texts
-        first = len(texts) - 1
-        have = len(texts[first])
-        if have == count:
-            return texts[-1]
-        while have < count:
-            first -= 1
-            have += len(texts[first])
-        return "".join(texts[first:])[have - count :]
+_Deltas: TypeAlias = tuple[Lane, list[str]]
+_Entry: TypeAlias = Chunk | _Deltas | None
+"""None is a gap."""
 
 
 class Reply:
@@ -58,12 +59,22 @@ class Reply:
         self.unsettled: dict[str, None] = {}
         self.settled_to = 0
         """The offset just past the last tool result."""
-        self._entries: list[Chunk | _Deltas] = []
+        self.saved_to = 0
+        """Where the current step begins."""
+        self.updates: set[int] = set()
+        """The offset just past each update that is not outdated."""
+        self.outdated: list[int] = []
+        """The same for each that has become outdated here, in that order."""
+        self._versions: dict[Hashable, list[int]] = {}
+        """For each thing that has had a version: the offsets just past its updates."""
+        self._entries: list[_Entry] = []
         self._ends: list[int] = []
         self._growing: _Deltas | None = None
         """The last entry, if more deltas can merge into it."""
         self._draft: Draft | None = None
         self._drafted = 0
+        self._bytes = 0
+        self._measured = 0
         self._encoded: tuple[int, int, list[Piece], list[bytes]] = (0, 0, [], [])
 
     @property
@@ -76,31 +87,59 @@ class Reply:
         """Whether a call has its whole input and no result."""
         return any(("tool", id) not in self.open_lanes for id in self.unsettled)
 
-    def extend(self, chunks: Iterable[Chunk]) -> None:
+    @property
+    def size(self) -> int:
+        """In bytes: deltas as UTF-8, other chunks as JSON. Measuring waits until someone asks."""
+        index = bisect_right(self._ends, self._measured)
+        while self._measured < self.offset:
+            entry = self._entries[index]
+            end = self._ends[index]
+            if isinstance(entry, tuple):
+                self._bytes += len(_tail(entry[1], end - self._measured).encode(errors="replace"))
+            elif entry is not None:
+                self._bytes += len(dumps(entry))
+            self._measured = end
+            index += 1
+        return self._bytes + ENTRY_BYTES * len(self._entries)
+
+    # Growing
+
+    def extend(self, lines: Iterable[Line]) -> None:
         """Add chunks, mending what would make a client give up: a lane opens once, and before its deltas."""
         sense = self.codec.sense
-        for chunk in chunks:
-            role, lane, text = sense(chunk)
-            growing = self._growing
+        for line in lines:
+            if isinstance(line, int):
+                self._add_gaps(line)
+                continue
+            role, lane, text = sense(line)
             if role is not _DELTA:
-                self._add(chunk, role, lane)
-            elif growing is not None and growing.lane == lane:
-                growing.texts.append(text)
+                self._add(line, role, lane)
+                continue
+            growing = self._growing
+            if growing is not None and growing[0] == lane:
+                growing[1].append(text)
                 self.offset += len(text)
                 self._ends[-1] = self.offset
-            elif text and self._ensure_open(lane):
-                self._growing = _Deltas(lane, text)
+            elif text and (lane in self.open_lanes or self._open_prose(lane)):
+                self._growing = (lane, [text])
                 self.offset += len(text)
                 self._entries.append(self._growing)
                 self._ends.append(self.offset)
 
-    def catch_up(self, offset: int, chunks: list[Chunk]) -> None:
-        """Add stored chunks that begin at `offset`, less those already here."""
-        for index, chunk in enumerate(chunks):
+    def read(self, offset: int, stored: bytes) -> None:
+        """Add the lines of a stored row that begins at `offset`, less those already here."""
+        self.catch_up(offset, parse_lines(stored))
+
+    def catch_up(self, offset: int, lines: Sequence[Line]) -> None:
+        for index, line in enumerate(lines):
             if offset == self.offset:
-                self.extend(chunks[index:])
+                self.extend(lines[index:])
                 return
-            role, lane, text = self.codec.sense(chunk)
+            if isinstance(line, int):
+                offset += line
+                self._add_gaps(max(0, offset - self.offset))
+                continue
+            role, lane, text = self.codec.sense(line)
             offset += len(text) if role is _DELTA else 1
             if offset > self.offset:
                 self.extend([self.codec.delta(lane, text[self.offset - offset :])])
@@ -108,8 +147,11 @@ class Reply:
     def cut_back(self, offset: int) -> "Reply":
         """The next revision, which has this one's chunks up to `offset`."""
         reply = Reply(self.codec, (*self.cuts, offset), self.chunks(offset))
-        reply.extend(self.chunks(0, offset))
+        reply.saved_to = self.saved_to
+        reply.extend(self.lines(0, offset))
         return reply
+
+    # Reading
 
     def pieces(self, start: int, stop: int | None = None) -> list[Piece]:
         stop = self.offset if stop is None else stop
@@ -119,15 +161,16 @@ class Reply:
             entry = self._entries[index]
             end = self._ends[index]
             index += 1
-            if isinstance(entry, _Deltas):
-                text = entry.tail(end - start)[: stop - start]
+            if isinstance(entry, tuple):
+                lane, texts = entry
+                text = _tail(texts, end - start)[: stop - start]
                 at = 0
                 while len(text) - at > MAX_DELTA_CHARS:
                     cut = _end_of_piece(text, at)
-                    pieces.append((start + cut, self.codec.delta(entry.lane, text[at:cut])))
+                    pieces.append((start + cut, self.codec.delta(lane, text[at:cut])))
                     at = cut
-                pieces.append((start + len(text), self.codec.delta(entry.lane, text[at:])))
-            else:
+                pieces.append((start + len(text), self.codec.delta(lane, text[at:])))
+            elif entry is not None:
                 pieces.append((end, entry))
             start = end
         return pieces
@@ -143,6 +186,16 @@ class Reply:
 
     def chunks(self, start: int = 0, stop: int | None = None) -> list[Chunk]:
         return [chunk for _, chunk in self.pieces(start, stop)]
+
+    def lines(self, start: int, stop: int) -> list[Line]:
+        """The chunks between two offsets, with the gaps among them."""
+        lines: list[Line] = []
+        for end, chunk in self.pieces(start, stop):
+            role, _, text = self.codec.sense(chunk)
+            gaps = end - start - (len(text) if role is _DELTA else 1)
+            lines += [gaps, chunk] if gaps else [chunk]
+            start = end
+        return [*lines, stop - start] if start < stop else lines
 
     def draft(self, stop: int | None = None) -> Draft:
         """The reply folded into parts, whole or up to `stop`. Folding waits until someone asks."""
@@ -173,43 +226,118 @@ class Reply:
                 chunks += self.codec.close(lane)
         return chunks
 
-    def _role(self, index: int) -> Role | None:
-        if not 0 <= index < len(self._entries):
-            return None
-        entry = self._entries[index]
-        return _DELTA if isinstance(entry, _Deltas) else self.codec.sense(entry)[0]
+    def lost_by_a_cut(self, offset: int) -> list[Chunk]:
+        """The updates to add again after a cut, as the versions that stood at `offset` may be gone.
 
-    def _ensure_open(self, lane: Lane) -> bool:
-        if lane not in self.open_lanes and lane[0] in PROSE:
+        None is gone where a step ends. After a cut elsewhere, as in mid-sentence, a part that stays has its latest.
+        """
+        since_it_stood = self._entries[bisect_right(self._ends, self._stood) : bisect_right(self._ends, offset)]
+        if None not in since_it_stood:
+            return []
+        staying = self._latest_versions(0, offset)
+        return [chunk for name, chunk in self._latest_versions(offset, self.offset).items() if name in staying]
+
+    def _latest_versions(self, start: int, stop: int) -> dict[Hashable, Chunk]:
+        latest = {self.codec.version_of(chunk): chunk for chunk in self.chunks(start, stop)}
+        latest.pop(None, None)
+        return latest
+
+    @property
+    def _stood(self) -> int:
+        """The offset that a recovery goes back to, if it replaces the step."""
+        return max(self.settled_to, self.saved_to)
+
+    def _role(self, index: int) -> Role | None:
+        entry = self._entries[index] if 0 <= index < len(self._entries) else None
+        if entry is None:
+            return None
+        return _DELTA if isinstance(entry, tuple) else self.codec.sense(entry)[0]
+
+    # One chunk
+
+    def _open_prose(self, lane: Lane) -> bool:
+        if lane[0] in PROSE:
             self.extend(self.codec.open(lane))
         return lane in self.open_lanes
 
     def _add(self, chunk: Chunk, role: Role, lane: Lane) -> None:
         is_tool = lane[0] == "tool"
-        if role is Role.OPEN:
+        if role is _OPEN:
             if lane in self.open_lanes:
                 return
             self.open_lanes[lane] = None
-        elif role is Role.RICH_DELTA:
-            if not self._ensure_open(lane):
+        elif role is _CLOSE or role is _RESULT:
+            if lane in self.open_lanes:
+                del self.open_lanes[lane]
+            elif not is_tool:
                 return
-        elif role in (Role.CLOSE, Role.RESULT):
-            if lane not in self.open_lanes and not is_tool:
+        elif role is _STEP_START:
+            if self._role(len(self._entries) - 1) is _STEP_START:
                 return
-            self.open_lanes.pop(lane, None)
-        elif role is Role.STEP_START and self._role(len(self._entries) - 1) is Role.STEP_START:
+        elif role is _OTHER or role is _TOOL:
+            self._note_version(chunk)
+        elif role is _RICH_DELTA and not (lane in self.open_lanes or self._open_prose(lane)):
             return
         self.offset += 1
         self._entries.append(chunk)
         self._ends.append(self.offset)
         self._growing = None
-        if is_tool:
-            self.calls[lane[1]] = self.offset
-            if role is Role.RESULT:
-                self.unsettled.pop(lane[1], None)
-                self.settled_to = self.offset
-            elif role is not Role.TOOL:
-                self.unsettled[lane[1]] = None
+        if not is_tool:
+            return
+        id = lane[1]
+        self.calls[id] = self.offset
+        if role is _RESULT:
+            self.unsettled.pop(id, None)
+            self.settled_to = self.offset
+            if lane in self._versions:
+                self._outdate(self._versions.pop(lane))
+        elif role is not _TOOL:
+            self.unsettled[id] = None
+            self._versions.pop(lane, None)  # a new call may have an old one's id
+
+    def _add_gaps(self, count: int) -> None:
+        if count:
+            self._entries += [None] * count
+            self._ends += range(self.offset + 1, self.offset + count + 1)
+            self.offset += count
+            self._growing = None
+
+    def _note_version(self, chunk: Chunk) -> None:
+        """For a chunk that is about to be added."""
+        name = self.codec.version_of(chunk)
+        if name is None:
+            if self.codec.needs_earlier_versions(chunk):
+                self._versions.clear()
+            return
+        if name not in self._versions:
+            self._versions[name] = []
+            return
+        updates = self._versions[name]
+        standing = [end for end in updates if end <= self._stood][-1:]  # a recovery may go back to this one
+        self._outdate(end for end in updates if end not in standing)
+        self._versions[name] = [*standing, self.offset + 1]
+        self.updates.add(self.offset + 1)
+
+    def _outdate(self, ends: Iterable[int]) -> None:
+        for end in ends:
+            index = bisect_right(self._ends, end - 1)
+            if end <= self._measured:
+                self._bytes -= len(dumps(self._entries[index]))
+            self._entries[index] = None
+            self.updates.remove(end)
+            self.outdated.append(end)
+
+
+def _tail(texts: list[str], count: int) -> str:
+    """The last `count` characters, at a cost that does not depend on those before them."""
+    first = len(texts) - 1
+    have = len(texts[first])
+    if have == count:
+        return texts[-1]
+    while have < count:
+        first -= 1
+        have += len(texts[first])
+    return "".join(texts[first:])[have - count :]
 
 
 def _end_of_piece(text: str, start: int) -> int:

@@ -14,5 +14,5 @@ def displayed(codec, chunks):
 def recovered(codec, bodies):
     """What recovery makes of a stored row that holds these encoded chunks."""
     reply = Reply(codec)
-    reply.catch_up(0, codec.read(b"\n".join(bodies)))
+    reply.read(0, b"\n".join(bodies))
     return reply.draft().partial()
