@@ -6,7 +6,8 @@ from typing import Any
 from pydantic_ai import messages as m
 
 from perdure.adapters.frameworks.history import UNREADABLE_FILE, denial
-from perdure.adapters.frameworks.relay import source, usage_of
+from perdure.adapters.frameworks.relay import source
+from perdure.adapters.models.pydantic_model.usage import counts_of
 from perdure.adapters.runtime.invocation import as_json
 from perdure.core.codecs.draft import is_settled, tool_name
 from perdure.core.model import File, Finish, Source
@@ -99,15 +100,7 @@ def for_storage(output: Any) -> Any:
 
 
 def finish_of(response: m.ModelResponse) -> Finish:
-    usage = response.usage
-    counts = usage_of(
-        input_tokens=usage.input_tokens,
-        output_tokens=usage.output_tokens,
-        reasoning_tokens=usage.output_reasoning_tokens,
-        cached_tokens=usage.cache_read_tokens,
-        cache_write_tokens=usage.cache_write_tokens,
-    )
-    return Finish(usage=counts, model=response.model_name)
+    return Finish(usage=counts_of(response.usage), model=response.model_name)
 
 
 def sources_of(response: m.ModelResponse) -> list[Source]:
