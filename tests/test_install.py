@@ -3,7 +3,6 @@
 import shutil
 import signal
 import subprocess
-from pathlib import Path
 
 import httpx2
 import pytest
@@ -11,8 +10,7 @@ import pytest
 from tests.support.postgres import free_port
 from tests.support.programs import missing
 from tests.support.server import until
-
-ROOT = Path(__file__).parents[1]
+from tests.support.source import copy_of_the_source
 
 
 def run(*command, cwd):
@@ -23,14 +21,9 @@ def run(*command, cwd):
 @pytest.fixture
 def source(tmp_path):
     """A repository that holds the working tree's packages."""
-    for program in ("uv", "git"):
-        if not shutil.which(program):
-            missing(program, "see the README")
-    folder = tmp_path / "source"
-    for package in ("core", "storage", "adapters"):
-        shutil.copytree(ROOT / package, folder / package, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, folder)
+    if not shutil.which("git"):
+        missing("git", "apt install git")
+    folder = copy_of_the_source(tmp_path / "source")
     git = ["git", "-c", "user.name=Test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
     for step in (["init"], ["add", "."], ["commit", "-m", "Source"]):
         run(*git, *step, cwd=folder)

@@ -1,4 +1,4 @@
-"""Real nginx on loopback, in front of a server, with nothing but `proxy_pass`."""
+"""Real nginx on loopback."""
 
 import shutil
 import socket
@@ -24,18 +24,21 @@ http {
     uwsgi_temp_path uwsgi;
     scgi_temp_path scgi;
     types { text/html html; text/javascript js; }
-    server {
-        listen 127.0.0.1:%(port)d;
-        location /pages/ { root %(root)s; }
-        location / { proxy_pass %(upstream)s; }
-    }
+    %(site)s
+}
+"""
+BARE_SITE = """
+server {
+    listen 127.0.0.1:%(port)d;
+    location /pages/ { root %(root)s; }
+    location / { proxy_pass %(upstream)s; }
 }
 """
 
 
 class Nginx:
-    def __init__(self, folder):
-        self.port = free_port()
+    def __init__(self, folder, port):
+        self.port = port
         self.url = f"http://127.0.0.1:{self.port}"
         self._folder = folder
 
@@ -49,17 +52,22 @@ class Nginx:
             return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
 
+def nginx_before(server, root="."):
+    """In front of a server, with nothing but `proxy_pass`. It also serves the folder `pages` in `root`."""
+    port = free_port()
+    return nginx_with(BARE_SITE % {"port": port, "root": root, "upstream": server.url}, port)
+
+
 @contextmanager
-def nginx_before(server, root=None):
-    """It also serves the folder `pages` in `root`."""
+def nginx_with(site, port):
+    """`site` is what a file in `conf.d` holds, and listens on `port`."""
     program = shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin")
     if program is None:
         missing("nginx", "apt install nginx")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        nginx = Nginx(folder)
-        config = CONFIG % {"port": nginx.port, "root": root or folder, "upstream": server.url}
-        (folder / "nginx.conf").write_text(config)
+        nginx = Nginx(folder, port)
+        (folder / "nginx.conf").write_text(CONFIG % {"site": site})
         with subprocess.Popen([program, "-p", name, "-c", "nginx.conf", "-e", "stderr"]) as process:
             try:
                 until(nginx.is_listening, "nginx")
