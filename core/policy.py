@@ -77,6 +77,8 @@ class Policy:
     persist: bool = field(default=True, validator=_flag)
     asks_on_recovery: bool = False
     """Whether `AskRecovery` comes before each recovery."""
+    reports_prepared: bool = False
+    """Whether `Prepared` comes before every model request, so that an attempt without it is known to have sent none."""
     delivers_turn_ends: bool = False
     """Whether each turn's end is owed to someone, and so given as `Deliver`."""
     delivers_erasures: bool = False

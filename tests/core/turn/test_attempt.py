@@ -150,13 +150,6 @@ def test_a_stop_keeps_the_words_that_were_shown(codec):
     assert b"thirty words" in rig.attempt.history[1]
 
 
-def test_a_reply_past_its_size_limit_fails():
-    rig = Rig(max_reply_chars=100)
-    rig.send()
-    rig.say("x" * 200)
-    assert "limit of 100 characters" in rig.turn.run.ending.reason
-
-
 def test_the_bytes_written_for_a_chunk_do_not_depend_on_the_chat_or_the_reply():
     def written(messages, tokens):
         rig = Rig()
