@@ -7,11 +7,13 @@ import anyio
 from attrs import evolve
 
 from perdure.adapters import Agent, tool
-from perdure.adapters.models import Call, ScriptedModel
+from perdure.adapters.models import Call, Pause, ScriptedModel
 from tests.chaos.audit import STEP_TOKENS, HookRun, Token
 from tests.chaos.plants import PLANTS
 
 RATE = 10
+BETWEEN_CALLS = 0.1
+"""Seconds. A cut that falls in them replaces the step, so every long run has some replacements."""
 
 _calls = itertools.count()
 
@@ -42,7 +44,7 @@ def script(request):
     fresh = [str(Token(order, step, place, os.getpid(), call)) for place in range(len(said), STEP_TOKENS)]
     text = " ".join(said + fresh) + " "
     if step == 0 or (step == 1 and charges[0]["state"] != "output-available"):
-        return [text, Call("charge", {"order": order}), Call("look_up", {"order": order})]
+        return [text, Call("charge", {"order": order}), Pause(BETWEEN_CALLS), Call("look_up", {"order": order})]
     return text
 
 

@@ -1,6 +1,6 @@
 """Compares what viewers saw, what the store holds, and what the tools and the hook did."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from itertools import pairwise
 from math import ceil, inf
 from typing import NamedTuple
@@ -49,6 +49,15 @@ class Fault(NamedTuple):
     pid: int | None
 
 
+class Withdrawal(NamedTuple):
+    """The log took back the end of a reply."""
+
+    draft: list[Token]
+    """The whole reply, as it was stored just before."""
+    in_a_call: bool
+    """Whether the step had begun a tool call. Any other cut of this agent must be continued."""
+
+
 @define
 class Viewing:
     """What one connection was shown of one reply, from the reply's start."""
@@ -57,45 +66,91 @@ class Viewing:
     times: list[float] = Factory(list)
     ended: bool = False
     link: str = ""
+    before_resets: list[list[Token]] = Factory(list)
+    """What it showed each time that it was told to take a step back."""
     _rest: str = ""
+    _step_start: int = 0
+
+    @property
+    def order(self):
+        return next((tokens[0].order for tokens in (self.tokens, *self.before_resets) if tokens), None)
 
     def add(self, delta, now):
         *words, self._rest = (self._rest + delta).split(" ")
         self.tokens += map(Token.parse, words)
         self.times += [now] * len(words)
 
+    def start_step(self):
+        self._step_start = len(self.tokens)
 
-def count_tokens(replies, viewings):
+    def reset_step(self):
+        self.before_resets.append(self.tokens)
+        self.tokens = self.tokens[: self._step_start]
+        self.times = self.times[: self._step_start]
+        self._rest = ""
+
+
+def count_tokens(replies, withdrawals, viewings):
     """(lost, duplicated). `replies` has the stored tokens of each turn that completed."""
-    lost = 0
-    duplicated = 0
-    for tokens in replies.values():
-        places = Counter((token.step, token.place) for token in tokens)
-        steps = max([2, *(token.step + 1 for token in tokens)])
-        lost += sum((step, place) not in places for step in range(steps) for place in range(STEP_TOKENS))
-        duplicated += len(tokens) - len(places)
-    for viewing in viewings:
-        lost += viewing.ended and not viewing.tokens
-        if not viewing.tokens or viewing.tokens[0].order not in replies:
-            continue
-        stored = replies[viewing.tokens[0].order]
-        seen = list(dict.fromkeys(viewing.tokens))
-        duplicated += len(viewing.tokens) - len(seen)
-        due = stored if viewing.ended else stored[: len(seen)]
-        lost += max(len(set(seen) - set(due)), len(set(due) - set(seen)), seen != due)
-    return lost, duplicated
+    counts = [_count_in_the_store(tokens) for tokens in replies.values()]
+    counts += [_count_in_a_viewing(viewing, replies, withdrawals) for viewing in viewings]
+    return sum(lost for lost, _ in counts), sum(duplicated for _, duplicated in counts)
 
 
-def faulty_viewings(replies, viewings):
-    """How many viewings lost or repeated tokens, by their link and by what they were shown."""
-    faulty = Counter()
+def _count_in_the_store(tokens):
+    places = {(token.step, token.place) for token in tokens}
+    steps = max([2, *(token.step + 1 for token in tokens)])
+    lost = sum((step, place) not in places for step in range(steps) for place in range(STEP_TOKENS))
+    return lost, len(tokens) - len(places)
+
+
+def _count_in_a_viewing(viewing, replies, withdrawals):
+    """At its end a viewing shows the stored reply. Until then it may show the start of a draft that the log has."""
+    if viewing.ended and not viewing.tokens:
+        return 1, 0
+    if viewing.order not in replies:
+        return 0, 0
+    reply = replies[viewing.order]
+    drafts = [withdrawal.draft for withdrawal in withdrawals.get(viewing.order, [])]
+    seen = list(dict.fromkeys(viewing.tokens))
+    lost = _differences(seen, reply) if viewing.ended else _differences_from_a_start(seen, [reply, *drafts])
+    lost += sum(_differences_from_a_start(shown, drafts) for shown in viewing.before_resets)
+    return lost, len(viewing.tokens) - len(seen)
+
+
+def _differences_from_a_start(seen, texts):
+    return min((_differences(seen, text[: len(seen)]) for text in texts), default=len(seen))
+
+
+def _differences(seen, due):
+    return max(len(set(seen) - set(due)), len(set(due) - set(seen)), seen != due)
+
+
+def faulty_viewings(stored, viewings):
+    """For each viewing that lost or repeated tokens: what it was shown, what is stored, and the turn's timeline."""
     for viewing in viewings:
-        order = viewing.tokens[0].order if viewing.tokens else None
-        stored = {order: replies[order]} if order in replies else {}
-        if count_tokens(stored, [viewing]) != count_tokens(stored, []):
-            state = "ended" if viewing.ended else "cut"
-            faulty[f"({viewing.link}, {state}, {len(viewing.tokens)} of {len(stored.get(order, []))} tokens)"] += 1
-    return faulty
+        if any(_count_in_a_viewing(viewing, stored.replies, stored.withdrawals)):
+            lines = [f"{viewing.link} viewing of {viewing.order}, {'ended' if viewing.ended else 'cut'}"]
+            lines += [f"shown before a reset: {describe(shown)}" for shown in viewing.before_resets]
+            lines.append(f"shown: {describe(viewing.tokens)}")
+            lines.append(f"stored: {describe(stored.replies.get(viewing.order, []))}")
+            yield "\n  ".join([*lines, *stored.timelines.get(viewing.order, [])])
+
+
+def describe(tokens):
+    """Every token, with each unbroken run from one model call as a range."""
+    runs = []
+    for token in tokens:
+        if runs and token == runs[-1][-1]._replace(place=runs[-1][-1].place + 1):
+            runs[-1].append(token)
+        else:
+            runs.append([token])
+    ranges = [f"step {run[0].step} tokens {run[0].place}-{run[-1].place} by {run[0].pid}/{run[0].call}" for run in runs]
+    return ", ".join(ranges) or "nothing"
+
+
+def count_needless(withdrawals):
+    return sum(not withdrawal.in_a_call for of_a_turn in withdrawals.values() for withdrawal in of_a_turn)
 
 
 def count_repeats(effects):

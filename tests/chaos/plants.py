@@ -10,10 +10,11 @@ from perdure.adapters import TurnResult
 from perdure.adapters.exactly_once import _Call
 from perdure.adapters.runtime.node import Node
 from perdure.adapters.runtime.outlet import Outlet
+from perdure.core.codecs import codec_for
 from perdure.core.commands import Send
 from perdure.core.gate import Gate
 from perdure.core.state.records import Done
-from perdure.core.turn import calls, checkpoints, terms
+from perdure.core.turn import calls, checkpoints, recovery, terms
 from perdure.core.turn.outbox import Outbox
 from perdure.storage.postgres.store import PostgresStore
 
@@ -44,6 +45,15 @@ def send_twice():
 def send_no_token():
     send = Outlet.send
     Outlet.send = lambda outlet, frames: send(outlet, [frame for frame in frames if b"text-delta" not in frame])
+
+
+def replace_every_cut_step():
+    recovery._continuable_text = lambda turn, firm: ""
+
+
+def replace_without_a_reset():
+    replace_every_cut_step()
+    type(codec_for("ai-sdk")).retract = lambda codec, kept, withdrawn, messages: []
 
 
 def rerun_cut_tools():
@@ -96,6 +106,8 @@ PLANTS = {
         send_before_commit,
         send_twice,
         send_no_token,
+        replace_every_cut_step,
+        replace_without_a_reset,
         rerun_cut_tools,
         never_adopt,
         forget_cut_hooks,

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from contextlib import ExitStack
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from random import Random
 
@@ -22,6 +23,8 @@ from tests.support.server import Server
 
 CATCH_UP_SECONDS = 10
 """How long watchers, hooks and stopped children have, once the last turn has ended."""
+RETENTION = 86_400
+"""The audit reads the chunks of every turn, so none may expire."""
 ALARMS = ('"level":"error"', "Traceback")
 
 
@@ -76,7 +79,7 @@ def run(
             "CHAOS_PLANT": plant or "",
         }
         server = partial(Server, "tests.chaos.agent:agent", url, args=["tests.chaos.errand_agent:agent"])
-        servers = [stack.enter_context(server(env=env, lease=lease)) for _ in range(nodes)]
+        servers = [stack.enter_context(server(env=env, lease=lease, retention=RETENTION)) for _ in range(nodes)]
         audience = Audience(servers, Random(seed))
         saboteur = Saboteur(servers, postgres, audience, Random(seed), lease)
         names = [f"c{number}" for number in range(conversations)]
@@ -91,11 +94,14 @@ def run(
         errors = [line for server in servers for line in server.log.splitlines() if _is_alarm(line)]
     for line in errors[:5]:
         print(line)
+    for account in islice(audit.faulty_viewings(stored, audience.viewings), 10):
+        print(account)
 
-    lost, duplicated = audit.count_tokens(stored.replies, audience.viewings)
+    lost, duplicated = audit.count_tokens(stored.replies, stored.withdrawals, audience.viewings)
     failures = {
         "lost tokens": lost,
         "duplicated tokens": duplicated,
+        "steps replaced that should have been continued": audit.count_needless(stored.withdrawals),
         "turns missing from the history": len(set(audience.orders) - set(stored.replies)),
         "turns that the history has twice": audit.count_repeats(stored.questions),
         "watchers without the last reply": len(audience.behind(stored.replies)),
@@ -111,12 +117,13 @@ def run(
     totals = {
         "tokens stored": sum(map(len, stored.replies.values())),
         "tokens seen": sum(len(viewing.tokens) for viewing in audience.viewings),
+        "steps replaced": sum(map(len, stored.withdrawals.values())),
+        "resets seen": sum(len(viewing.before_resets) for viewing in audience.viewings),
         "effects": len(effects),
         "reruns of on_turn_end": audit.count_reruns(hook_runs),
         "conversations that load from a checkpoint": len(stored.checkpointed),
     }
     counts = {"faults": Counter(fault.kind for fault in saboteur.faults), **stored.counts, "totals": Counter(totals)}
-    counts["faulty viewings"] = audit.faulty_viewings(stored.replies, audience.viewings)
     return Report(failures, counts | errand_counts, audit.failover_gaps(audience.viewings, saboteur.faults))
 
 

@@ -1,13 +1,17 @@
 """What the store holds at the end of a run."""
 
 import itertools
+import json
 from collections import Counter
 
 from attrs import Factory, define
 
 from perdure.adapters.inspection import timeline
+from perdure.core.codecs import codec_for
+from perdure.core.state import records as r
+from perdure.core.state.fold import State
 from perdure.storage import open_store
-from tests.chaos.audit import Token, tokens_in
+from tests.chaos.audit import Token, Withdrawal, describe, tokens_in
 
 TALLIES = {
     "turns": ("ended", "outcome"),
@@ -23,6 +27,9 @@ CHECKPOINT_SLACK = 3
 class Stored:
     replies: dict[str, list[Token]] = Factory(dict)
     """By the user's message, as a client gets them."""
+    withdrawals: dict[str, list[Withdrawal]] = Factory(dict)
+    timelines: dict[str, list[str]] = Factory(dict)
+    """Both by the user's message. A timeline has a line for each of the turn's rows."""
     questions: list[str] = Factory(list)
     """The users' messages, conversation by conversation."""
     ended: list[str] = Factory(list)
@@ -39,6 +46,28 @@ class Stored:
         for asked, reply in itertools.pairwise(messages):
             if reply["role"] == "assistant":
                 self.replies[_text(asked)] = tokens_in(reply)
+
+    def add_turns(self, rows):
+        """From every row, so that each withdrawal finds the chunks that it takes back."""
+        state = State(codec_for("ai-sdk"))
+        for row in rows:
+            record, lines = r.parse_row(row.body)
+            if state.active:
+                self._add_row(state.active, row, record, lines)
+            state.fold(row, record, lines)
+
+    def _add_row(self, turn, row, record, lines):
+        order = _text(turn.submitted.message)
+        line = f"{row.seq} {row.body[:300].decode()}"
+        if isinstance(record, r.Output):
+            chunks = map(json.loads, lines.splitlines())
+            line = f"{row.seq} at {record.offset}: {' '.join(chunk.get('delta', chunk['type']) for chunk in chunks)}"
+        elif isinstance(record, r.Withdrawn):
+            draft = tokens_in(turn.message())
+            in_a_call = any(chunk["type"] == "tool-input-start" for chunk in turn.reply.chunks(record.offset))
+            self.withdrawals.setdefault(order, []).append(Withdrawal(draft, in_a_call))
+            line += f" from {describe(draft)}"
+        self.timelines.setdefault(order, []).append(line)
 
     def add_log(self, name, kept, loaded, checkpoint_turns):
         events = list(timeline(kept))
@@ -61,7 +90,10 @@ async def read_stored(url, node, names, checkpoint_turns):
         for summary in summaries:
             key = (summary.agent, summary.name)
             loads = await store.read({key: 0})
-            stored.add_log(summary.name, await store.read_kept(key), loads[key], checkpoint_turns)
+            kept = await store.read_kept(key)
+            later = await store.read({key: kept[0].seq})
+            stored.add_log(summary.name, kept, loads[key], checkpoint_turns)
+            stored.add_turns([kept[0], *later.get(key, [])])
     for name in names:
         stored.add_messages(node.messages("chaos", name))
     return stored

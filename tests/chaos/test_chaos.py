@@ -7,9 +7,11 @@ from tests.chaos.audit import (
     HookRun,
     Token,
     Viewing,
+    Withdrawal,
     count_repeats,
     count_tokens,
     count_wrong_keys,
+    faulty_viewings,
     is_p99,
     percentile,
     unreported,
@@ -17,8 +19,11 @@ from tests.chaos.audit import (
 from tests.chaos.errand_audit import count_differences
 from tests.chaos.errands import KINDS
 from tests.chaos.run import run
+from tests.chaos.stored import Stored
 
 REPLY = [Token("order", step, place, 1, 0) for step in range(2) for place in range(STEP_TOKENS)]
+DRAFT = [token._replace(pid=2) for token in REPLY[:STEP_TOKENS]]
+UNSTORED = Token("order", 1, 0, 2, 0)
 
 
 @pytest.mark.usefixtures("postgres")
@@ -48,7 +53,39 @@ def test_one_fault_of_each_kind_loses_repeats_and_strands_nothing():
     ],
 )
 def test_the_audit_counts_lost_and_duplicated_tokens(stored, seen, ended, expected):
-    assert count_tokens({"order": stored}, [Viewing(seen, [], ended)]) == expected
+    assert count_tokens({"order": stored}, {}, [Viewing(seen, [], ended)]) == expected
+
+
+@pytest.mark.parametrize(
+    ("viewing", "lost"),
+    [
+        pytest.param(Viewing(DRAFT[:9]), 0, id="cut off before the withdrawal"),
+        pytest.param(Viewing(REPLY, ended=True, before_resets=[DRAFT]), 0, id="told to take it back"),
+        pytest.param(Viewing([*DRAFT, UNSTORED]), 1, id="a token beyond the draft"),
+        pytest.param(Viewing(REPLY, ended=True, before_resets=[[*DRAFT, UNSTORED]]), 1, id="and then taken back"),
+        pytest.param(Viewing(DRAFT[:3] + DRAFT[4:9]), 1, id="a gap in the draft"),
+        pytest.param(Viewing(DRAFT + REPLY[:2]), 2, id="the replacement after the draft, with no reset"),
+        pytest.param(Viewing(DRAFT + REPLY[STEP_TOKENS:], ended=True), STEP_TOKENS, id="an end with the draft"),
+    ],
+)
+def test_the_audit_allows_only_what_was_stored_and_then_visibly_withdrawn(viewing, lost):
+    withdrawals = {"order": [Withdrawal(DRAFT, in_a_call=True)]}
+    assert count_tokens({"order": REPLY}, withdrawals, [viewing]) == (lost, 0)
+
+
+def test_the_audit_allows_no_reset_that_the_log_does_not_have():
+    assert count_tokens({"order": REPLY}, {}, [Viewing(REPLY, ended=True, before_resets=[REPLY[:4]])]) == (4, 0)
+
+
+def test_a_faulty_viewing_is_printed_with_its_tokens_and_its_turn():
+    stored = Stored(replies={"order": REPLY}, timelines={"order": ["7 a row"]})
+    [account] = faulty_viewings(stored, [Viewing(REPLY[:9]), Viewing(REPLY[:3] + REPLY[4:9], link="SSE")])
+    assert account.split("\n  ") == [
+        "SSE viewing of order, cut",
+        "shown: step 0 tokens 0-2 by 1/0, step 0 tokens 4-8 by 1/0",
+        "stored: step 0 tokens 0-24 by 1/0, step 1 tokens 0-24 by 1/0",
+        "7 a row",
+    ]
 
 
 def test_the_audit_counts_repeated_effects():

@@ -111,3 +111,7 @@ class Audience:
         if chunk["type"] == "text-delta":
             viewing.add(chunk["delta"], time.monotonic())
             self.busiest = viewing.tokens[-1].pid if viewing.tokens else self.busiest
+        elif chunk["type"] == "start-step":
+            viewing.start_step()
+        elif chunk["type"] == "reset-step":
+            viewing.reset_step()
