@@ -134,7 +134,7 @@ class Summary(Struct, omit_defaults=True):
 
 
 class Context(Struct, omit_defaults=True):
-    """What every request of the conversation is built with."""
+    """What the conversation's requests to one model are built with."""
 
     summaries: list[Summary] = []
     trims: list[Trim] = []
@@ -145,6 +145,10 @@ class Context(Struct, omit_defaults=True):
     """The last request that a provider counted: its size in characters, and its tokens."""
     windows: dict[str, int] = {}
     """For each model whose provider has named it, the size of its context in tokens."""
+    model: str = ""
+    """Whose it is. Empty for the agent's own model, whatever that is called."""
+    others: "list[Context]" = []
+    """Those of the other models that the conversation has had, the latest last."""
 
 
 class Metered(Stored, tag="metered"):
@@ -250,6 +254,12 @@ class Requesting(Stored, tag="requesting"):
     """Of its messages, in characters."""
     offset: int
     """Where in the reply its output begins."""
+
+
+class Switched(Stored, tag="switched"):
+    """Requests are now built with this model's `Context`."""
+
+    model: str
 
 
 class Squeezed(Stored, tag="squeezed"):
@@ -496,6 +506,7 @@ TurnRecord: TypeAlias = (
     | Traced
     | Requesting
     | Metered
+    | Switched
     | Squeezed
     | Trimmed
     | Summarised

@@ -230,6 +230,8 @@ class Turn:
                 self._meter(record)
             case r.Squeezed() | r.Trimmed() | r.Summarised():
                 self.trial.apply(record)
+            case r.Switched():
+                self.trial = Trial(switches=self.trial.switches + 1)
             case r.Withdrawn():
                 self._withdraw(record.offset)
             case r.Saved():
