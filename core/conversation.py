@@ -27,7 +27,9 @@ from perdure.core.policy import Policy
 from perdure.core.receipts import Receipts
 from perdure.core.state import records as r
 from perdure.core.state.fold import State
+from perdure.core.state.output_rows import joined
 from perdure.core.state.pages import Page
+from perdure.core.state.transcript import Bodies
 from perdure.core.turn.admission import Admission
 from perdure.core.turn.handover import Handover
 from perdure.core.turn.lifecycle import Lifecycle
@@ -96,7 +98,7 @@ class Conversation:
             turn=submitted,
             number=turn.attempts,
             action="step",
-            history=self.state.messages(reply=False),
+            history=Bodies(self.state.transcript),
             reply=reply,
             partial=draft.partial(),
             view=view_of(self.state, turn, reply),
@@ -212,9 +214,7 @@ class Conversation:
 
     def _learn(self, rows: Iterable[Row]) -> None:
         base = self.state.base
-        for row in rows:
-            if row.seq <= self.state.head:
-                continue
+        for row in joined(rows, after=self.state.head):
             record = self._writer.learn(row)
             self._gate.confirm(row.seq)
             if self.state.base > base:
@@ -245,13 +245,9 @@ class Conversation:
             self._work_off_backlog()
 
     def _advance(self) -> None:
-        state = self.state
-        has_a_turn_to_run = state.queue or state.streaming
-        history = needs.branch(state) if has_a_turn_to_run else None
+        history = self._lifecycle.advance()
         if history:
             self._backlog.recall(history)
-        else:
-            self._lifecycle.advance()
         owed_turn = self._lifecycle.outbox.advance()
         if owed_turn:
             self._backlog.recall(owed_turn)

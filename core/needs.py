@@ -3,8 +3,8 @@
 Each function gives the next `Recall`, or None once the state has enough. Ask again after each `Recalled`. A state that
 was loaded from the start of its log never needs one.
 
-Common things are read by range: a page, the branch, whether an id is known. Rare things, such as the ledger of an old
-turn, read all of the past, and then nothing more is ever needed.
+Common things are read by range: a page, what a model is shown, whether an id is known. Rare things, such as the ledger
+of an old turn, read all of the past, and then nothing more is ever needed.
 """
 
 from collections.abc import Callable
@@ -28,6 +28,18 @@ def everything(state: State) -> Recall | None:
 
 def branch(state: State) -> Recall | None:
     return _messages(state, 0, None)
+
+
+def turn_history(state: State, *, whole: bool) -> Recall | None:
+    """For the active turn to go on. Unless its agent reads the `whole` history, that is only what a model is shown."""
+    transcript = state.transcript
+    if not transcript.held_from:
+        return None
+    summary = state.summary
+    if whole or summary is None:
+        return branch(state)
+    instructions = [number for number in summary.instructions if number not in transcript.in_memory]
+    return _numbered(state, instructions + transcript.absent(transcript.position_after(summary.through)))
 
 
 def page(state: State, wanted: Page) -> Recall | None:

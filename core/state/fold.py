@@ -10,7 +10,7 @@ until `restore` folds in the parts that someone has recalled.
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
-from attrs import define
+from attrs import define, field
 from msgspec import Raw
 from msgspec.structs import replace
 
@@ -45,6 +45,17 @@ class SinceCheckpoint:
     kept_bytes: int = 0
 
 
+@define
+class CallIds:
+    """The ids that a new call may not have. While part of the transcript is not in memory, that could be any id."""
+
+    _transcript: Transcript = field(eq=False, repr=False)
+    known: set[str] = field(factory=set)
+
+    def __contains__(self, id: object) -> bool:
+        return id in self.known or self._transcript.held_from > 0
+
+
 class State:
     def __init__(self, codec: Codec) -> None:
         self.codec = codec
@@ -71,7 +82,7 @@ class State:
         self.active: Turn | None = None
         self.latest: Turn | None = None
         """The turn that began last, unless the transcript was rewritten since."""
-        self.call_ids: set[str] = set()
+        self.call_ids = CallIds(self.transcript)
         self.barred: dict[str, int] = {}
         """Tools with an unknown outcome, and the `seq` at which that was found."""
         self.has_children = False
@@ -114,6 +125,16 @@ class State:
     def newest(self) -> Turn | None:
         """The turn that was submitted last."""
         return next(reversed(self.turns.values()), None)
+
+    @property
+    def summary(self) -> r.Summary | None:
+        """The summary that requests begin with."""
+        transcript = self.transcript
+        for summary in reversed(self.context.summaries):
+            # One that ends at the branch's last message would hide the question that a regenerate asks again.
+            if transcript.is_on_branch(summary.through) and summary.through < transcript.branch[-1]:
+                return summary
+        return None
 
     def asker_at(self, position: int) -> Turn | None:
         """The turn that brought a user's message of the transcript. `asked_by` has only that of its last edit."""
@@ -265,7 +286,7 @@ class State:
             self._judge_trial(turn, record)
         turn.apply(seq, record, lines)
         if isinstance(record, r.Planned):
-            self.call_ids.update(call.id for call in record.calls)
+            self.call_ids.known.update(call.id for call in record.calls)
         elif isinstance(record, r.Deferred):
             self.has_children |= bool(record.child)
         elif isinstance(record, r.Resumed):
@@ -304,7 +325,7 @@ class State:
 
     def _end(self, turn: Turn, seq: int, record: r.Ended) -> None:
         self.active = None
-        self.call_ids.update(record.unplanned)
+        self.call_ids.known.update(record.unplanned)
         body = bytes(record.message)
         if body != b"null":
             self.replies[turn.id] = self.transcript.add(turn.id, body, seq, record.at)
@@ -327,13 +348,14 @@ class State:
             self.transcript.add(message["id"], dumps(message), turn.seq, turn.submitted.at)
 
     def _note_call_ids(self, message: Json) -> None:
-        self.call_ids.update(part["toolCallId"] for part in message["parts"] if "toolCallId" in part)
+        self.call_ids.known.update(part["toolCallId"] for part in message["parts"] if "toolCallId" in part)
 
     # The past
 
     def _begin_at(self, seq: int, checkpoint: r.Checkpointed) -> None:
         self.base = seq
         self.transcript = Transcript(Tree(checkpoint.messages, checkpoint.offshoots), checkpoint.branch)
+        self.call_ids = CallIds(self.transcript)
         self.details = checkpoint.details
         self.barred = dict(checkpoint.barred)
         self.has_children = checkpoint.has_children
@@ -376,7 +398,7 @@ class State:
         self.runs = past.runs | self.runs
         self.asked_by = past.asked_by | self.asked_by
         self.replies = past.replies | self.replies
-        self.call_ids |= past.call_ids
+        self.call_ids.known |= past.call_ids.known
         self.base = 0
         for record in self._late_for_past:
             if isinstance(record, r.ChildHeard):

@@ -4,7 +4,7 @@ A message has two marks, for its number and for its id. A request has one, which
 written with each checkpoint, for what that checkpoint takes out of a load.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 from msgspec import Raw, Struct
@@ -43,7 +43,7 @@ def names_a_number(name: str) -> bool:
     return name.startswith("message:")
 
 
-def spans_of(numbers: Iterable[int]) -> tuple[Span, ...]:
+def spans_of(numbers: Sequence[int]) -> tuple[Span, ...]:
     return tuple(Span(by_number(start), by_number(stop - 1)) for start, stop in as_ranges(numbers))
 
 

@@ -138,6 +138,8 @@ class Context(Struct, omit_defaults=True):
 
     summaries: list[Summary] = []
     trims: list[Trim] = []
+    suspects: list[Trim] = []
+    """Trims that may take away more than they must, and so are tried without. See `context.py`."""
     accepted: int = -1
     """The number of the last message in a request that a provider took."""
     measured_size: int = 0
@@ -276,6 +278,8 @@ class Trimmed(Stored, tag="trimmed"):
 
     trims: list[Trim]
     rung: int = 0
+    again: bool = False
+    """If set, they are suspects that the request went without, and it was refused."""
 
 
 class Summarised(Stored, tag="summarised"):

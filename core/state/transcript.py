@@ -8,9 +8,10 @@ A message stays in the row that brought it. After a load from a checkpoint, the 
 but older messages are in memory only once they have been recalled.
 """
 
-from bisect import bisect_left, insort
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from perdure.core.state.tree import NO_PARENT, Tree
 from perdure.core.text import Json, loads
@@ -45,7 +46,8 @@ class Transcript:
         self.in_memory: dict[int, Message] = {}
         self._numbers: dict[str, list[int]] = {}
         """The messages in memory with each id, oldest first. An edit gives an id to a second message."""
-        self._has_branch = not self.branch
+        self.held_from = len(self.branch)
+        """From this position on, all of the branch is in memory."""
 
     def __len__(self) -> int:
         return len(self.branch)
@@ -90,12 +92,14 @@ class Transcript:
     def after(self, number: int) -> list[Message]:
         """The branch's messages after the one with this number."""
         in_memory = self.in_memory
-        return [in_memory[later] for later in self.branch[bisect_left(self.branch, number + 1) :]]
+        return [in_memory[later] for later in self.branch[self.position_after(number) :]]
+
+    def position_after(self, number: int) -> int:
+        return bisect_left(self.branch, number + 1)
 
     def absent(self, start: int = 0, stop: int | None = None) -> list[int]:
         """The numbers of those that must be recalled first."""
-        if self._has_branch:
-            return []
+        stop = self.held_from if stop is None else min(stop, self.held_from)
         return [number for number in self.branch[start:stop] if number not in self.in_memory]
 
     def archive(self) -> list[bytes]:
@@ -117,15 +121,15 @@ class Transcript:
         """Keep the first messages on the branch, and put older ones back after them."""
         self.archived += self.branch[keep:]
         self.branch[keep:] = _numbers_in(rejoined)
-        if rejoined or not self._has_branch:
-            self._note_what_is_absent()
+        self.held_from = len(self.branch) if rejoined else min(keep, self.held_from)
+        self._note_what_is_held()
 
     def restore(self, messages: Iterable[Message], archived: Iterable[int] = ()) -> None:
         """Take in what was recalled from before the checkpoint."""
         for message in messages:
             self._hold(message)
         self.archived[:0] = archived
-        self._note_what_is_absent()
+        self._note_what_is_held()
 
     def _hold(self, message: Message) -> None:
         id, number, _, _ = message.place
@@ -133,20 +137,57 @@ class Transcript:
             insort(self._numbers.setdefault(id, []), number)
         self.in_memory[number] = message
 
-    def _note_what_is_absent(self) -> None:
-        self._has_branch = all(number in self.in_memory for number in self.branch)
+    def _note_what_is_held(self) -> None:
+        while self.held_from and self.branch[self.held_from - 1] in self.in_memory:
+            self.held_from -= 1
+
+
+class Bodies(Sequence[bytes]):
+    """The transcript as it is now, whatever becomes of it. Nothing is copied until it is read."""
+
+    def __init__(self, transcript: Transcript) -> None:
+        self._transcript = transcript
+        self._length = len(transcript)
+        self._last = transcript.branch[-1] if transcript.branch else NO_PARENT
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._all[index]
+
+    def __eq__(self, other: object) -> bool:
+        return self._all == other
+
+    def __reversed__(self) -> Iterator[bytes]:
+        number = self._last
+        while number != NO_PARENT:
+            message = self._transcript.in_memory[number]
+            yield message.body
+            number = message.place.parent
+
+    @cached_property
+    def _all(self) -> list[bytes]:
+        return [*reversed(self)][::-1]
 
 
 def _numbers_in(ranges: Iterable[tuple[int, int]]) -> list[int]:
-    return [number for start, stop in ranges for number in range(start, stop)]
+    numbers: list[int] = []
+    for start, stop in ranges:
+        numbers += range(start, stop)
+    return numbers
 
 
-def as_ranges(numbers: Iterable[int]) -> list[tuple[int, int]]:
+def as_ranges(numbers: Sequence[int]) -> list[tuple[int, int]]:
     """Rising numbers as ranges, each with its start and without its end."""
+
+    def skipped_before(position: int) -> int:
+        return numbers[position] - position
+
     ranges: list[tuple[int, int]] = []
-    for number in numbers:
-        if ranges and ranges[-1][1] == number:
-            ranges[-1] = (ranges[-1][0], number + 1)
-        else:
-            ranges.append((number, number + 1))
+    start = 0
+    while start < len(numbers):
+        stop = bisect_right(range(len(numbers)), skipped_before(start), lo=start, key=skipped_before)
+        ranges.append((numbers[start], numbers[stop - 1] + 1))
+        start = stop
     return ranges

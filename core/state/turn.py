@@ -276,7 +276,7 @@ class Turn:
         is_first = self.reply.offset == 0 and self.reply.revision == 0
         if is_first and not self.submitted.vocabulary:
             self.reply = Reply(codec_of(lines, self.codec))
-        self.reply.catch_up(record.offset, self.codec.read(lines))
+        self.reply.read(record.offset, lines)
 
     def _attempt(self, record: r.Attempted) -> None:
         self.phase = "generating"
@@ -284,6 +284,7 @@ class Turn:
         self.attempts += 1
         if record.action == "step":
             self.step_offset = self.reply.offset
+            self.reply.saved_to = self.step_offset
         if record.strategy != "reattach":
             self.cursor = None
 
@@ -291,6 +292,7 @@ class Turn:
         self.saved.append(record.state)
         if record.offset is not None:
             self.step_offset = record.offset
+            self.reply.saved_to = self.step_offset
 
     def _choose(self, record: r.Chose) -> None:
         self.continuation = record.continuation

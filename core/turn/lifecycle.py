@@ -14,13 +14,16 @@ from msgspec import Raw
 
 from perdure.core import commands as c
 from perdure.core import events as e
+from perdure.core import needs
 from perdure.core.clock import Clock
 from perdure.core.context.view import view_of
 from perdure.core.gate import Gate
+from perdure.core.log import Recall
 from perdure.core.model import ProviderDetail
 from perdure.core.policy import Policy
 from perdure.core.state import records as r
 from perdure.core.state.chunks import PROSE
+from perdure.core.state.transcript import Bodies
 from perdure.core.state.turn import Turn
 from perdure.core.text import Json, dumps
 from perdure.core.turn import checkpoints, children, recovery
@@ -87,10 +90,15 @@ class Lifecycle:
         elif self._state.active and not self._state.active.foreign:
             self._meter.cut(self._state.active, "cut")  # a summary's
 
-    def advance(self) -> None:
-        while self._step():
-            pass
-        self.waits.watch()
+    def advance(self) -> Recall | None:
+        """Returns what must be recalled before the turn can go further."""
+        while True:
+            history = needs.turn_history(self._state, whole=True) if self._state.streaming else None
+            if history:
+                return history
+            if not self._step():
+                self.waits.watch()
+                return None
 
     @property
     def is_between_steps(self) -> bool:
@@ -115,6 +123,8 @@ class Lifecycle:
             if user_moved_on:
                 self.end(turn, "completed")
             return user_moved_on
+        if not turn.foreign and self._end_if_too_large(turn):
+            return True
         steered = self._policy.overlap == "steer" and bool(state.to_run)
         if self.attempt:
             self.calls.run(turn)
@@ -186,7 +196,7 @@ class Lifecycle:
             turn=turn.submitted,
             number=turn.attempts,
             action=plan.action,
-            history=self._state.messages(reply=False),
+            history=Bodies(self._state.transcript),
             reply=reply,
             partial=partial,
             strategy=plan.strategy,
@@ -267,8 +277,14 @@ class Lifecycle:
         except ValueError as fault:
             self.end(turn, "failed", f"The agent wrote an invalid {self._policy.codec.name} chunk: {fault}")
         else:
-            if turn.reply.offset > self._policy.max_reply_chars:
-                self.end(turn, "failed", f"The reply passed its limit of {self._policy.max_reply_chars} characters.")
+            self._end_if_too_large(turn)
+
+    def _end_if_too_large(self, turn: Turn) -> bool:
+        limit = self._policy.max_reply_bytes
+        is_too_large = turn.reply.size > limit
+        if is_too_large:
+            self.end(turn, "failed", f"The reply passed its limit of {limit} bytes.")
+        return is_too_large
 
     def _finished(self, attempt: Attempt, event: e.Finished) -> None:
         turn = attempt.turn
@@ -396,7 +412,7 @@ class Lifecycle:
             writer.output(turn, turn.codec.metadata({"outcome": outcome}))
         message = turn.message()
         body = dumps(message)
-        unplanned = [id for id in turn.reply.calls if id not in self._state.call_ids]
+        unplanned = [id for id in turn.reply.calls if id not in self._state.call_ids.known]
         writer.write(r.Ended(self._clock.now, outcome, turn.reply.offset, Raw(body), reason, usage, unplanned, detail))
         self._gate.emit(c.TurnEnded(turn, body if message else None))
         self._tell_parent(turn)
