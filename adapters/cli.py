@@ -50,6 +50,8 @@ def main() -> None:
 @option("--allow-origin", "origins", multiple=True, help="A page's origin to serve, such as https://app.example.")
 @option("--allow-host", "hosts", multiple=True, help="A name to answer to, as behind a proxy on this machine.")
 @option("--max-connections", default=20_000, type=click.IntRange(1), help="Sockets and streams, for each worker.")
+@option("--max-turns", default=2_000, type=click.IntRange(1), help="Turns that clients have running, for each worker.")
+@option("--max-turns-per-caller", default=100, type=click.IntRange(1), help="The same, for one user or identity.")
 @option("--keep-alive", default=15.0, type=SECONDS, help="Seconds between pings or comments on an open link.")
 @option("--grace", default=25.0, type=SECONDS, help="Seconds that running tools get at a shutdown.")
 @option("--lease", default=10.0, type=SECONDS, help="Seconds until a silent node loses its conversations.")

@@ -5,6 +5,7 @@ rejoined and a lone half becomes U+FFFD.
 """
 
 import re
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import msgspec
@@ -12,7 +13,7 @@ import msgspec
 Json: TypeAlias = dict[str, Any]
 
 _encode = msgspec.json.Encoder().encode
-_ESCAPE = re.compile(rb"\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)|\\.", re.IGNORECASE)
+_LONE_HALF = re.compile(rb"\\u[dD](?i:[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..\\ud)[c-f]..)")
 
 
 def mend(text: str) -> str:
@@ -27,18 +28,27 @@ def dumps(value: object) -> bytes:
         return _encode(_mended(msgspec.to_builtins(value, builtin_types=[msgspec.Raw])))
 
 
-def loads(data: bytes | str | msgspec.Raw, shape: Any = Any) -> Any:
+def loads(data: bytes | str | msgspec.Raw, shape: Any = Any, hook: Callable[[type, Any], Any] | None = None) -> Any:
     """Parse JSON into `shape`. Raises `msgspec.DecodeError`, also for bytes that are not UTF-8 or nest too deep."""
     try:
         try:
-            return msgspec.json.decode(data, type=shape)
+            return msgspec.json.decode(data, type=shape, dec_hook=hook)
+        except msgspec.ValidationError:
+            raise
         except (msgspec.DecodeError, UnicodeEncodeError):
             raw = mend(data).encode() if isinstance(data, str) else bytes(data)
-            return msgspec.json.decode(_ESCAPE.sub(lambda m: rb"\ufffd" if m[1] else m[0], raw), type=shape)
+            return msgspec.json.decode(_without_lone_halves(raw), type=shape, dec_hook=hook)
     except RecursionError:
         raise msgspec.DecodeError("JSON is nested too deeply") from None
     except UnicodeDecodeError:
         raise msgspec.DecodeError("JSON is not valid UTF-8") from None
+
+
+def _without_lone_halves(raw: bytes) -> bytes:
+    """Escaped backslashes are set aside meanwhile, so that each one that is left begins an escape."""
+    if b"\0" in raw:
+        return raw  # it is not JSON anyway
+    return _LONE_HALF.sub(rb"\\ufffd", raw.replace(b"\\\\", b"\0")).replace(b"\0", b"\\\\")
 
 
 def _mended(value: Any) -> Any:

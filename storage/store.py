@@ -99,7 +99,10 @@ class Store(Protocol):
 
     @property
     def reachable(self) -> bool:
-        """False while this node has been out of touch with the store for longer than its lease."""
+        """False while commits fail, as on a full disk, or the store is out of touch.
+
+        A shared store may only be restarting, so there it must have lasted for longer than the lease.
+        """
 
     @property
     def outages(self) -> int:

@@ -14,6 +14,7 @@ from perdure.adapters.agent import Agent
 from perdure.adapters.asgi.access import Guard
 from perdure.adapters.asgi.conversations import ConversationRoutes
 from perdure.adapters.asgi.door import Door
+from perdure.adapters.asgi.intake import STORE_DOWN, Turns, try_again
 from perdure.adapters.asgi.routes import Routes, json_response
 from perdure.adapters.asgi.signals import on_shutdown_signal
 from perdure.adapters.asgi.viewers import StreamInterrupted
@@ -48,6 +49,8 @@ class App:
         origins: Collection[str] = (),
         hosts: Collection[str] | None = None,
         max_connections: int = 20_000,
+        max_turns: int = 2_000,
+        max_turns_per_caller: int = 100,
         keep_alive: float = 15.0,
         grace: float = 25.0,
         lease: float = 10.0,
@@ -57,6 +60,8 @@ class App:
         check_function("user", user)
         check_function("authorize", authorize)
         check_count("max_connections", max_connections)
+        check_count("max_turns", max_turns)
+        check_count("max_turns_per_caller", max_turns_per_caller)
         check_seconds("keep_alive", keep_alive)
         if isinstance(origins, str) or isinstance(hosts, str):
             raise TypeError("origins= and hosts= take a list of names, not one string.")
@@ -65,7 +70,8 @@ class App:
         known = None if hosts is None else {host.lower() for host in hosts}
         self._guard = Guard({origin.lower().rstrip("/") for origin in origins}, known, open)
         door = Door(self.runtime, self._guard, authorize, user)
-        routes = Routes(door, max_connections, keep_alive).table() + ConversationRoutes(door).table()
+        turns = Turns(self.runtime, max_turns, max_turns_per_caller)
+        routes = Routes(door, turns, max_connections, keep_alive).table() + ConversationRoutes(door).table()
         self.router = Router(routes, redirect_slashes=False, default=_not_found, lifespan=self.lifespan)
         # The guard has refused every other origin by the time this runs.
         self._cors = CORSMiddleware(
@@ -105,11 +111,9 @@ class App:
         except BadRequest as error:
             await _refuse(HTTPException(400, str(error)), scope, receive, send)
         except StoreUnavailable:
-            unavailable = HTTPException(503, "The store is unavailable. Try again.", {"retry-after": "1"})
-            await _refuse(unavailable, scope, receive, send)
+            await _refuse(try_again(STORE_DOWN), scope, receive, send)
         except ShuttingDown:
-            leaving = HTTPException(503, "This server is shutting down. Try again.", {"retry-after": "1"})
-            await _refuse(leaving, scope, receive, send)
+            await _refuse(try_again("This server is shutting down."), scope, receive, send)
         except ClientDisconnect:
             pass
         except StreamInterrupted:

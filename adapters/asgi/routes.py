@@ -1,8 +1,9 @@
 """The routes. Each one authorises, turns the request into an input or a viewer, and leaves the rest to the core."""
 
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 from functools import partial
+from io import BytesIO
 from typing import Literal, TypeAlias, TypeVar
 
 from msgspec import Struct
@@ -15,6 +16,7 @@ from starlette.types import Receive, Scope, Send
 from starlette.websockets import WebSocket
 
 from perdure.adapters.asgi.door import Door, Visit
+from perdure.adapters.asgi.intake import SMALL_BYTES, Turns, Upload, Uploads, try_again
 from perdure.adapters.asgi.viewers import serve_socket, serve_stream
 from perdure.adapters.chat import ask_as, check_admitted, new_id, read_as
 from perdure.adapters.hooks import Action
@@ -27,8 +29,8 @@ from perdure.core.text import dumps
 from perdure.core.viewers.hydration import hydration
 from perdure.core.viewers.replay import held_by_asker
 from perdure.core.viewers.standing import standing
-from perdure.core.wire.ag_ui import ag_ui_request, read_ticket
-from perdure.core.wire.ai_sdk import ai_sdk_request
+from perdure.core.wire.ag_ui import ag_ui_request, read_ticket, thread_named
+from perdure.core.wire.ai_sdk import ai_sdk_request, chat_named
 from perdure.core.wire.checks import check_id, parse
 from perdure.core.wire.cloudflare import wrong_vocabulary
 from perdure.core.wire.sizes import MAX_REQUEST_BYTES, TOO_LARGE
@@ -50,7 +52,9 @@ def json_response(body: bytes, status: int = 200) -> Response:
 
 
 class Routes:
-    def __init__(self, door: Door, max_viewers: int, keep_alive: float) -> None:
+    def __init__(self, door: Door, turns: Turns, max_viewers: int, keep_alive: float) -> None:
+        self._turns = turns
+        self._uploads = Uploads(door.runtime)
         self._door = door
         self._runtime = door.runtime
         self._max_viewers = max_viewers
@@ -79,8 +83,18 @@ class Routes:
         # Cloudflare's client, which reads AI SDK chunks, is the one that sends `_pk`.
         vocabulary = query.get("vocabulary", "ai-sdk" if "_pk" in query else None)
         await socket.receive()
-        serve = partial(serve_socket, caller=visit.caller, user=visit.user, vocabulary=vocabulary)
+        serve = partial(serve_socket, visit=visit, vocabulary=vocabulary, taking=partial(self._taking_frame, visit))
         await self._view(visit, serve, socket.scope, socket.receive, socket.send)
+
+    @asynccontextmanager
+    async def _taking_frame(self, visit: Visit, size: int, sends: bool) -> AsyncIterator[None]:
+        if size <= SMALL_BYTES and not sends:  # such as a stop, or the acceptance of a stream
+            yield
+            return
+        with self._uploads.holding() as upload, self._turns.sending(visit) if sends else nullcontext():
+            upload.add(size)
+            async with self._uploads.storing(upload):
+                yield
 
     async def _messages(self, request: Request) -> Response:
         visit = await self._admit(request, "read")
@@ -95,8 +109,12 @@ class Routes:
         id = new_id()
         self._door.agent(request)
         run = check_id(request.headers.get("idempotency-key", id), "Idempotency-Key")
-        chat, input = ai_sdk_request(await read_body(request), id, run, None, over_http=True)
-        return await self._send(request, chat, input, "ai-sdk")
+        with self._uploads.holding() as upload:
+            body = await read_body(request, upload)
+            visit = await self._admit(request, "send", chat_named(body), "ai-sdk")
+            async with self._uploads.storing(upload):
+                _, input = ai_sdk_request(body, id, run, None, over_http=True)
+                return await self._send(request, visit, input, "ai-sdk")
 
     async def _ai_sdk_state(self, request: Request) -> Response:
         visit = await self._admit(request, "read", vocabulary="ai-sdk")
@@ -115,18 +133,25 @@ class Routes:
     # AG-UI
 
     async def _ag_ui(self, request: Request) -> Responder:
-        speaks = self._door.agent(request).policy.codec.name
+        self._door.agent(request)
         cursor = request.headers.get("last-event-id")
         if request.method != "POST":
             return await self._ag_ui_read(request, cursor)
+        with self._uploads.holding() as upload:
+            return await self._ag_ui_post(request, await read_body(request, upload), upload, cursor)
+
+    async def _ag_ui_post(self, request: Request, body: bytes, upload: Upload, cursor: str | None) -> Responder:
+        speaks = self._door.agent(request).policy.codec.name
         tanstack = "x-run-id" in request.headers
-        thread, input = ag_ui_request(await read_body(request), new_id(), None, tanstack=tanstack)
+        thread = thread_named(body)
         if speaks != "ag-ui" and tanstack:  # TanStack shows no error response's body
             await self._admit(request, "send", thread)
             return Response(run_error(wrong_vocabulary(speaks, "ag-ui")), media_type="text/event-stream")
-        if cursor is None:
-            return await self._send(request, thread, input, "ag-ui")
-        visit = await self._admit(request, "read", thread, "ag-ui")
+        visit = await self._admit(request, "send" if cursor is None else "read", thread, "ag-ui")
+        async with self._uploads.storing(upload):
+            _, input = ag_ui_request(body, new_id(), None, tanstack=tanstack)
+            if cursor is None:
+                return await self._send(request, visit, input, "ag-ui")
         return self._stream(visit, "ag-ui", input.request, cursor=cursor, alias=input.request)
 
     async def _ag_ui_read(self, request: Request, cursor: str | None) -> Responder:
@@ -177,13 +202,13 @@ class Routes:
             return await read_as(visit.user, room, look, need)
 
     async def _send(
-        self, request: Request, conversation: str, input: Submit | Respond, dialect: Literal["ai-sdk", "ag-ui"]
+        self, request: Request, visit: Visit, input: Submit | Respond, dialect: Literal["ai-sdk", "ag-ui"]
     ) -> Responder:
-        visit = await self._admit(request, "send", conversation, dialect)
         if isinstance(input, Submit):
             input = replace(input, trace=otel.current(request.headers.get("traceparent", "")))
         async with self._runtime.node.room(visit.key) as room:
-            receipt = await ask_as(visit.user, room, replace(input, caller=visit.caller))
+            with self._turns.sending(visit) if isinstance(input, Submit) else nullcontext():
+                receipt = await ask_as(visit.user, room, replace(input, caller=visit.caller))
             holds = held_by_asker(room.core.state, input, receipt)
         return self._stream(visit, dialect, receipt.request, holds=holds, alias=input.request)
 
@@ -223,7 +248,7 @@ class Routes:
 
 
 def _crowded(limit: int) -> HTTPException:
-    return HTTPException(503, f"This server is at its limit of {limit} connections. Try again.", {"retry-after": "1"})
+    return try_again(f"This server is at its limit of {limit} connections.")
 
 
 def _named_run(request: Request) -> str | None:
@@ -251,18 +276,22 @@ def not_found() -> Iterator[None]:
         raise HTTPException(404, str(error)) from None
 
 
-async def read_body(request: Request) -> bytes:
+async def read_body(request: Request, upload: Upload | None = None) -> bytes:
+    """Only a send may be large. Its bytes count towards `upload` as they arrive."""
     encoding = request.headers.get("content-encoding", "identity")
     if encoding.lower() != "identity":
         reason = f"A body with the Content-Encoding {encoding[:40]!r} cannot be read. Send it uncompressed."
         raise HTTPException(415, reason, {"accept-encoding": "identity"})
-    too_large = HTTPException(413, TOO_LARGE)
+    most = MAX_REQUEST_BYTES if upload else SMALL_BYTES
+    too_large = HTTPException(413, TOO_LARGE if upload else f"This route's body is limited to {most} bytes.")
     declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and int(declared) > MAX_REQUEST_BYTES:
+    if declared.isdecimal() and int(declared) > most:
         raise too_large
-    body = bytearray()
+    body = BytesIO()
     async for part in request.stream():
-        body += part
-        if len(body) > MAX_REQUEST_BYTES:
+        body.write(part)
+        if body.tell() > most:
             raise too_large
-    return bytes(body)
+        if upload:
+            upload.add(len(part))
+    return body.getvalue()

@@ -1,20 +1,27 @@
 """Connects a WebSocket or an event stream to a room, and carries frames between them."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, suppress
+from typing import TypeAlias
 
 import anyio
+from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 from starlette.websockets import WebSocketDisconnect
 
+from perdure.adapters.asgi.door import Visit
 from perdure.adapters.asgi.reset import ResetUnlessWhole
 from perdure.adapters.chat import new_id
 from perdure.adapters.runtime.outlet import Outlet
 from perdure.adapters.runtime.process import ShuttingDown
 from perdure.adapters.runtime.room import Room
 from perdure.core.events import FrameReceived, SocketOpened, StreamOpened
+from perdure.core.wire.refusals import refusal_frame, request_sent
 from perdure.core.wire.sizes import MAX_REQUEST_BYTES, TOO_LARGE
 from perdure.core.wire.sse import KEEP_ALIVE
+
+Taking: TypeAlias = Callable[[int, bool], AbstractAsyncContextManager[None]]
+"""Given a frame's size and whether it sends a message: a block to store it in, unless that is refused."""
 
 DIRECT_WRITE = "perdure.write"
 """An ASGI extension: a function that writes frames to the connection at once, with no task in between."""
@@ -34,7 +41,7 @@ class StreamInterrupted(Exception):
 
 
 async def serve_socket(
-    room: Room, caller: object, user: str | None, vocabulary: str | None, scope: Scope, receive: Receive, send: Send
+    room: Room, visit: Visit, vocabulary: str | None, taking: Taking, scope: Scope, receive: Receive, send: Send
 ) -> None:
     now = room.process.now
     extensions = scope.get("extensions") or {}
@@ -49,10 +56,20 @@ async def serve_socket(
             await send({"type": "websocket.close", "code": code, "reason": reason})
         outlet.scope.cancel()
 
+    async def take(viewer: int, data: str | bytes) -> None:
+        id = new_id()
+        request = request_sent(data, id)
+        try:
+            async with taking(len(data), request is not None):
+                room.handle(FrameReceived(now(), viewer, data, id))
+                await room.settled()  # so that a client cannot pile up work while the store is slow
+        except HTTPException as refusal:
+            outlet.send([refusal_frame(request, refusal.detail)])
+
     generation = room.generation
     await send({"type": "websocket.accept"})
     with room.viewer(outlet) as viewer, outlet.scope:
-        room.show(SocketOpened(now(), viewer, caller, vocabulary, user), generation)
+        room.show(SocketOpened(now(), viewer, visit.caller, vocabulary, visit.user), generation)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(write)
             while (message := await receive())["type"] == "websocket.receive":
@@ -60,10 +77,9 @@ async def serve_socket(
                 if len(data) > MAX_REQUEST_BYTES:
                     await send({"type": "websocket.close", "code": 1009, "reason": TOO_LARGE})
                     break
-                room.handle(FrameReceived(now(), viewer, data, new_id()))
-                del data, message
                 with suppress(ShuttingDown):  # the outlet has been closed, which ends this
-                    await room.settled()  # so that a client cannot pile up work while the store is slow
+                    await take(viewer, data)
+                del data, message
             tasks.cancel_scope.cancel()
     if outlet.closed == "dropped" and ABORT in extensions:
         extensions[ABORT]()

@@ -49,11 +49,12 @@ class Node:
             self._committer.run,
             self._loading.claim_forever,
             self._follow_news,
+            self._watch_store,
             partial(self._alarms.run, self._ring),
             partial(self._tidy, idle, retention),
         ]
         if self._store.shared:
-            loops += [self._recheck, self._watch_store]
+            loops.append(self._recheck)
         for loop in loops:
             self.process.spawn_vital(self._vital, loop)
         self.process.spawn("looking for unserved turns", self._warn_of_unserved)
@@ -178,7 +179,7 @@ class Node:
         while True:
             await anyio.sleep(STORE_WATCH_SECONDS)
             self.process.metrics.store_up.set(self._store.reachable)
-            if not self._store.reachable:
+            if self._store.shared and not self._store.reachable:
                 for room in self.rooms.values():
                     room.dismiss()
 

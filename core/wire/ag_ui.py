@@ -20,8 +20,9 @@ from perdure.core.wire.checks import (
     sent_message,
     shallow,
 )
-from perdure.core.wire.previous import last_in_ag_ui
+from perdure.core.wire.previous import Glance, glance, last_in_ag_ui
 from perdure.core.wire.sizes import fitted
+from perdure.core.wire.values import OUTPUT_TOO_MANY, Allowance, members, objects, smallest_first
 
 
 class _Resume(Struct, rename="camel"):
@@ -34,20 +35,40 @@ class _Marks(Struct):
     tanstack: Json | None = None
 
 
-class _ToolMessage(Struct, rename="camel"):
-    tool_call_id: str
+class _ToolMessage(Struct):
     metadata: _Marks | None = None
+
+
+class _Call(Struct, rename="camel"):
+    tool_call_id: str
+
+
+class _Address(Struct, rename="camel"):
+    thread_id: str | None = None
 
 
 class _RunAgentInput(Struct, rename="camel"):
     thread_id: str
     run_id: str
-    messages: list[Raw]
+    messages: Raw
     tools: list[DeclaredTool] | None = None
     resume: list[_Resume] | None = None
     state: Any = None
     context: Any = None
     forwarded_props: Any = None
+
+
+def thread_named(body: bytes) -> str:
+    """The thread that a `RunAgentInput` names. Nothing else is built, since the caller is not known yet."""
+    thread = parse(body, _Address, "RunAgentInput").thread_id
+    if thread is None:
+        _check_vocabulary(members(body, "request body"))
+    return check_id(convert(thread, str, "`threadId`"), "threadId")
+
+
+def _check_vocabulary(body: dict[str, Raw]) -> None:
+    if "trigger" in body and "threadId" not in body:
+        raise BadRequest("This is an AI SDK request, and this route speaks AG-UI's vocabulary.")
 
 
 def ag_ui_request(body: bytes | Raw, id: str, caller: Any, *, tanstack: bool = False) -> tuple[str, Submit | Respond]:
@@ -60,47 +81,58 @@ def ag_ui_request(body: bytes | Raw, id: str, caller: Any, *, tanstack: bool = F
 
 
 def _read(body: bytes | Raw, id: str, caller: Any, tanstack: bool) -> tuple[str, Submit | Respond]:
-    members = parse(body, dict[str, Raw], "request body")
-    if "trigger" in members and "threadId" not in members:
-        raise BadRequest("This is an AI SDK request, and this route speaks AG-UI's vocabulary.")
+    allowance = Allowance(body)
+    unparsed = members(body, "request body")
+    _check_vocabulary(unparsed)
+    for name in unparsed.keys() - {"messages"}:
+        allowance.spend(unparsed[name])
     run = parse(body, _RunAgentInput, "RunAgentInput")
     thread = check_id(run.thread_id, "threadId")
     request = check_id(run.run_id, "runId")
-    last = parse(run.messages[-1], dict[str, Any], "message") if run.messages else {}
-    from_user = last.get("role") == "user"
-    answers = _answers_since_user(run.messages[:-1] if from_user else run.messages)
-    answers += map(_resume_answer, run.resume or ())
-    if not from_user:
-        if last.get("role") in ("system", "developer"):
-            raise BadRequest(f"Only a user message can be sent, not a {last['role']} message.")
-        return thread, Respond(id, answers, request=request, caller=caller)
+    messages = objects(run.messages, "`messages`")
+    last = glance(messages[-1]) if messages else Glance()
+    if last.role in ("system", "developer"):
+        raise BadRequest(f"Only a user message can be sent, not a {last.role} message.")
+    resumed = [_resume_answer(resume) for resume in run.resume or ()]
+    if last.role != "user":
+        return thread, Respond(id, _answers_since_user(messages, allowance) + resumed, request=request, caller=caller)
     try:
-        sent = sent_message(user_message(shallow(last, "message")))
+        sent = sent_message(user_message(shallow(allowance.parse(messages[-1], dict[str, Any], "message"), "message")))
     except ValueError as error:
         raise BadRequest(str(error)) from None
+    answers = _answers_since_user(messages[:-1], allowance) + resumed
     fields = shallow(given(state=run.state, context=run.context, forwardedProps=run.forwarded_props), "request body")
     tools = client_tools(run.tools or [])
     asks_to_regenerate = isinstance(run.forwarded_props, dict) and run.forwarded_props.get("regenerate") is True
     rerun = tanstack or asks_to_regenerate
     submit = Submit(id, request, sent, rerun=rerun, answers=answers, fields=fields, caller=caller, client_tools=tools)
-    submit.after = last_in_ag_ui(run.messages[:-1])
+    submit.after = last_in_ag_ui(messages[:-1])
     return thread, submit
 
 
-def _answers_since_user(messages: list[Raw]) -> list[Answer]:
+def _answers_since_user(messages: list[Raw], allowance: Allowance) -> list[Answer]:
     """The answers in the tool messages that follow the last user message, newest first."""
-    answers: list[Answer] = []
+    results = []
     for raw in reversed(messages):
-        message = parse(raw, dict[str, Any], "message")
-        if message.get("role") == "user":
+        role = glance(raw).role
+        if role == "user":
             break
-        if message.get("role") == "tool":
-            answers += _tool_answers(message)
-    return answers
+        if role == "tool":
+            results.append(raw)
+    answers = {index: _tool_answers(results[index], allowance) for index in smallest_first(results)}
+    return [answer for index in range(len(results)) for answer in answers[index]]
 
 
-def _tool_answers(message: Json) -> list[Answer]:
-    call = convert(message, _ToolMessage, "tool message").tool_call_id
+def _tool_answers(raw: Raw, allowance: Allowance) -> list[Answer]:
+    call = parse(raw, _Call, "tool message").tool_call_id
+    if not allowance.covers(raw):
+        return [Answer(call, error=OUTPUT_TOO_MANY)]
+    message = parse(raw, dict[str, Any], "message")
+    convert(message, _ToolMessage, "tool message")
+    content = message.get("content")
+    is_json_in_a_string = isinstance(content, str) and content.lstrip().startswith(("[", "{"))
+    if is_json_in_a_string and not allowance.covers(message["content"]):
+        return [Answer(call, error=OUTPUT_TOO_MANY)]
     state, value = read_result({"content": None} | message)
     if state == "output-error":
         return [Answer(call, error=value)]

@@ -18,8 +18,9 @@ from perdure.core.wire.checks import (
     sent_message,
     shallow,
 )
-from perdure.core.wire.previous import id_of
+from perdure.core.wire.previous import Glance, glance, id_of
 from perdure.core.wire.sizes import fitted
+from perdure.core.wire.values import OUTPUT_TOO_MANY, Allowance, members, objects, smallest_first
 
 
 class _Approval(Struct):
@@ -28,10 +29,18 @@ class _Approval(Struct):
     reason: str | None = None
 
 
+class _Address(Struct):
+    id: str | None = None
+
+
+class _Part(Struct, rename="camel"):
+    tool_call_id: Raw = Raw()
+
+
 class _ToolPart(Struct, rename="camel"):
     tool_call_id: str
     state: str
-    output: Any = None
+    output: Raw = Raw(b"null")
     error_text: str = ""
     approval: _Approval | None = None
 
@@ -50,6 +59,14 @@ class _OlderFields(Struct):
     experimental_attachments: list[_Attachment] | None = None
 
 
+def chat_named(body: bytes) -> str:
+    """The chat that an HTTP body names. Nothing else is built, since the caller is not known yet."""
+    id = parse(body, _Address, "request body").id
+    if id is None:
+        _check_vocabulary(members(body, "request body"))
+    return _chat_id(id)
+
+
 def ai_sdk_request(
     body: bytes | str, id: str, request: str, caller: Any, *, over_http: bool = False
 ) -> tuple[str, Submit | Respond]:
@@ -59,12 +76,12 @@ def ai_sdk_request(
 
 
 def _read(body: bytes | str, id: str, request: str, caller: Any, over_http: bool) -> tuple[str, Submit | Respond]:
-    members = parse(body, dict[str, Raw], "request body")
-    if "threadId" in members and "runId" in members and "trigger" not in members:
-        raise BadRequest("This is an AG-UI request, and this route speaks the AI SDK's vocabulary.")
-    messages = _take_messages(members)
+    allowance = Allowance(body)
+    unparsed = members(body, "request body")
+    _check_vocabulary(unparsed)
+    messages = _take_messages(unparsed)
     # What is left of these once our own members are taken out is the app's.
-    fields = {name: parse(value, object, f"`{name[:40]}`") for name, value in members.items()}
+    fields = {name: allowance.parse(value, object, f"`{name[:40]}`") for name, value in unparsed.items()}
     shallow(fields, "request body")
     chat = ""
     if over_http:
@@ -74,18 +91,24 @@ def _read(body: bytes | str, id: str, request: str, caller: Any, over_http: bool
     declared = convert(fields.pop("clientTools", None) or [], list[DeclaredTool], "`clientTools`")
     tools = client_tools(declared)
 
-    previous = parse(messages[-2], dict[str, Any], "message") if len(messages) > 1 else {}
-    last = parse(messages[-1], dict[str, Any], "message")
-    if last.get("role") == "assistant" and not regenerate:
-        return chat, Respond(id, _answers_in(last), request=request, caller=caller)
+    previous = glance(messages[-2]) if len(messages) > 1 else Glance()
+    last = glance(messages[-1])
+    if last.role == "assistant" and not regenerate:
+        return chat, Respond(id, _answers_in(last, allowance), request=request, caller=caller)
     # A regenerate may end on a message of any role. Otherwise the last message must be the user's.
-    brings_a_message = last.get("role") == "user" or not regenerate
-    message = sent_message(_with_parts(last)) if brings_a_message else None
-    after = convert(last.get("id"), str, "message id") if regenerate else None
-    answers = _answers_in(previous)
+    message = None
+    if last.role == "user" or not regenerate:
+        message = sent_message(_with_parts(allowance.parse(messages[-1], dict[str, Any], "message")))
+    after = convert(last.id, str, "message id") if regenerate else None
+    answers = _answers_in(previous, allowance)
     submit = Submit(id, request, message, after, answers=answers, fields=fields, caller=caller, client_tools=tools)
     submit.after = id_of(previous)
     return chat, submit
+
+
+def _check_vocabulary(body: dict[str, Raw]) -> None:
+    if "threadId" in body and "runId" in body and "trigger" not in body:
+        raise BadRequest("This is an AG-UI request, and this route speaks the AI SDK's vocabulary.")
 
 
 def _chat_id(value: object) -> str:
@@ -106,29 +129,36 @@ def _with_parts(message: Json) -> Json:
     return message | {"parts": parts}
 
 
-def _take_messages(members: dict[str, Raw]) -> list[Raw]:
+def _take_messages(body: dict[str, Raw]) -> list[Raw]:
     """Remove `messages` from the body's members. They stay unparsed, since only the last two are read."""
-    if "messages" not in members:
+    if "messages" not in body:
         raise BadRequest("The request body has no `messages`.")
-    messages = parse(members.pop("messages"), list[Raw], "`messages`")
+    messages = objects(body.pop("messages"), "`messages`")
     if not messages:
         raise BadRequest("`messages` is empty, so there is nothing to answer.")
     return messages
 
 
-def _answers_in(message: Json) -> list[Answer]:
+def _answers_in(message: Glance, allowance: Allowance) -> list[Answer]:
     """The decisions and outputs that a client has filled in. Only those that were asked for will count."""
-    if message.get("role") != "assistant":
+    if message.role != "assistant":
         return []
+    # An answer needs only the id of its call, whatever type the client gave the part.
+    calls = [raw for raw in objects(message.parts, "message parts") if parse(raw, _Part, "part").tool_call_id]
+    parts = [parse(raw, _ToolPart, "tool part") for raw in calls]
+    outputs = [part.output for part in parts]
+    fits = {index: allowance.covers(outputs[index]) for index in smallest_first(outputs)}
     answers = []
-    for raw in convert(message.get("parts"), list[Json], "message parts"):
-        if "toolCallId" not in raw:  # an answer needs only the id of its call, whatever type the client gave the part
-            continue
-        part = convert(raw, _ToolPart, "tool part")
+    for index, part in enumerate(parts):
         if part.approval and part.approval.approved is not None:
             answers.append(Answer(part.approval.id, part.approval.approved, part.approval.reason))
         if part.state == "output-error":
             answers.append(Answer(part.tool_call_id, error=part.error_text))
-        elif part.state == "output-available" and is_shallow_output(part.output):
-            answers.append(Answer(part.tool_call_id, output=part.output))
+        elif part.state == "output-available":
+            answers += _output_of(part) if fits[index] else [Answer(part.tool_call_id, error=OUTPUT_TOO_MANY)]
     return answers
+
+
+def _output_of(part: _ToolPart) -> list[Answer]:
+    output = parse(part.output, object, "tool output")
+    return [Answer(part.tool_call_id, output=output)] if is_shallow_output(output) else []

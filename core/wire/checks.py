@@ -1,6 +1,6 @@
 """The checks that every protocol makes on what a client sends."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar
 
 import msgspec
@@ -39,9 +39,9 @@ class DeclaredTool(Struct):
     parameters: Json | None = None
 
 
-def parse(data: bytes | str | Raw, shape: type[T], what: str) -> T:
+def parse(data: bytes | str | Raw, shape: type[T], what: str, hook: Callable[[type, Any], Any] | None = None) -> T:
     try:
-        value: T = loads(data, shape)
+        value: T = loads(data, shape, hook)
     except msgspec.DecodeError as error:
         raise BadRequest(f"Invalid {what}: {error}") from None
     return value

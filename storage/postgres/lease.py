@@ -56,7 +56,7 @@ class Lease:
         self._linked = True
         self._renewed_at = time.monotonic()
         self._address = address
-        self._period = period
+        self.period = period
         self._patience = max(period / 3, 1.0)
         self._bulletin = bulletin
         self._on_lost_link = on_lost_link
@@ -71,7 +71,7 @@ class Lease:
 
     @property
     def reachable(self) -> bool:
-        return self._linked or time.monotonic() < self._renewed_at + self._period
+        return self._linked or time.monotonic() < self._renewed_at + self.period
 
     async def start(self) -> None:
         connection = await self._enrol()
@@ -113,7 +113,7 @@ class Lease:
             connection.add_termination_listener(lambda _: self._wake.set())
             await connection.add_listener("perdure", self._hear)
             beacon = secrets.randbits(63)
-            self.node = await connection.fetchval("SELECT perdure.enrol($1, $2, $3)", self.node, beacon, self._period)
+            self.node = await connection.fetchval("SELECT perdure.enrol($1, $2, $3)", self.node, beacon, self.period)
         except BaseException:
             connection.terminate()
             raise
@@ -150,7 +150,7 @@ class Lease:
                 async with asyncio.timeout(self._patience):
                     return await self._enrol()
             await asyncio.sleep(pause)
-            pause = min(pause * 2, self._period / 10, 0.25)
+            pause = min(pause * 2, self.period / 10, 0.25)
 
     async def _serve(self, connection: Connection) -> None:
         loop = asyncio.get_running_loop()
@@ -170,8 +170,8 @@ class Lease:
         raise ConnectionError("the connection was closed")
 
     async def _renew(self, connection: Connection) -> None:
-        self._renew_at = time.monotonic() + self._period / 5
-        if not await connection.fetchval(RENEW, self.node, self._period):
+        self._renew_at = time.monotonic() + self.period / 5
+        if not await connection.fetchval(RENEW, self.node, self.period):
             raise ConnectionError("another node took this one for dead")
         self._renewed_at = time.monotonic()
         await connection.execute("SELECT perdure.evict()")
@@ -191,7 +191,7 @@ class Lease:
             self._unsent.add(f"survey {EVERYONE}")
             self._bulletin.prompt()
         self._suspects = dead
-        pause = WATCH if peers else min(self._period / 5, 1.0)
+        pause = WATCH if peers else min(self.period / 5, 1.0)
         self._watch_at = min(self._watch_at, time.monotonic() + pause)  # a hello may have come meanwhile
 
     async def _send_hints(self, connection: Connection) -> bool:

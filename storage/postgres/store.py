@@ -39,6 +39,7 @@ from perdure.storage.store import (
     Recency,
     Store,
     StoreError,
+    StoreUnavailable,
     Summary,
     Sums,
     Write,
@@ -76,12 +77,15 @@ class PostgresStore:
         self._calls = count(1)
         self._running: set[asyncio.Task[Any]] = set()
         self._closed = False
+        self._failing_since = math.inf
+        """When the first of the commits that have failed in a row did."""
         self._owned: dict[Key, Owned] = {}
         """The claims that the caller knows of. Any other that the database has for this node counts as an orphan."""
 
     @property
     def reachable(self) -> bool:
-        return self._lease.reachable
+        has_failed_for_long = time.monotonic() > self._failing_since + self._lease.period
+        return self._lease.reachable and not has_failed_for_long
 
     @property
     def outages(self) -> int:
@@ -233,9 +237,15 @@ class PostgresStore:
                 keys[owned.id] = key
                 group.add(owned, append)
         if not keys:
+            self._failing_since = math.inf
             return stale
         arguments = [self._node, next(self._calls), *group.arguments()]
-        lost = {keys[id] for id in await self._run(self._commit(arguments, keys.values()))}
+        try:
+            lost = {keys[id] for id in await self._run(self._commit(arguments, keys.values()))}
+        except StoreUnavailable:
+            self._failing_since = min(self._failing_since, time.monotonic())
+            raise
+        self._failing_since = math.inf
         if lost:
             self._forget({key: epoch for key, epoch, _ in writes if key in lost})
         for owned, cuts in group.cuts:

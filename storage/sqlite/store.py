@@ -30,6 +30,7 @@ from perdure.storage.store import (
     Recency,
     Store,
     StoreError,
+    StoreUnavailable,
     Summary,
     Sums,
     Write,
@@ -51,7 +52,6 @@ async def open_sqlite(url: str, observer: bool) -> AsyncIterator[Store]:
 
 class SqliteStore:
     shared = False
-    reachable = True
     outages = 0
     _database: Database
     _reader: Reader
@@ -62,6 +62,7 @@ class SqliteStore:
         self._writer_if_any: Writer | None = None
         self._closing = ExitStack()
         self._closed = False
+        self.reachable = True
         self._bulletin = Bulletin(lambda agents: self._run(lambda: self._writer.survey(agents)))
 
     async def open(self, observer: bool) -> None:
@@ -123,7 +124,13 @@ class SqliteStore:
 
     async def commit(self, writes: Sequence[Write]) -> set[Key]:
         writes = list(writes)
-        return await self._run(lambda: self._writer.commit(writes))
+        try:
+            stale = await self._run(lambda: self._writer.commit(writes))
+        except StoreUnavailable:
+            self.reachable = False
+            raise
+        self.reachable = True
+        return stale
 
     async def release(self, epochs: Mapping[Key, int]) -> None:
         epochs = dict(epochs)
