@@ -87,7 +87,7 @@ class Metrics:
         )
         self.store_up = Gauge(
             "perdure_store_up",
-            "0 while the store has been out of reach for longer than the lease.",
+            "0 while the store is out of reach or takes no writes.",
             multiprocess_mode="livemin",
             registry=registry,
         )

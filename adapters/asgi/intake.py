@@ -36,7 +36,8 @@ class Uploads:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._held = 0
-        self._unstored = 0
+        self._unstored = {"small": 0, "large": 0}
+        """Apart, so that a message never waits for room behind someone's photos."""
         self._freed: anyio.Event | None = None
 
     @contextmanager
@@ -55,22 +56,23 @@ class Uploads:
     @asynccontextmanager
     async def storing(self, upload: "Upload") -> AsyncIterator[None]:
         """Parse and store a request in this block."""
-        await self._wait_for_room()
+        kind = "small" if upload.size <= SMALL_BYTES else "large"
+        await self._wait_for_room(kind)
         size = upload.size + REQUEST_OVERHEAD_BYTES
-        self._unstored += size
+        self._unstored[kind] += size
         try:
             yield
         finally:
-            self._unstored -= size
+            self._unstored[kind] -= size
             if self._freed:
                 self._freed.set()
                 self._freed = None
 
-    async def _wait_for_room(self) -> None:
+    async def _wait_for_room(self, kind: str) -> None:
         store = self._runtime.node.process.store
         deadline = anyio.current_time() + PATIENCE_SECONDS
         while store.reachable and anyio.current_time() < deadline:
-            if self._unstored < MAX_UNSTORED_BYTES:
+            if self._unstored[kind] < MAX_UNSTORED_BYTES:
                 return
             self._freed = self._freed or anyio.Event()
             with anyio.move_on_after(STORE_WATCH_SECONDS):

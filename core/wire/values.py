@@ -50,6 +50,15 @@ def smallest_first(outputs: Sequence[Raw]) -> list[int]:
     return sorted(range(len(outputs)), key=lambda index: len(outputs[index]))
 
 
+def check_frame(data: str) -> None:
+    """Refuse a frame with too many values. Those that hold a history are counted by whoever reads them."""
+    if len(data) > MAX_VALUES:
+        allowance = Allowance(data)
+        for name, value in members(data, "frame").items():
+            if name not in ("messages", "input"):
+                allowance.spend(value)
+
+
 class _Name(str):
     """A key. msgspec asks a hook to make each one, which lets the hook count them."""
 
