@@ -33,7 +33,7 @@ def branch(state: State) -> Recall | None:
 def turn_history(state: State, *, whole: bool) -> Recall | None:
     """For the active turn to go on. Unless its agent reads the `whole` history, that is only what a model is shown."""
     transcript = state.transcript
-    if not transcript.held_from:
+    if not (transcript.held_from and state.streaming):
         return None
     summary = state.summary
     if whole or summary is None:

@@ -93,7 +93,7 @@ class Lifecycle:
     def advance(self) -> Recall | None:
         """Returns what must be recalled before the turn can go further."""
         while True:
-            history = needs.turn_history(self._state, whole=True) if self._state.streaming else None
+            history = needs.turn_history(self._state, whole=self._policy.reads_history)
             if history:
                 return history
             if not self._step():
