@@ -191,15 +191,14 @@ def kill_it_in_mid_reply(reader, page):
 
 
 def deploy_in_mid_reply(reader, page, provider):
-    with page.expect_websocket() as opened:
-        page.goto(f"{reader.url(8080)}/#lantern")
+    page.goto(f"{reader.url(8080)}/#lantern")
     asked_before = len(provider.requests)
     send(page, "Tell me a long story")
     expect_reply(page, OPENING)
     agent = reader.shop / "agent.py"
     agent.write_text(agent.read_text().replace("a shop's assistant", "a poet"))
 
-    with opened.value.expect_event("close", timeout=120_000):  # the process that writes the story has its SIGTERM
+    with page.expect_websocket(timeout=120_000):  # the page reconnects once the story's process has had its SIGTERM
         finish = reader.type()
     provider.answers[0].go_on.set()
     finish()
