@@ -158,6 +158,7 @@ class Definition:
             summarises=self.summariser is not None or (summariser is True and model is not None),
             summary_model=name_of(writes_summaries) if is_model(writes_summaries) else "",
             delivers_erasures=hasattr(producer, "erase"),
+            reads_history=bool(producer or prepare_call or prepare_step),  # each is given `turn.messages`
             wait_timeout=wait_timeout,
             context_window=context_window,
             max_turn_tokens=max_turn_tokens,
