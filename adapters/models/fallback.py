@@ -9,8 +9,9 @@ and each further failure doubles the rest. This is kept in memory, so each proce
 
 import logging
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
+from typing import TypeAlias
 
 from attrs import define, evolve
 
@@ -25,11 +26,28 @@ MAX_DOUBLINGS = 4
 _ACCOUNT_STATUSES = (401, 402, 403, 404, 429)
 """The provider is up, but serves no request from this account for this model."""
 
+Announce: TypeAlias = Callable[[str], Awaitable[None]]
+"""Is told a model's name before each request to it, and returns once that request is on record."""
+
+
+async def announced_stream(model: Model, request: ModelRequest, announce: Announce) -> AsyncGenerator[ModelEvent, None]:
+    """The model's stream. One request to a `Fallback` may be several to providers."""
+    if isinstance(model, Fallback):
+        return model.stream(request, announce)
+    await announce(name_of(model))
+    return model.stream(request)
+
+
+async def _tell_nobody(name: str) -> None:
+    pass
+
 
 @define(eq=False)
 class _Member:
     model: Model
     place: int
+    mark: str
+    """Tells it from an earlier member of the same name, which may have another window."""
     failures: int = 0
     rests_until: float = 0.0
     on_trial: bool = False
@@ -47,15 +65,19 @@ class Fallback:
                 raise TypeError(f"Fallback takes models such as OpenAIChat(name), not {model!r}.")
         if not rest >= 0:
             raise ValueError(f"rest must be 0 or more seconds, not {rest!r}.")
-        self.name = " or ".join(map(name_of, models))
+        names = [name_of(model) for model in models]
+        self.name = " or ".join(names)
         shared = {model.continuation for model in models}
         self.continuation: Strategy = shared.pop() if len(shared) == 1 else "anchor"
-        self._members = [_Member(model, place) for place, model in enumerate(models)]
+        marks = [f" ({place + 1})" if name in names[:place] else "" for place, name in enumerate(names)]
+        self._members = [_Member(model, place, marks[place]) for place, model in enumerate(models)]
         self._rest = rest
         self._answering: dict[int, _Member] = {}
         """Who has each running request, by the request's identity."""
 
-    async def stream(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
+    async def stream(
+        self, request: ModelRequest, announce: Announce = _tell_nobody
+    ) -> AsyncGenerator[ModelEvent, None]:
         untried = self._members.copy()
         passing: ModelError | None = None
         """An earlier failure that may pass, which makes the turn worth another attempt."""
@@ -64,7 +86,7 @@ class Fallback:
             untried.remove(member)
             has_produced = False
             try:
-                async with aclosing(self._ask(member, request)) as events:
+                async with aclosing(self._ask(member, request, announce)) as events:
                     async for event in events:
                         has_produced = has_produced or not isinstance(event, KeepAlive)
                         yield event
@@ -106,17 +128,20 @@ class Fallback:
     def _next(self, untried: list[_Member]) -> _Member:
         """The first that is not resting, or else the one whose rest ends soonest."""
         now = time.monotonic()
-        member = min(untried, key=lambda member: max(member.rests_until, now))
+        return min(untried, key=lambda member: max(member.rests_until, now))
+
+    async def _ask(
+        self, member: _Member, request: ModelRequest, announce: Announce
+    ) -> AsyncGenerator[ModelEvent, None]:
+        own_request = _request_for(member, request)
+        stream = await announced_stream(member.model, own_request, lambda name: announce(name + member.mark))
         if member.failures:  # other requests need not wait with this one to learn whether it is back
             member.on_trial = True
-            member.rests_until = now + self._rest_of(member)
-        return member
-
-    async def _ask(self, member: _Member, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
+            member.rests_until = time.monotonic() + self._rest_of(member)
         finished = False
         self._answering[id(request)] = member
         try:
-            async with aclosing(member.model.stream(_request_for(member, request))) as events:
+            async with aclosing(stream) as events:
                 async for event in events:
                     if isinstance(event, Finish):
                         event = evolve(event, model=event.model or name_of(member.model))

@@ -6,6 +6,7 @@ import anyio
 
 from perdure.adapters.definition import is_model
 from perdure.adapters.hooks import SummaryRequest, call_hook
+from perdure.adapters.models.fallback import Announce, announced_stream
 from perdure.adapters.models.model import Model, ModelError, name_of, provider_of
 from perdure.adapters.runtime.host import Host, named
 from perdure.adapters.runtime.settings import TurnSettings
@@ -25,10 +26,14 @@ OVERRUN = 2
 async def summarise(host: Host, settings: TurnSettings, command: c.Summarise) -> e.Summarised:
     summariser = host.agent.summariser or (await settings.of(command.turn)).model
     fold = command.fold
+
+    async def announce(name: str) -> None:
+        await put_on_record(host, e.Prepared(host.process.now(), command.attempt, "restart", None, name))
+
     with anyio.move_on_after(SUMMARY_TIMEOUT):
         if is_model(summariser):
             with host.spans.request(command.turn.turn, name_of(summariser), provider_of(summariser)).current() as work:
-                text, finish = await _ask_model(summariser, fold)
+                text, finish = await _ask_model(summariser, fold, announce)
                 work.finished(finish)
             return e.Summarised(host.process.now(), command.attempt, mend(text), finish)
         assert callable(summariser)
@@ -46,11 +51,18 @@ async def summarise(host: Host, settings: TurnSettings, command: c.Summarise) ->
     raise ModelError(f"The summary took more than {SUMMARY_TIMEOUT:g} seconds.")
 
 
-async def _ask_model(model: Model, fold: Fold) -> tuple[str, Finish]:
+async def put_on_record(host: Host, prepared: e.Prepared) -> None:
+    """Returns once the request may be sent."""
+    host.handle(prepared)
+    await host.settled()
+    await anyio.lowlevel.checkpoint_if_cancelled()  # the core may have given up the attempt instead
+
+
+async def _ask_model(model: Model, fold: Fold, announce: Announce) -> tuple[str, Finish]:
     request = ModelRequest([text_message("summarise", fold.prompt)], fold.instructions)
     text = ""
     finish: Finish | None = None
-    async with aclosing(model.stream(request)) as events:
+    async with aclosing(await announced_stream(model, request, announce)) as events:
         async for event in events:
             for inner in event.events if isinstance(event, Checkpoint) else (event,):
                 if isinstance(inner, Finish):

@@ -5,6 +5,7 @@ provider has not yet taken are suspected first. A rung that would change nothing
 few. The current message is never touched: if it is the cause, the ladder ends and the turn fails.
 
 Before a rung that takes much come *guesses*, which each take a small part. A guess that was no help is put back.
+Later steps win back what the rung that worked took without need: see `state/context.py`.
 """
 
 from itertools import pairwise
@@ -47,6 +48,7 @@ def _rungs(view: View, accepted: int) -> list[list[Trim]]:
     def dialogue(first: int = 0, through: int = last) -> list[Trim]:
         """Leaves out these older messages, but for the system's."""
         trims = []
+        first = max(first, view.summary.through + 1) if view.summary else first
         for message in [*view.instructions, *view.older]:
             number = message.place.number
             if first <= number <= through and role_of(message) == "system":
@@ -58,9 +60,17 @@ def _rungs(view: View, accepted: int) -> list[list[Trim]]:
         numbers = [message.place.number for message in view.older if message.place.number >= first]
         return [_Guess(dialogue(share[0], share[-1])) for share in _shares_of(numbers)]
 
+    def all_but_the_latest(share: int) -> list[Trim]:
+        kept = len(view.older) // share
+        return _Guess(dialogue(through=view.older[-kept - 1].place.number) if kept else [])
+
     def reply(kind: str) -> list[Trim]:
         return [Trim(kind, view.reply_number, view.reply_number, parts=len(view.reply["parts"]))]
 
+    no_summary = [Trim("no-summary", view.summary.through, view.summary.through)] if view.summary else []
+    # If the provider has taken none of the dialogue, all of it is new.
+    is_all_new = not view.older or view.older[0].place.number > accepted
+    latest = [all_but_the_latest(2), all_but_the_latest(SHARES)]
     return [
         [Trim("no-files", number, number) for number in unanswered],
         older("bare"),
@@ -70,11 +80,14 @@ def _rungs(view: View, accepted: int) -> list[list[Trim]]:
         reply("bare") + older("no-files") + older("plain"),
         reply("omit"),
         *shares(accepted + 1),
+        *(latest if is_all_new else []),
         dialogue(accepted + 1),
         [Trim("omit", number, number) for number in _system_messages_after(view, accepted)],
+        _Guess(no_summary),
         *shares(),
+        *latest,
         dialogue(),
-        older("omit") + ([Trim("no-summary", view.summary.through, view.summary.through)] if view.summary else []),
+        older("omit") + no_summary,
     ]
 
 

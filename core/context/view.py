@@ -16,6 +16,7 @@ import msgspec
 from attrs import evolve, frozen
 
 from perdure.core.context.trims import RELAY_MARK, size_of, trimmed
+from perdure.core.state.context import sifted
 from perdure.core.state.fold import State
 from perdure.core.state.records import Summary, Trim
 from perdure.core.state.transcript import Message
@@ -132,17 +133,15 @@ def view_of(state: State, turn: Turn, reply: Json, *, leaner: bool = True) -> Vi
     """For a turn that has begun. Without `leaner`, as it was before the ladder of leaner requests."""
     transcript = state.transcript
     trial = turn.trial
-    on_branch = [summary for summary in state.context.summaries if transcript.is_on_branch(summary.through)]
-    # One that ends at the branch's last message would hide the question that a regenerate asks again.
-    usable = [summary for summary in on_branch if summary.through < transcript.branch[-1]]
-    summary = trial.summary or (usable[-1] if usable else None)
+    guilty, suspects, _ = sifted(state.context, trial)
+    summary = trial.summary or state.summary
     return View(
         instructions=[transcript.in_memory[number] for number in summary.instructions] if summary else [],
         summary=summary,
         messages=transcript.after(summary.through if summary else -1),
         reply=reply,
         reply_number=transcript.count,
-        trims=[*state.context.trims, *trial.shortened, *(trial.leaner if leaner else [])],
+        trims=[*state.context.trims, *guilty, *suspects, *trial.shortened, *(trial.leaner if leaner else [])],
     )
 
 

@@ -4,11 +4,14 @@ Before each attempt, `prepare` brings the request within the step's target, if i
 which are asked for one at a time. A step gets a target when its request is refused as too long, or nearly fills a
 known window. Any other refusal moves it one rung down the ladder of leaner requests.
 
+Which model a request is for is known only once its attempt has begun. It is fitted to the model of the request before,
+and made again if it turns out to be for another that needs a different one.
+
 Each measure is a record in the turn's trial, so a crash loses none of them. See `state/context.py` for how a trial
 becomes what later turns use.
 """
 
-from attrs import frozen
+from attrs import evolve, frozen
 from msgspec.structs import replace
 
 from perdure.core import commands as c
@@ -21,6 +24,7 @@ from perdure.core.context.view import View, view_of
 from perdure.core.gate import Gate
 from perdure.core.policy import Policy
 from perdure.core.state import records as r
+from perdure.core.state.context import MAX_SWITCHES, Trial, context_of, sifted
 from perdure.core.state.turn import Turn
 from perdure.core.text import loads
 from perdure.core.turn.meter import Meter
@@ -52,6 +56,13 @@ class Fitting:
         self._meter = meter
         self._summarising: _Summarising | None = None
         self._rests_until = 0.0
+        self._asked = ""
+        """The model that the step's last request went to, as `Context.model` names it."""
+
+    @property
+    def model(self) -> str:
+        """The name of the model that requests are fitted to."""
+        return self._state.context.model or self._policy.model
 
     @property
     def summarising(self) -> bool:
@@ -61,9 +72,9 @@ class Fitting:
         """Returns whether the turn's next request can be made."""
         if self._summarising:
             return False
-        window = self._policy.context_window or self._state.context.windows.get(self._policy.model)
-        if turn.trial.target is None and window:
-            self._squeeze_ahead_of_time(turn, window)
+        windows = [window for window in (self._policy.context_window, self._learned_window()) if window]
+        if turn.trial.target is None and windows:
+            self._squeeze_ahead_of_time(turn, min(windows))
         while turn.trial.target is not None:
             view = self._view(turn)
             relief = squeeze.relief(view, turn.trial.target, may_summarise=self._may_summarise(turn))
@@ -73,15 +84,34 @@ class Fitting:
                 case r.Trim():
                     self._writer.write(r.Trimmed([relief]))
                 case r.Summary():
-                    self._writer.write(r.Summarised(relief))
+                    self._writer.write(r.Summarised(self._borrowed(view, relief) or relief))
                 case squeeze.Fold():
                     self._ask_for_summary(turn, view, relief)
                     return False
         return True
 
+    def suits(self, turn: Turn, model: str) -> bool:
+        """The step's request is about to go to `model`. Returns False if it must be made again for that model."""
+        context = self._state.context
+        self._asked = "" if model == self._policy.model else model
+        # A step switches again only after a refusal, or two models that are asked in turn would never get a request.
+        if self._asked == context.model or turn.trial.switches:
+            return True
+        is_fitted = turn.trial != Trial() or _alters_requests(context)
+        needs_fitting = _alters_requests(context_of(context, self._asked))
+        self._writer.write(r.Switched(self._asked))
+        return not (is_fitted or needs_fitting)
+
     def refused(self, turn: Turn, failed: e.Failed) -> str | None:
         """Choose a leaner request. If there is none, returns the error that ends the turn."""
+        if self._asked != self._state.context.model and turn.trial.switches < MAX_SWITCHES:
+            self._writer.write(r.Switched(self._asked))
+            return None
         if failed.kind == "too-long" and self._squeeze_after_refusal(turn, failed):
+            return None
+        put_back = sifted(self._state.context, turn.trial).put_back
+        if put_back:
+            self._writer.write(r.Trimmed([put_back], again=True))
             return None
         view = self._view(turn, leaner=False)
         rung = next_rung(view, self._state.context.accepted, turn.trial.rung)
@@ -104,6 +134,9 @@ class Fitting:
 
     # Targets
 
+    def _learned_window(self) -> int | None:
+        return self._state.context.windows.get(self.model)
+
     def _squeeze_ahead_of_time(self, turn: Turn, window: int) -> None:
         view = self._view(turn)
         is_full = squeeze.tokens_of(view.size, self._state.context) > squeeze.FULL * window
@@ -124,7 +157,7 @@ class Fitting:
         target = self._target(turn, view, failed.window or self._policy.context_window)
         if target:
             # A request that only just fits leaves no room for the answer, so from now on squeeze ahead of time.
-            windows = {turn.requests[-1].model: failed.window} if failed.window and turn.requests else {}
+            windows = {self.model: failed.window} if failed.window and self.model else {}
             self._writer.write(r.Squeezed(target, windows, squeeze.is_crowded(view, target)))
         return target is not None
 
@@ -144,6 +177,15 @@ class Fitting:
         has_tries = trial.summary_failures < SUMMARY_TRIES and trial.summary_requests < MAX_SUMMARY_REQUESTS
         return self._policy.summarises and has_tries
 
+    def _borrowed(self, view: View, stopgap: r.Summary) -> r.Summary | None:
+        """Another model's summary of the turns that the stopgap would leave out."""
+        if view.summary and view.summary.through == stopgap.through:
+            return None
+        ends = {message.place.number for message in view.older if message.place.number >= stopgap.through}
+        others = [summary for other in self._state.context.others for summary in other.summaries]
+        covering = [summary for summary in others if summary.text and summary.through in ends]
+        return min(covering, key=lambda summary: summary.through, default=None)
+
     def _ask_for_summary(self, turn: Turn, view: View, fold: squeeze.Fold) -> None:
         if self._clock.now < self._rests_until:
             self._clock.wake(self._rests_until)
@@ -153,11 +195,14 @@ class Fitting:
         self._summarising = _Summarising(id, request, fold, had_gaps=view.summary is not None and view.summary.has_gaps)
         self._gate.emit(c.Summarise(id, turn.submitted, fold))
 
-    def report(self, event: e.Summarised | e.Failed) -> None:
-        """Take in the end of a `Summarise`, unless that has been given up."""
+    def report(self, event: e.Prepared | e.Summarised | e.Failed) -> None:
+        """Take in an event of a `Summarise`, unless that has been given up."""
         summarising = self._summarising
         turn = self._state.active
         if summarising is None or turn is None or summarising.id != event.attempt:
+            return
+        if isinstance(event, e.Prepared):
+            self._summarising = evolve(summarising, request=self._meter.send(turn, summarising.request, event.model))
             return
         self._summarising = None
         fold = summarising.fold
@@ -187,6 +232,10 @@ class Fitting:
             self._rests_until = self._clock.now + SUMMARY_BACKOFF * turn.trial.summary_failures
         else:
             self._writer.write(r.Summarised(fold.without_text))
+
+
+def _alters_requests(context: r.Context) -> bool:
+    return bool(context.summaries or context.trims or context.suspects or context.windows)
 
 
 def _why_it_fails(view: View, failed: e.Failed) -> str:

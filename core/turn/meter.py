@@ -4,6 +4,8 @@ A request that was cut, or whose provider reports nothing, gets an estimate. The
 left open.
 """
 
+from msgspec.structs import replace
+
 from perdure.core.clock import Clock
 from perdure.core.context.squeeze import CHARS_PER_TOKEN, tokens_of
 from perdure.core.model import Finish
@@ -17,11 +19,28 @@ class Meter:
         self._writer = writer
         self._state = writer.state
         self._clock = clock
+        self._is_sent: dict[int, bool] = {}
+        """For the open requests of which that is known. A crash forgets it, and they then count as sent."""
 
-    def begin(self, turn: Turn, purpose: r.Purpose, model: str, size: int, offset: int) -> int:
+    def begin(
+        self, turn: Turn, purpose: r.Purpose, model: str, size: int, offset: int, *, awaits_send: bool = False
+    ) -> int:
         """`offset` is where in the reply its output will begin. Returns the request's number."""
         number = turn.requests_begun
         self._writer.write(r.Requesting(number, self._clock.now, purpose, model, size, offset))
+        if awaits_send:
+            self._is_sent[number] = False
+        return number
+
+    def send(self, turn: Turn, number: int, model: str) -> int:
+        """The request goes to `model`. If it has gone to another, that one failed. Returns its number from now on."""
+        request = turn.open_requests[number]
+        if self._is_sent.get(number):
+            self._close(request, "failed", {}, None)
+            number = self.begin(turn, request.purpose, model, request.size, request.offset)
+        elif model != request.model:
+            self._writer.write(replace(request, model=model))
+        self._is_sent[number] = True
         return number
 
     def finish(self, turn: Turn, number: int, finish: Finish, output_size: int | None = None) -> None:
@@ -33,9 +52,10 @@ class Meter:
         elif request:
             self._close(request, "completed", self._estimate(turn, request, output_size), finish.model, estimated=True)
 
-    def cut(self, turn: Turn, outcome: r.RequestOutcome) -> None:
+    def cut(self, turn: Turn, how: r.RequestOutcome) -> None:
         """Close every open request. One that failed before any output is not billed."""
         for request in list(turn.open_requests.values()):
+            outcome = how if self._is_sent.get(request.number, True) else "unsent"
             estimate = self._estimate(turn, request, None)
             is_free = outcome == "unsent" or (outcome in ("failed", "refused") and not estimate["output_tokens"])
             self._close(request, outcome, {} if is_free else estimate, None, estimated=not is_free)
@@ -66,4 +86,5 @@ class Meter:
             usage=usage,
             estimated=estimated,
         )
+        self._is_sent.pop(request.number, None)
         self._writer.write(metered)

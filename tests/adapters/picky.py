@@ -21,9 +21,9 @@ def is_summary(request):
 
 class Picky:
     continuation = "restart"
-    name = "picky"
 
-    def __init__(self, window=10**9, dislikes=(), *, names_window=False, calls=0):
+    def __init__(self, window=10**9, dislikes=(), *, names_window=False, calls=0, name="picky"):
+        self.name = name
         self.window = window
         """In characters, four to a token."""
         self.dislikes = list(dislikes)

@@ -75,19 +75,58 @@ async def test_what_another_provider_left_in_the_history_is_dropped_and_its_text
     assert facts(model.taken[-1].messages) == ["F1", "F2", "F3"]
 
 
+async def with_culprits(chat, model, culprits, was_taken=False):
+    texts = [f"F{number}" + " forbidden" * (number in culprits) for number in range(32)]
+    await chat.import_messages([user(text) | {"role": ROLES[n % 2]} for n, text in enumerate(texts)])
+    if was_taken:
+        await say(chat, "Hello")
+    model.dislikes = ["forbidden"]
+    assert (await say(chat, "Go on")).outcome == "completed"
+
+
+def missing(model):
+    return [number for number in range(32) if f"F{number}" not in facts(model.taken[-1].messages)]
+
+
 @pytest.mark.parametrize("was_taken", [False, True])
-@pytest.mark.parametrize("culprit", [0, 7, 15])
-async def test_one_refused_old_message_costs_only_a_quarter_of_the_dialogue(culprit, was_taken):
+@pytest.mark.parametrize(
+    ("culprits", "at_first", "turns"), [([0], 9, 5), ([31], 9, 5), ([3, 12], 17, 9), ([3, 30], 32, 12)]
+)
+async def test_only_the_refused_old_messages_stay_out(culprits, at_first, turns, was_taken):
     model = Picky()
-    texts = [f"F{number}" + (" forbidden" if number == culprit else "") for number in range(16)]
     async with chatting(Agent("test", model=model)) as chat:
-        await chat.import_messages([user(text) | {"role": ROLES[n % 2]} for n, text in enumerate(texts)])
-        if was_taken:
-            await say(chat, "Hello")
-        model.dislikes = ["forbidden"]
-        assert (await say(chat, "Go on")).outcome == "completed"
+        await with_culprits(chat, model, culprits, was_taken)
+        assert len(missing(model)) <= at_first
+        for _ in range(turns):
+            outcomes = [request.outcome for request in (await say(chat, "And on")).requests]
+            assert outcomes == ["refused"] * (len(outcomes) - 1) + ["completed"]
+            assert len(outcomes) <= 7
         assert len((await say(chat, "And on")).requests) == 1
-    assert len(facts(model.taken[-1].messages)) >= 11
+    assert missing(model) == culprits
+
+
+async def test_the_search_for_a_refused_message_outlives_restarts_and_is_not_misled_by_a_new_one(tmp_path):
+    model = Picky()
+    agent = Agent("test", model=model)
+    async with chatting(agent, store_in(tmp_path)) as chat:
+        await with_culprits(chat, model, [5])
+        assert (await say(chat, "This is forbidden too")).outcome == "failed"
+    for _ in range(6):
+        async with chatting(agent, store_in(tmp_path)) as chat:
+            await say(chat, "And on")
+    assert missing(model) == [5]
+
+
+async def test_attachments_that_were_left_out_with_a_refused_one_come_back():
+    model = Picky(dislikes=[SONG["url"]])
+    fine = assistant({"type": "text", "text": "Nice."})
+    async with chatting(Agent("test", model=model)) as chat:
+        await chat.import_messages([user("Look", PHOTO), fine, user("Listen", SONG), fine])
+        await say(chat, "Go on")
+        assert PHOTO["url"] not in model.last
+        for _ in range(3):
+            await say(chat, "And on")
+    assert PHOTO["url"] in model.last
 
 
 async def test_a_history_that_is_refused_whatever_is_done_to_it_is_left_out_whole():
@@ -97,8 +136,7 @@ async def test_a_history_that_is_refused_whatever_is_done_to_it_is_left_out_whol
         await say(chat, "F2 is forbidden")
         model.dislikes = ["forbidden"]
         assert (await say(chat, "F3")).outcome == "completed"
-        assert len((await say(chat, "F4")).requests) == 1
-    assert facts(model.taken[-1].messages) == ["F3", "F4"]
+    assert facts(model.taken[-1].messages) == ["F3"]
 
 
 @pytest.mark.parametrize("was_taken", [False, True])

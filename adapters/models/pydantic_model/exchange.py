@@ -17,6 +17,7 @@ from perdure.adapters.models.failures import from_status
 from perdure.adapters.models.findings import source_from
 from perdure.adapters.models.model import ContinuationRefused, ModelError
 from perdure.adapters.models.pydantic_model.request import PART, messages_of
+from perdure.adapters.models.pydantic_model.usage import counts_of
 from perdure.core.model import (
     File,
     FinishReason,
@@ -146,16 +147,11 @@ class _Reader:
             call.name = part.tool_name
             call.pieces = [as_text(part.args)] if part.args else []
             call.data = self._kept(part)
-        usage = response.usage
         yield from self._calls.finish(
             "paused" if response.state == "suspended" else _REASONS.get(response.finish_reason, "other"),
             (response.provider_details or {}).get("finish_reason") or response.finish_reason,
             response.model_name,
-            input_tokens=usage.input_tokens,
-            output_tokens=usage.output_tokens,
-            reasoning_tokens=usage.output_reasoning_tokens or None,
-            cached_tokens=usage.cache_read_tokens or None,
-            cache_write_tokens=usage.cache_write_tokens or None,
+            **counts_of(response.usage),
         )
 
     def _start(self, index: int, part: m.ModelResponsePart) -> list[ModelEvent]:
