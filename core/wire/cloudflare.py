@@ -22,7 +22,9 @@ from perdure.core.wire.checks import (
     shallow,
     text_message,
 )
+from perdure.core.wire.previous import glance
 from perdure.core.wire.sizes import fitted
+from perdure.core.wire.values import Allowance, check_frame, objects
 
 T = TypeVar("T")
 
@@ -76,7 +78,7 @@ class _Members(Struct, rename="camel"):
 
     id: str | None = None
     init: _Init | None = None
-    messages: list[Json] | None = None
+    messages: Raw = Raw()
     probe_id: str | None = None
     request_ids: list[str] | None = None
     tool_call_id: str | None = None
@@ -97,6 +99,7 @@ def parse_frame(data: str | bytes, id: str, caller: Any, speaks: str, reads: str
     try:
         if not isinstance(data, str):
             raise BadRequest("Frames must be text, not binary.")
+        check_frame(data)
         envelope = parse(data, _Envelope, "frame")
         if envelope.type == "rpc":
             return Rpc(envelope.id if isinstance(envelope.id, str | int) else None)
@@ -154,7 +157,9 @@ def _read(type: str, frame: _Members, id: str, request: str, caller: Any) -> Fra
         case "cf_agent_chat_clear":
             return i.Clear(id)
         case "cf_agent_chat_messages":
-            return i.SetMessages(id, [_listed(message) for message in _needed(frame.messages, "messages")])
+            listed = objects(_needed(frame.messages or None, "messages"), "`messages`")
+            allowance = Allowance(frame.messages)
+            return i.SetMessages(id, [_listed(message, allowance) for message in listed])
         case "cf_agent_stream_resume_request":
             requests = frame.request_ids or []
             return Probe(frame.probe_id, requests[:_MAX_PROBED_REQUESTS])
@@ -180,11 +185,12 @@ def _needed(value: T | None, name: str) -> T:
     return value
 
 
-def _listed(message: Json) -> str | Json:
+def _listed(raw: Raw, allowance: Allowance) -> str | Json:
     """A user message in full. Of any other only the id is taken, since a client may name it but not write it."""
-    if message.get("role") == "user":
-        return checked_user_message(message)
-    return convert(message.get("id"), str, "id")
+    message = glance(raw)
+    if message.role == "user":
+        return checked_user_message(allowance.parse(raw, object, "message"))
+    return convert(message.id, str, "id")
 
 
 # To the client
