@@ -94,6 +94,7 @@ class State:
         """The marks that have been looked for in the past, and whether each was there."""
         self._late_for_past: list[r.CallSettled | r.ChildHeard] = []
         self._with_chunks: list[Turn] = []
+        self._last_shelved = b""
 
     # Reading
 
@@ -272,12 +273,21 @@ class State:
         self.latest = turn
         self._with_chunks.append(turn)
         if len(self._with_chunks) > REPLIES_IN_MEMORY:
-            self._with_chunks.pop(0).forget_chunks(self._no_reply)
+            self._shrink(self._with_chunks.pop(0))
         if turn.submitted.message:
             self._file_question(turn)
             # A message that was already queued is no answer to an outcome that its writer had not seen.
             self.barred = {name: seq for name, seq in self.barred.items() if seq > turn.seq}
         turn.begin(self.transcript.branch[-1] if self.transcript.branch else None)
+
+    def _shrink(self, old: Turn) -> None:
+        """Clients tend to send the same fields with every turn, so turns in a row share one copy."""
+        old.forget_chunks(self._no_reply)
+        if old.submitted.fields or old.submitted.client_tools:
+            fields = dumps(old.submitted.fields)
+            if fields != self._last_shelved:
+                self._last_shelved = fields
+            old.shelve(self._last_shelved)
 
     def _apply_to_turn(self, turn: Turn, seq: int, record: r.TurnRecord, lines: bytes) -> None:
         if isinstance(record, r.Metered):

@@ -32,7 +32,7 @@ from perdure.core.state import records as r
 from perdure.core.state.chunks import Reply
 from perdure.core.state.context import Trial
 from perdure.core.state.ledger import Entry, Ledger
-from perdure.core.text import Json
+from perdure.core.text import Json, loads
 
 Phase: TypeAlias = Literal["queued", "ready", "generating", "tools", "paused", "passed", "ended"]
 
@@ -111,6 +111,8 @@ class Turn:
     detail: ProviderDetail | None = None
     """What a provider said of the turn's last error."""
     _trace: str = ""
+    shelved_fields: bytes = b""
+    """Once the turn is old, its `fields` as JSON, which takes a fraction of the memory."""
 
     @property
     def trace(self) -> str:
@@ -156,7 +158,7 @@ class Turn:
             reason=ending.reason,
             usage=dict(self.usage),
             caller=self.submitted.caller,
-            fields=self.submitted.fields,
+            fields=loads(self.shelved_fields) if self.shelved_fields else self.submitted.fields,
             requests=list(self.requests),
             detail=self.detail,
         )
@@ -183,6 +185,10 @@ class Turn:
     def forget_chunks(self, empty: Reply) -> None:
         self.reply = empty
         self.whole = False
+
+    def shelve(self, fields: bytes) -> None:
+        self.shelved_fields = fields
+        self.submitted = replace(self.submitted, fields={}, client_tools=[])
 
     def extend(self, chunks: Iterable[Chunk], cursor: Json | None) -> bool:
         """Returns whether that added anything."""

@@ -1,0 +1,97 @@
+"""What is stored, read and held grows only with what a conversation needs. Sizes are in rows, bytes and objects."""
+
+import gc
+import sys
+
+from perdure.adapters import Runtime
+from perdure.adapters.models import Call
+from perdure.core.prompt import text_of
+from tests.adapters.scenes import chatting, scripted
+from tests.storage.tables import Tables
+
+FIELDS = {"rows": [{"id": number, "done": False} for number in range(4500)]}
+"""About 107 kB as JSON."""
+
+
+def bytes_held_by(root):
+    seen = {}
+    pending = [root]
+    while pending:
+        value = pending.pop()
+        if id(value) not in seen and not callable(value):
+            seen[id(value)] = sys.getsizeof(value)
+            pending += gc.get_referents(value)
+    return sum(seen.values())
+
+
+async def test_the_same_large_fields_in_every_turn_are_stored_and_held_once(store_url, request):
+    agent = scripted(lambda request: "Yes.")
+    async with Runtime(agent, store_url) as runtime:
+        chat = runtime.chat(agent, "chat")
+        first = await chat.send("Hi", fields=FIELDS)
+        held = []
+        for turns in (10, 20):
+            for _ in range(turns):
+                await chat.result(await chat.send("Hi", fields=FIELDS))
+            held.append(bytes_held_by(runtime.node.rooms["test", "chat"].core.state))
+        assert (await chat.result(first)).fields == FIELDS
+    assert held[1] - held[0] < 20 * 10_000
+    tables = Tables(store_url, request)
+    assert tables.size("log") + tables.size("payloads") < 2 * 107_000
+
+
+async def test_a_cold_turn_under_a_summary_recalls_only_what_the_model_is_shown(store_url):
+    requests = []
+
+    def answer(request):
+        requests.append(request.messages)
+        return "Yes, that is so. " * 5
+
+    agent = scripted(answer, context_window=1000, summariser=lambda request: "So far, so good.")
+    rule = {"id": "rule", "role": "system", "parts": [{"type": "text", "text": "Be brief."}]}
+    async with chatting(agent, store_url) as chat:
+        await chat.import_messages([rule])
+        for number in range(129):
+            await chat.result(await chat.send(f"q{number}"))
+    async with Runtime(agent, store_url) as runtime:
+        chat = runtime.chat(agent, "chat")
+        assert (await chat.result(await chat.send("last"))).outcome == "completed"
+        assert len(runtime.node.rooms["test", "chat"].core.state.transcript.in_memory) < 30
+        assert len(await chat.messages()) == 1 + 2 * 130
+    shown = [text_of(message) for message in requests[-1]]
+    assert shown[0] == "Be brief."
+    assert "So far, so good." in shown[1]
+    questions = shown[3::2]
+    assert len(questions) > 2
+    assert questions == [*(f"q{number}" for number in range(130 - len(questions), 129)), "last"]
+
+
+async def test_a_hook_still_gets_the_whole_history_after_a_cold_load(store_url):
+    lengths = []
+    agent = scripted(
+        lambda request: "Yes, that is so. " * 5,
+        context_window=1000,
+        summariser=lambda request: "So far, so good.",
+        prepare_call=lambda turn: lengths.append(len(turn.messages)),
+    )
+    for turns in (66, 1):
+        async with chatting(agent, store_url) as chat:
+            for _ in range(turns):
+                await chat.result(await chat.send("Hi"))
+    assert lengths[-1] == 2 * 66 + 1
+
+
+async def test_a_call_id_from_a_message_that_was_not_recalled_is_not_used_again(store_url):
+    def answer(request):
+        calls = request.user_text == "call" and not request.reply
+        return Call("missing", {}, id="call_0") if calls else "Yes, that is so. " * 5
+
+    agent = scripted(answer, context_window=1000, summariser=lambda request: "So far, so good.")
+    ids = []
+    for turns in (66, 0):
+        async with chatting(agent, store_url) as chat:
+            ids += [call.id for call in (await chat.result(await chat.send("call"))).calls]
+            for _ in range(turns):
+                await chat.result(await chat.send("Hi"))
+    assert ids[0] == "call_0"
+    assert ids[1] != "call_0"
