@@ -29,6 +29,8 @@ MAX_TRIES = 30
 FIRST_BACKOFF = 1.0
 MAX_BACKOFF = 3600.0
 """The wait doubles from a second to an hour, so the last try comes about 18 hours after the first."""
+STOP_PATIENCE = 5.0
+"""How long a stop waits to learn whether an exactly-once call has committed."""
 
 
 class _Letter(msgspec.Struct):
@@ -81,6 +83,16 @@ class Outbox:
     def call_off_expiry(self, entry: Entry) -> None:
         if self._state.debts.open:
             self.call_off(_expiry_of(entry))
+
+    def owe_stop(self, turn: Turn) -> None:
+        """A stop that has to wait is stored as a second stop, which is due when the wait is over."""
+        self.send(i.Stop(_stop_of(turn), turn.run.request), at=self._clock.now + STOP_PATIENCE)
+
+    def owes_stop(self, turn: Turn) -> bool:
+        return _stop_of(turn) in self._state.debts.open
+
+    def call_off_stop(self, turn: Turn) -> None:
+        self.call_off(_stop_of(turn))
 
     def call_off(self, id: str) -> None:
         if id in self._state.debts.open:
@@ -163,6 +175,10 @@ class Outbox:
 
 def _expiry_of(entry: Entry) -> str:
     return f"{entry.idempotency_key}-expiry"
+
+
+def _stop_of(turn: Turn) -> str:
+    return f"{turn.id}-second-stop"
 
 
 def _letter_of(debt: r.Owed) -> _Letter | None:
