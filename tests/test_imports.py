@@ -17,11 +17,10 @@ EXTRA_OF = {
     "adapters/tracing/*.py": "otel",
     "adapters/models/pydantic_model/*.py": "pydantic-ai",
     "adapters/mcp/*.py": "mcp",
-    "adapters/frameworks/openai_agents*.py": "openai-agents",
+    "adapters/frameworks/openai_agents/*.py": "openai-agents",
     "adapters/models/anthropic_*.py": "anthropic",
-    "adapters/frameworks/pydantic_ai*.py": "pydantic-ai",
-    "adapters/frameworks/langgraph*.py": "langgraph",
-    "adapters/frameworks/langchain*.py": "langgraph",
+    "adapters/frameworks/pydantic_ai/*.py": "pydantic-ai",
+    "adapters/frameworks/langgraph/*.py": "langgraph",
 }
 """The files that may also import what an extra installs."""
 

@@ -1,4 +1,7 @@
-"""Producers for agent frameworks. Each is in a module of its own, since its framework is an extra."""
+"""Producers for agent frameworks. Each has a folder of its own, since its framework is an extra.
+
+The files beside those folders are what they share. `relay.py` is the place to start.
+"""
 
 from perdure.adapters.frameworks.tool_calls import tool_context
 

@@ -6,8 +6,8 @@ from langchain_core.messages import BaseMessage, ToolMessage
 from langgraph.types import StateSnapshot
 
 from perdure.adapters.frameworks.history import history, refuse_prefill
-from perdure.adapters.frameworks.langchain_messages import langchain_messages, output_of, recorded_result
-from perdure.adapters.frameworks.langgraph_saver import TURN
+from perdure.adapters.frameworks.langgraph.messages import langchain_messages, output_of, recorded_result
+from perdure.adapters.frameworks.langgraph.saver import TURN
 from perdure.adapters.hooks import Turn
 from perdure.core.request import framework_messages
 from perdure.core.text import Json

@@ -21,7 +21,7 @@ from agents.tool import (
 )
 from agents.tool_context import ToolContext
 
-from perdure.adapters.frameworks.openai_agents_items import failure_text, for_model, for_storage
+from perdure.adapters.frameworks.openai_agents.items import failure_text, for_model, for_storage
 from perdure.adapters.frameworks.relay import OpenCall, Relay
 from perdure.adapters.hooks import call_hook
 from perdure.adapters.models.model import ModelError

@@ -14,7 +14,7 @@ from langchain_core.outputs import LLMResult
 from langgraph.constants import START
 from langgraph.types import Command
 
-from perdure.adapters.frameworks.langchain_messages import finish_of
+from perdure.adapters.frameworks.langgraph.messages import finish_of
 from perdure.adapters.frameworks.relay import Relay
 from perdure.adapters.frameworks.tool_calls import running_tool
 from perdure.adapters.models.model import ModelError

@@ -17,8 +17,8 @@ from agents.run import CallModelData, ModelInputData
 from openai.types.responses import Response, ResponseCompletedEvent, ResponseFunctionToolCall
 
 from perdure.adapters.frameworks.history import has_files, history
-from perdure.adapters.frameworks.openai_agents_items import calls_in, findings_in, finish_of, input_items
-from perdure.adapters.frameworks.openai_agents_tools import AgentTools, active_agent
+from perdure.adapters.frameworks.openai_agents.items import calls_in, findings_in, finish_of, input_items
+from perdure.adapters.frameworks.openai_agents.tools import AgentTools, active_agent
 from perdure.adapters.frameworks.producer import FrameworkProducer
 from perdure.adapters.frameworks.relay import Relay
 from perdure.adapters.frameworks.tool_calls import Terms, running_tool

@@ -27,7 +27,7 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT
 
-from perdure.adapters.frameworks.langgraph_packing import Packer
+from perdure.adapters.frameworks.langgraph.packing import Packer
 from perdure.core.text import Json
 
 TURN = "perdure_turn"

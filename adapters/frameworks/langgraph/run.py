@@ -1,11 +1,7 @@
-"""A producer that runs a LangGraph graph whose state has `messages`.
-
-A turn's first attempt begins at `START`, with the history as input. Later ones go on from the turn's last checkpoint:
-`langgraph_saver.py` keeps those, and `langgraph_progress.py` says when.
-"""
+"""One attempt of a graph: what it is started or resumed with, and what becomes of its stream."""
 
 import asyncio
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import aclosing
 from functools import partial
 from typing import Any
@@ -18,70 +14,33 @@ from langgraph.errors import GraphRecursionError
 from langgraph.pregel import Pregel
 from langgraph.types import Command, Interrupt, Overwrite
 
-from perdure.adapters.frameworks import langgraph_interrupts as interrupts
-from perdure.adapters.frameworks import langgraph_tools
 from perdure.adapters.frameworks.history import has_files
-from perdure.adapters.frameworks.langchain_messages import CHECKPOINT_LOST
-from perdure.adapters.frameworks.langgraph_history import GraphHistory
-from perdure.adapters.frameworks.langgraph_packing import Packer
-from perdure.adapters.frameworks.langgraph_progress import CaughtUp, Progress, saves_to_resume
-from perdure.adapters.frameworks.langgraph_responses import Responses
-from perdure.adapters.frameworks.langgraph_saver import TURN, allow_subgraphs_without_checkpoints
-from perdure.adapters.frameworks.langgraph_threads import CONVERSATION, Threads
-from perdure.adapters.frameworks.langgraph_watch import Watch
-from perdure.adapters.frameworks.producer import ErasingProducer
+from perdure.adapters.frameworks.langgraph.history import GraphHistory
+from perdure.adapters.frameworks.langgraph.interrupts import answers_to, ask
+from perdure.adapters.frameworks.langgraph.messages import CHECKPOINT_LOST
+from perdure.adapters.frameworks.langgraph.packing import Packer
+from perdure.adapters.frameworks.langgraph.progress import CaughtUp, Progress, saves_to_resume
+from perdure.adapters.frameworks.langgraph.responses import Responses
+from perdure.adapters.frameworks.langgraph.saver import TURN
+from perdure.adapters.frameworks.langgraph.threads import CONVERSATION
+from perdure.adapters.frameworks.langgraph.tools import GraphTools, current
+from perdure.adapters.frameworks.langgraph.watch import Watch
 from perdure.adapters.frameworks.relay import Relay, too_long
-from perdure.adapters.frameworks.tool_calls import Terms
-from perdure.adapters.hooks import Hook, Turn
 from perdure.adapters.models.model import ModelError
-from perdure.adapters.tools import DEFAULT_TIMEOUT
 
-_Graph = Pregel[Any, Any, Any, Any]
-
-
-def langgraph_producer(
-    graph: _Graph,
-    *,
-    idempotent: Collection[str] = (),
-    options: Hook[Turn, Mapping[str, Any]] | None = None,
-    tool_timeout: float | None = DEFAULT_TIMEOUT,
-) -> ErasingProducer:
-    """Every tool goes through the ledger. `options(turn)` may give `config`, `context`, and further state as `input`.
-
-    The graph's `ToolNode`s are hooked in place. Outside a turn they behave as before.
-    """
-    if not isinstance(graph, Pregel):
-        raise TypeError(f"langgraph_producer takes a compiled graph, not {graph!r}. Call .compile() on a StateGraph.")
-    if "messages" not in graph.channels:
-        raise ValueError("The graph's state has no `messages`, which is where the history goes.")
-    terms = Terms.checked(idempotent, tool_timeout)
-    langgraph_tools.hook(graph)
-    allow_subgraphs_without_checkpoints()
-
-    threads = Threads()
-
-    async def run(relay: Relay, given: dict[str, Any]) -> None:
-        async with threads.running(f"{relay.turn.agent}/{relay.turn.conversation}"):
-            await _Run(relay, graph).stream(given)
-
-    async def erase(agent: str, conversation: str) -> None:
-        app = _checkpointer_of(graph)
-        if app:
-            await threads.erase(app, f"{agent}/{conversation}")
-
-    return ErasingProducer(run, terms, options, erase=erase)
+Graph = Pregel[Any, Any, Any, Any]
 
 
-def _checkpointer_of(graph: _Graph) -> BaseCheckpointSaver[Any] | None:
+def checkpointer_of(graph: Graph) -> BaseCheckpointSaver[Any] | None:
     """Asked for each time, since an app may set it only once its connections are open."""
     return graph.checkpointer if isinstance(graph.checkpointer, BaseCheckpointSaver) else None
 
 
-class _Run:
-    def __init__(self, relay: Relay, graph: _Graph) -> None:
+class GraphRun:
+    def __init__(self, relay: Relay, graph: Graph) -> None:
         self._relay = relay
         self._turn = relay.turn
-        self._app = _checkpointer_of(graph)
+        self._app = checkpointer_of(graph)
         self._watch = Watch(relay)
         self._responses = Responses(relay, self._watch)
         self._progress = Progress(relay, self._responses, self._app)
@@ -139,9 +98,7 @@ class _Run:
         saver.restore(packer, saves, history.cut_text())
         answers = await self._answers(config, framework_ids, has_saves=bool(saves))
         resumes = bool(saves or answers)
-        langgraph_tools.current.set(
-            langgraph_tools.GraphTools(relay, self._progress, framework_ids if resumes else None)
-        )
+        current.set(GraphTools(relay, self._progress, framework_ids if resumes else None))
         relay.adopt(framework_ids)
         if not saves:
             self._progress.begin_afresh(self._graph.nodes)
@@ -161,7 +118,7 @@ class _Run:
         saver = self._progress.saver
         saver.trusts_app = not has_saves
         snapshot = await self._graph.aget_state(config)
-        answers = interrupts.answers(self._turn.reply, snapshot.interrupts, framework_ids)
+        answers = answers_to(self._turn.reply, snapshot.interrupts, framework_ids)
         saver.trusts_app &= bool(answers)
         return answers
 
@@ -197,7 +154,7 @@ class _Run:
             raise ModelError("The graph was interrupted, and cannot go on, since its state cannot be serialised.")
         await self._relay.tools_ended()
         await self._progress.save(ends_step=True)
-        interrupts.ask(self._relay, list(self._raised.values()))
+        ask(self._relay, list(self._raised.values()))
         # An interrupt is saved with its question, or an older answer could be taken for its own.
         self._progress.saver.release_all()
         await self._progress.save(ends_step=False)

@@ -17,7 +17,7 @@ from pydantic_ai.output import OutputContext
 
 from perdure.adapters.frameworks.history import has_files, history
 from perdure.adapters.frameworks.producer import FrameworkProducer
-from perdure.adapters.frameworks.pydantic_ai_messages import (
+from perdure.adapters.frameworks.pydantic_ai.messages import (
     finish_of,
     for_model,
     for_storage,

@@ -36,7 +36,7 @@ def ask(relay: Relay, interrupts: Sequence[Interrupt]) -> None:
     relay.wait_for_person(approvals, relay.end_response(questions))
 
 
-def answers(reply: Json, interrupts: Sequence[Interrupt], framework_ids: Mapping[str, str]) -> dict[str, Any] | None:
+def answers_to(reply: Json, interrupts: Sequence[Interrupt], framework_ids: Mapping[str, str]) -> Json | None:
     """What to resume the graph with, if a person has answered each interrupt and nothing has come of that yet."""
     calls = [part for part in reply["parts"] if "toolCallId" in part]
     by_id = {_question_id(part, framework_ids): part for part in calls}

@@ -7,8 +7,8 @@ from attrs import frozen
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, ToolMessage, convert_to_messages
 from langchain_core.messages.ai import add_ai_message_chunks
 
-from perdure.adapters.frameworks.langchain_messages import FAILED, events_of, output_of, was_cut, whole_calls
-from perdure.adapters.frameworks.langgraph_watch import PLACE, Watch
+from perdure.adapters.frameworks.langgraph.messages import FAILED, events_of, output_of, was_cut, whole_calls
+from perdure.adapters.frameworks.langgraph.watch import PLACE, Watch
 from perdure.adapters.frameworks.relay import NO_FINISH_REASON, Relay
 from perdure.adapters.models.calls import PendingCall, PendingCalls
 from perdure.adapters.models.model import ModelError

@@ -1,7 +1,8 @@
 """Takes the calls of a graph's `ToolNode`s through the ledger.
 
-A node takes its public hook, `awrap_tool_call`, only when it is made, and a producer gets the graph compiled. So the
-method that runs one call is replaced in each node, and `hook` refuses a version in which that would not hold.
+No public hook will do. A node takes `awrap_tool_call` only when it is made, and a producer gets the graph compiled.
+Wrapping the tools in `tools_by_name` would miss those that a middleware brings or runs itself. So the method that runs
+one call is replaced in each node, and `hook` refuses a version in which that would not hold.
 """
 
 import inspect
@@ -17,8 +18,8 @@ from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 from langgraph.types import Command
 
-from perdure.adapters.frameworks.langchain_messages import FAILED, output_of, recorded_result, tool_message
-from perdure.adapters.frameworks.langgraph_progress import Progress
+from perdure.adapters.frameworks.langgraph.messages import FAILED, output_of, recorded_result, tool_message
+from perdure.adapters.frameworks.langgraph.progress import Progress
 from perdure.adapters.frameworks.relay import OpenCall, Relay
 from perdure.adapters.frameworks.tool_calls import Deferred, has_run, running_tool
 from perdure.adapters.runtime.invocation import as_json

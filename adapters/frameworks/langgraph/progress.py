@@ -15,8 +15,8 @@ from typing import Any
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.config import get_stream_writer
 
-from perdure.adapters.frameworks.langgraph_responses import Responses
-from perdure.adapters.frameworks.langgraph_saver import Listener, TurnSaver
+from perdure.adapters.frameworks.langgraph.responses import Responses
+from perdure.adapters.frameworks.langgraph.saver import Listener, TurnSaver
 from perdure.adapters.frameworks.relay import Relay
 from perdure.adapters.telemetry import log_exception
 from perdure.core.text import Json
