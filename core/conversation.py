@@ -133,6 +133,7 @@ class Conversation:
         self._work_off_backlog()
         if self.owned:
             self._go_on()
+        self._borrow()
         self._tell_viewers()
         self._viewers.end_event()
         if self._handover.draining and not self.owned:
@@ -259,6 +260,14 @@ class Conversation:
         if isinstance(input, Submit) and not input.vocabulary:
             input = replace(input, vocabulary=self.policy.codec.name)
         return Ask(input)
+
+    def _borrow(self) -> None:
+        """This comes before the viewers hear, so that on the owner the tab that asked gets its call with no delay."""
+        borrow = self._viewers.loans.next_request()
+        while borrow:
+            self._backlog.add(self._expect(borrow))
+            self._work_off_backlog()
+            borrow = self._viewers.loans.next_request()
 
     def _take_mail(self, inbox: Sequence[bytes]) -> None:
         for body in inbox if self.owned else ():

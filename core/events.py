@@ -104,6 +104,10 @@ class SocketOpened:
     """The vocabulary that the client reads, if it is known."""
     user: str | None = None
     """As on an input. The viewer is closed once the conversation does not admit them."""
+    tab: str | None = None
+    """The client's own name for itself, if it has one that outlasts a reconnect."""
+    limit: int | None = None
+    """If set, its lists have only so many of the last messages."""
 
 
 @define
@@ -130,12 +134,16 @@ class StreamOpened:
     alias: str | None = None
     """The client's own name for the run."""
     user: str | None = None
+    tab: str | None = None
+    """As for a socket. The client that asked for the run goes by its request."""
 
 
 @define
 class ViewerLeft:
     now: float
     viewer: int
+    for_good: bool = False
+    """Whether the client closed the link itself, and so is no longer at work on a client tool."""
 
 
 # Attempts

@@ -158,6 +158,14 @@ class Expire(_Input, tag="expire"):
     key: CallKey
 
 
+class Borrow(_Input, tag="borrow"):
+    """A node asks that one of its tabs alone be given a run's client calls, for so many seconds from now."""
+
+    request: str
+    tab: str
+    seconds: float
+
+
 class ChildNews(_Input, tag="childnews", forbid_unknown_fields=False):
     """From a child: that it waits for `asks` or for the outside, or with `report` that it has ended."""
 
@@ -177,7 +185,7 @@ class Dismiss(_Input, tag="dismiss", forbid_unknown_fields=False):
 
 
 ClientInput: TypeAlias = Submit | Respond | Stop | Clear | Update | Switch | Fork | SetMessages | Import
-Input: TypeAlias = ClientInput | LateResult | Resolve | Expire | ChildNews | Dismiss
+Input: TypeAlias = ClientInput | LateResult | Resolve | Expire | Borrow | ChildNews | Dismiss
 
 
 class Unreadable(Struct):

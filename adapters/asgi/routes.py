@@ -22,11 +22,12 @@ from perdure.adapters.chat import ask_as, check_admitted, new_id, read_as
 from perdure.adapters.hooks import Action
 from perdure.adapters.tracing import otel
 from perdure.core import Conversation, needs
-from perdure.core.events import Holds, StreamOpened
+from perdure.core.events import Holds, SocketOpened, StreamOpened
 from perdure.core.inputs import Respond, Stop, Submit
 from perdure.core.state.pages import Page
 from perdure.core.text import dumps
 from perdure.core.viewers.hydration import hydration
+from perdure.core.viewers.loans import for_a_new_page
 from perdure.core.viewers.replay import held_by_asker
 from perdure.core.viewers.standing import standing
 from perdure.core.wire.ag_ui import ag_ui_request, read_ticket, thread_named
@@ -82,8 +83,17 @@ class Routes:
         query = socket.query_params
         # Cloudflare's client, which reads AI SDK chunks, is the one that sends `_pk`.
         vocabulary = query.get("vocabulary", "ai-sdk" if "_pk" in query else None)
+        tab = _tab_in(socket, "_pk") or _tab_in(socket, "tab")
+        opened = partial(
+            SocketOpened,
+            caller=visit.caller,
+            vocabulary=vocabulary,
+            user=visit.user,
+            tab=tab,
+            limit=count_in(socket, "limit"),
+        )
         await socket.receive()
-        serve = partial(serve_socket, visit=visit, vocabulary=vocabulary, taking=partial(self._taking_frame, visit))
+        serve = partial(serve_socket, opened=opened, taking=partial(self._taking_frame, visit))
         await self._view(visit, serve, socket.scope, socket.receive, socket.send)
 
     @asynccontextmanager
@@ -99,8 +109,12 @@ class Routes:
     async def _messages(self, request: Request) -> Response:
         visit = await self._admit(request, "read")
         page = Page(request.query_params.get("before"), count_in(request, "limit"))
+
+        def look(core: Conversation) -> list[bytes]:
+            return for_a_new_page(core.state, page.read(core.state), self._runtime.node.process.now())
+
         with not_found():
-            bodies = await self._read(visit, lambda core: page.read(core.state), partial(needs.page, wanted=page))
+            bodies = await self._read(visit, look, partial(needs.page, wanted=page))
         return json_response(b"[%b]" % b",".join(bodies))
 
     # The AI SDK
@@ -118,14 +132,15 @@ class Routes:
 
     async def _ai_sdk_state(self, request: Request) -> Response:
         visit = await self._admit(request, "read", vocabulary="ai-sdk")
-        page = Page(limit=count_in(request, "limit"))
+        page = Page(request.query_params.get("before"), count_in(request, "limit"))
         need = partial(needs.page, wanted=page)
-        return json_response(await self._read(visit, lambda core: standing(core.state, page), need))
+        with not_found():
+            return json_response(await self._read(visit, lambda core: standing(core.state, page), need))
 
     async def _ai_sdk_resume(self, request: Request) -> Responder:
         visit = await self._admit(request, "read", vocabulary="ai-sdk")
         run = _named_run(request) or await self._read(visit, Conversation.resumable)
-        return self._stream(visit, "ai-sdk", run) if run else Response(status_code=204)
+        return self._stream(visit, "ai-sdk", run, tab=_tab_in(request, "tab")) if run else Response(status_code=204)
 
     async def _ai_sdk_stop(self, request: Request) -> Response:
         return await self._stop(request, None, _named_run(request))
@@ -152,7 +167,7 @@ class Routes:
             _, input = ag_ui_request(body, new_id(), None, tanstack=tanstack)
             if cursor is None:
                 return await self._send(request, visit, input, "ag-ui")
-        return self._stream(visit, "ag-ui", input.request, cursor=cursor, alias=input.request)
+        return self._stream(visit, "ag-ui", input.request, cursor=cursor, alias=input.request, tab=input.request)
 
     async def _ag_ui_read(self, request: Request, cursor: str | None) -> Responder:
         query = request.query_params
@@ -210,7 +225,7 @@ class Routes:
             with self._turns.sending(visit) if isinstance(input, Submit) else nullcontext():
                 receipt = await ask_as(visit.user, room, replace(input, caller=visit.caller))
             holds = held_by_asker(room.core.state, input, receipt)
-        return self._stream(visit, dialect, receipt.request, holds=holds, alias=input.request)
+        return self._stream(visit, dialect, receipt.request, holds=holds, alias=input.request, tab=input.request)
 
     async def _stop(self, request: Request, conversation: str | None, run: str | None) -> Response:
         visit = await self._admit(request, "stop", conversation)
@@ -227,9 +242,17 @@ class Routes:
         holds: Holds = "unknown",
         cursor: str | None = None,
         alias: str | None = None,
+        tab: str | None = None,
     ) -> Responder:
         opened = partial(
-            StreamOpened, dialect=dialect, request=run, holds=holds, cursor=cursor, alias=alias, user=visit.user
+            StreamOpened,
+            dialect=dialect,
+            request=run,
+            holds=holds,
+            cursor=cursor,
+            alias=alias,
+            user=visit.user,
+            tab=tab,
         )
         return partial(self._view, visit, partial(serve_stream, opened=opened, keep_alive=self._keep_alive))
 
@@ -256,7 +279,12 @@ def _named_run(request: Request) -> str | None:
     return None if run is None else check_id(run, "`request`")
 
 
-def count_in(request: Request, name: str, most: int = 10**9) -> int | None:
+def _tab_in(connection: HTTPConnection, name: str) -> str | None:
+    tab = connection.query_params.get(name)
+    return check_id(tab, f"`{name}`") if tab else None
+
+
+def count_in(request: HTTPConnection, name: str, most: int = 10**9) -> int | None:
     text = request.query_params.get(name)
     if text is None:
         return None

@@ -9,13 +9,12 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 from starlette.websockets import WebSocketDisconnect
 
-from perdure.adapters.asgi.door import Visit
 from perdure.adapters.asgi.reset import ResetUnlessWhole
 from perdure.adapters.chat import new_id
 from perdure.adapters.runtime.outlet import Outlet
 from perdure.adapters.runtime.process import ShuttingDown
 from perdure.adapters.runtime.room import Room
-from perdure.core.events import FrameReceived, SocketOpened, StreamOpened
+from perdure.core.events import FrameReceived, SocketOpened, StreamOpened, ViewerLeft
 from perdure.core.wire.refusals import refusal_frame, request_sent
 from perdure.core.wire.sizes import MAX_REQUEST_BYTES, TOO_LARGE
 from perdure.core.wire.sse import KEEP_ALIVE
@@ -34,6 +33,8 @@ _SSE_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 _CLOSES = {"restart": (1012, "Reconnect to go on."), "done": (1000, "")}
+_GOODBYES = (1000, 1001, 1005)
+"""The close codes of a client that has closed the socket itself, or whose page has gone."""
 
 
 class StreamInterrupted(Exception):
@@ -41,7 +42,7 @@ class StreamInterrupted(Exception):
 
 
 async def serve_socket(
-    room: Room, visit: Visit, vocabulary: str | None, taking: Taking, scope: Scope, receive: Receive, send: Send
+    room: Room, opened: Callable[[float, int], SocketOpened], taking: Taking, scope: Scope, receive: Receive, send: Send
 ) -> None:
     now = room.process.now
     extensions = scope.get("extensions") or {}
@@ -69,7 +70,7 @@ async def serve_socket(
     generation = room.generation
     await send({"type": "websocket.accept"})
     with room.viewer(outlet) as viewer, outlet.scope:
-        room.show(SocketOpened(now(), viewer, visit.caller, vocabulary, visit.user), generation)
+        room.show(opened(now(), viewer), generation)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(write)
             while (message := await receive())["type"] == "websocket.receive":
@@ -80,6 +81,8 @@ async def serve_socket(
                 with suppress(ShuttingDown):  # the outlet has been closed, which ends this
                     await take(viewer, data)
                 del data, message
+            if message.get("code") in _GOODBYES and not outlet.closed:
+                room.handle(ViewerLeft(now(), viewer, for_good=True))
             tasks.cancel_scope.cancel()
     if outlet.closed == "dropped" and ABORT in extensions:
         extensions[ABORT]()

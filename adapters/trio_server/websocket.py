@@ -84,8 +84,8 @@ class _Session:
                     return {"type": "websocket.receive", field: data}
                 if not self._socket.closed:
                     self._link.write(_PING)  # keeps proxies from cutting an idle link, and finds a dead one
-        except ConnectionClosed:
-            return {"type": "websocket.disconnect", "code": 1006}
+        except ConnectionClosed as closed:
+            return {"type": "websocket.disconnect", "code": closed.reason.code if closed.reason else 1006}
 
     async def _send(self, message: Message) -> None:
         match message["type"]:

@@ -44,6 +44,7 @@ type Send<M extends UIMessage> = Parameters<ChatTransport<M>["sendMessages"]>[0]
 const TAIL = 4;
 const FIRST_DELAY_MS = 100;
 const MAX_DELAY_MS = 3000;
+const RENEW_MS = 5000;
 const ENDS = ["finish", "abort", "error"];
 
 export class PerdureChat<M extends UIMessage> extends Chat<M> {
@@ -60,6 +61,10 @@ export class PerdureChat<M extends UIMessage> extends Chat<M> {
   #owed = false;
   #data: string[] = [];
   readonly #toldCalls = new Set<string>();
+  /** The server gives a client-side call to one tab, and first to the one that asked for its run. */
+  readonly #tab = generateId();
+  readonly #requests = new Set<string>();
+  #renewal: ReturnType<typeof setTimeout> | undefined;
   #refusal: Refusal | undefined;
   #failure: Error | undefined;
   #dismissedRun: string | undefined;
@@ -99,6 +104,7 @@ export class PerdureChat<M extends UIMessage> extends Chat<M> {
     return () => {
       mounted.abort();
       this.#tell = undefined;
+      clearTimeout(this.#renewal);
       this.#round.abort();
     };
   }
@@ -145,6 +151,7 @@ export class PerdureChat<M extends UIMessage> extends Chat<M> {
 
   #ask(body: object, options: ChatRequestOptions | undefined, message?: M): Promise<void> {
     this.#asked = generateId();
+    this.#requests.add(this.#asked);
     this.#outbox.push({ path: "", request: this.#asked, body: { ...body, id: this.id }, options, message });
     this.clearError();
     return this.#wake();
@@ -155,6 +162,7 @@ export class PerdureChat<M extends UIMessage> extends Chat<M> {
   /** Send the loop back to its first step. The promise is kept when there is nothing left to do. */
   #wake(): Promise<void> {
     this.#round.abort();
+    clearTimeout(this.#renewal);
     return (this.#loop ??= Promise.resolve().then(() => this.#keepInStep()));
   }
 
@@ -167,10 +175,10 @@ export class PerdureChat<M extends UIMessage> extends Chat<M> {
         await this.#postAll();
         if (!this.#tell) continue;
         const run = await this.#load(signal);
-        const follows = run && (!run.ended || this.#owed);
-        if (follows) await this.#follow(run, signal);
-        if (follows && !run.ended) continue;
-        this.#tellClientCalls(run);
+        const follows = run && (!run.ended || this.#owed || run.clientCalls?.length);
+        const given = follows ? await this.#follow(run, signal) : [];
+        if (!given || (follows && !run.ended)) continue;
+        this.#tellClientCalls(run, given);
       } catch (error) {
         if (error instanceof Refusal) {
           this.#run = this.#asked = undefined;
@@ -227,18 +235,26 @@ export class PerdureChat<M extends UIMessage> extends Chat<M> {
     return JSON.parse(text);
   }
 
-  /** Returns at the run's end, or when text is withdrawn. A response that ends before either is a broken link. */
-  async #follow(run: Run, signal: AbortSignal): Promise<void> {
+  /**
+   * Returns at the run's end, with the calls that this tab was given whole. It returns nothing when text is withdrawn,
+   * or another tab has answered a call. A response that ends before any of these is a broken link.
+   */
+  async #follow(run: Run, signal: AbortSignal): Promise<string[] | undefined> {
+    const isNews = !run.ended || this.#owed;
     this.#owed = !run.ended;
     const fold = new Fold<M>((reply) => run.ended || signal.aborted || this.#show(reply));
-    const path = `${this.#path()}/stream?request=${encodeURIComponent(run.id)}`;
+    const query = new URLSearchParams({ request: run.id, tab: this.#requests.has(run.id) ? run.id : this.#tab });
+    const path = `${this.#path()}/stream?${query}`;
+    const given: string[] = [];
     let dataCount = 0;
     let end: Chunk | undefined;
     try {
       for await (const line of events(call(this.#options(), path, undefined, signal))) {
         const chunk: Chunk = JSON.parse(line);
         if (chunk.type === "reset-step") return;
-        if (chunk.type.startsWith("data-")) this.#tellData(chunk, line, dataCount++);
+        if (chunk.type.startsWith("tool-output-") && run.clientCalls?.includes(chunk.toolCallId)) return;
+        if (chunk.type === "tool-input-available") given.push(chunk.toolCallId);
+        if (isNews && chunk.type.startsWith("data-")) this.#tellData(chunk, line, dataCount++);
         if (ENDS.includes(chunk.type)) {
           end = chunk;
           break;
@@ -250,7 +266,8 @@ export class PerdureChat<M extends UIMessage> extends Chat<M> {
     }
     if (!end) throw new Error("The stream ended before the reply did.");
     this.#owed = false;
-    this.#tellFinish(end, fold.reply);
+    if (isNews) this.#tellFinish(end, fold.reply);
+    return given;
   }
 
   // What the app sees
@@ -298,10 +315,12 @@ export class PerdureChat<M extends UIMessage> extends Chat<M> {
   }
 
   /** Only calls that the server is waiting for. A replay must not run a tool again. */
-  #tellClientCalls(run: Run | undefined): void {
+  #tellClientCalls(run: Run | undefined, given: string[]): void {
+    // Following the run again shows the server that this tab is still at work on them.
+    if (run?.clientCalls?.length && this.#tell) this.#renewal = setTimeout(() => this.#wake(), RENEW_MS);
     const parts: Chunk[] = this.#stored.find(({ id }) => id === run?.messageId)?.parts ?? [];
     for (const { type, toolCallId, toolName = type.slice("tool-".length), input } of parts) {
-      if (!run?.clientCalls?.includes(toolCallId) || this.#toldCalls.has(toolCallId)) continue;
+      if (!run?.clientCalls?.includes(toolCallId) || !given.includes(toolCallId) || this.#toldCalls.has(toolCallId)) continue;
       this.#toldCalls.add(toolCallId);
       const toolCall = { toolCallId, toolName, input, dynamic: type === "dynamic-tool" };
       this.#notify(({ onToolCall }) => onToolCall?.({ toolCall: toolCall as never }));

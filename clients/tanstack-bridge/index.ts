@@ -36,11 +36,15 @@ const FIRST_DELAY_MS = 100;
 const MAX_SENDS = 5;
 const TOO_LARGE = 1009;
 
+const randomId = () => crypto.getRandomValues(new BigUint64Array(2)).join("-");
+
 export class PerdureBridge implements SubscribeConnectionAdapter {
   readonly counts = { connections: 0, offers: 0, acks: 0, replayedFrames: 0, chunks: 0 };
 
   readonly #url: string | (() => string);
   readonly #options: BridgeOptions;
+  /** So that a client-side call stays with this tab when it reconnects. */
+  readonly #tab = randomId();
   #socket: WebSocket | undefined;
   #retry: ReturnType<typeof setTimeout> | undefined;
   #failures = 0;
@@ -114,7 +118,7 @@ export class PerdureBridge implements SubscribeConnectionAdapter {
    * it in the page, where a reload loses it.
    */
   enqueue(text: string, { tools = [], forwardedProps }: { tools?: object[]; forwardedProps?: object } = {}): void {
-    const runId = crypto.getRandomValues(new BigUint64Array(2)).join("-");
+    const runId = randomId();
     const messages = [{ id: runId, role: "user", content: text }];
     // The socket's URL names the conversation, so any thread will do.
     const frame = { type: "tanstack-run", runId, input: { threadId: runId, runId, messages, tools, forwardedProps } };
@@ -148,6 +152,7 @@ export class PerdureBridge implements SubscribeConnectionAdapter {
     const url = new URL(typeof this.#url === "string" ? this.#url : this.#url(), globalThis.location?.href);
     url.protocol = url.protocol.replace("http", "ws");
     url.searchParams.set("vocabulary", "ag-ui");
+    url.searchParams.set("tab", this.#tab);
     const socket = (this.#socket = new WebSocket(url));
     let opened = false;
     socket.onopen = () => {

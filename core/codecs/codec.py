@@ -82,12 +82,16 @@ class Ending:
     """For `waiting`: the tool parts that await a decision. An approval's id is in `part["approval"]["id"]`."""
     client_calls: Sequence[Json] = ()
     """For `waiting`: the tool parts that await the client's output."""
+    runs_elsewhere: bool = False
+    """For `waiting`: whether there are more such calls, which another tab has been given."""
 
 
 class Codec(ABC):
     name: str
     watchers_retract: bool
     """Whether a socket that only watches a stream obeys `retract`. If not, it is made to attach again."""
+    clients_run_whole_calls = False
+    """Whether clients run a call as soon as it is whole. If not, they wait for the run's end to name it."""
     reader = LineReader()
     """Works for any vocabulary. One that is told what the deltas look like is several times faster."""
 
@@ -260,6 +264,10 @@ class Codec(ABC):
 
     @abstractmethod
     def begin(self, run: RunIds) -> list[Chunk]: ...
+
+    def unfinished(self, call_end: Chunk) -> list[Chunk]:
+        """With `clients_run_whole_calls`: what shows a call and its input, in place of the chunk that has it run."""
+        return []
 
     @abstractmethod
     def end(self, run: RunIds, ending: Ending) -> list[Chunk]: ...

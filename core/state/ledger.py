@@ -90,6 +90,11 @@ class Entry:
         return self.result is None and self.call.runner == "client" and not self.awaits_decision
 
     @property
+    def needs_a_loan(self) -> bool:
+        """Whether it is a client's to run, and only one tab may do so."""
+        return self.call.runner == "client" and not self.call.idempotent
+
+    @property
     def idempotency_key(self) -> str:
         """The same for every run of this call, in every version."""
         place = _identity(self.call) if self.is_effect else (self.key.step, self.key.position)
@@ -105,6 +110,8 @@ class Ledger:
         self.entries: dict[CallKey, Entry] = {}
         self.open: dict[CallKey, Entry] = {}
         """The entries that are not yet dealt with, in call order."""
+        self.by_id: dict[str, Entry] = {}
+        """The calls that clients are asked about or a step planned, by the ids that clients know."""
         self.children = 0
         self.effects: dict[tuple[object, ...], Entry] = {}
         """The latest entry for each side effect."""
@@ -206,6 +213,8 @@ class Ledger:
         entry = Entry(key, call)
         self.entries[key] = entry
         self.open[key] = entry
+        if not entry.is_effect:
+            self.by_id[call.id] = entry
         return entry
 
 

@@ -390,6 +390,13 @@ class Decided(Stored, tag="decided"):
     caller: Any = None
 
 
+class Lent(Stored, tag="lent"):
+    """One tab alone is given the run's client calls. No other can borrow them before `until`."""
+
+    tab: str
+    until: float
+
+
 class Paused(Stored, tag="paused"):
     """The run ends, and the turn waits for a person."""
 
@@ -526,6 +533,7 @@ TurnRecord: TypeAlias = (
     | Deferred
     | Relayed
     | Decided
+    | Lent
     | Paused
     | ResumeWanted
     | Resumed

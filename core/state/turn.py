@@ -60,6 +60,7 @@ class Run:
     ended_at: float = 0.0
     ended_by: int = 0
     """The `seq` of the record that ended it. After a `Paused`, the turn's `Ended` changes only the `ending`."""
+    loan: r.Lent | None = None
 
     @property
     def resumed(self) -> bool:
@@ -259,6 +260,8 @@ class Turn:
                 self.ledger.relay(record.call)
             case r.Decided():
                 self.ledger.decide(record.key, record.approved, record.caller)
+            case r.Lent():
+                self.run.loan = record
             case r.Paused():
                 self._pause(seq, record)
             case r.ResumeWanted():

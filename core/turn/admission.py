@@ -98,6 +98,8 @@ class Admission:
                     return _invalid(input, "No call with that id waits for a result. Only the first one counts.")
             case i.Expire():
                 self._lifecycle.waits.expire(input)
+            case i.Borrow():
+                self._lifecycle.waits.lend(input)
             case i.ChildNews():
                 self._lifecycle.waits.hear(input)
             case i.Dismiss():

@@ -79,6 +79,7 @@ def relayed(entry: Entry, asked: r.Call) -> r.Call:
         asked.arguments,
         runner="child" if asked.approval else "client",
         approval=f"approve-{id}" if asked.approval else "",
+        idempotent=asked.idempotent and not asked.approval,
         relay=r.Relay(entry.key, asked.id),
     )
 

@@ -95,6 +95,15 @@ class Waits:
             self._calls.drop(entry, results.not_run(NOT_ANSWERED if entry.awaits_decision else CLIENT_SILENT))
         self._go_on(turn, expire.id)
 
+    def lend(self, borrow: i.Borrow) -> None:
+        turn = self._state.active
+        if turn is None or turn.foreign or turn.run.request != borrow.request:
+            return
+        now = self._clock.now
+        loan = turn.run.loan
+        if loan is None or loan.tab == borrow.tab or loan.until <= now:
+            self._writer.write(r.Lent(borrow.tab, now + borrow.seconds))
+
     def hear(self, news: i.ChildNews) -> None:
         """A child's usage counts even if its call has been settled since, or erased."""
         turn = self._state.turns.get(news.key.turn)

@@ -12,6 +12,7 @@ from perdure.core.gate import Gate
 from perdure.core.state.fold import State
 from perdure.core.state.turn import Turn
 from perdure.core.text import dumps, loads
+from perdure.core.viewers.loans import may_withhold, without_loans
 from perdure.core.viewers.sockets import Live, Socket, SocketState
 from perdure.core.wire import cloudflare as f
 
@@ -85,6 +86,16 @@ class Audience:
     def send_chunks(self, viewers: Iterable[int], head: bytes, chunks: Iterable[Chunk]) -> None:
         self.send(viewers, f.chunks(head, map(dumps, chunks)))
 
+    def send_reply(self, turn: Turn, start: int, stop: int) -> None:
+        """Send a stretch of the reply to the live sockets."""
+        pieces, lines = turn.reply.encoded(start, stop)
+        if not may_withhold(turn, pieces):
+            self.send_live(lines)
+            return
+        for head, viewers in self.live.items():
+            for viewer in viewers:
+                self.send_chunks([viewer], head, self.sockets[viewer].tab.chunks(turn, (chunk for _, chunk in pieces)))
+
     def send_live(self, lines: list[bytes]) -> None:
         for head, viewers in self.live.items():
             self._gate.emit(Send(viewers, f.chunks(head, lines)))
@@ -119,14 +130,19 @@ class Audience:
         queued = state.queued_messages()
         as_messages = []
         as_chunks = []
+        denied = []
         for viewer in viewers:
             # The run of an unfinished turn brings a snapshot of its own.
             if state.active is None and self.reads_snapshots(self.sockets[viewer]):
                 as_chunks.append(viewer)
+            elif state.active and self.sockets[viewer].tab.deny(state.active.run):
+                denied.append(viewer)
             else:
                 as_messages.append(viewer)
         if as_messages:
             self.send(as_messages, [f.message_list(bodies, queued, connect=connect)])
+        if denied and state.active:
+            self.send(denied, [f.message_list(without_loans(state.active, bodies), queued, connect=connect)])
         if as_chunks:
             snapshot = state.codec.snapshot([*map(loads, bodies), *queued])
             self.send(as_chunks, [f.message_list(bodies, queued, connect=connect, snapshot=snapshot)])

@@ -72,6 +72,8 @@ class Broadcast:
             case r.Passed() if run:
                 self._end_unrun(run.request, Ending(record.outcome), run.turn.message_id)
                 self._audience.list_now()
+            case r.Lent():
+                self._hand_out()
             case r.Receipt():
                 for socket in self._audience.sockets.values():
                     self._answer_input(socket, seq, record)
@@ -96,8 +98,7 @@ class Broadcast:
                 start = retraction.offset
         stop = run.extent
         if start < stop:
-            _, lines = reply.encoded(start, stop)
-            self._audience.send_live(lines)
+            self._audience.send_reply(run.turn, start, stop)
         place.reply = reply
         place.offset = stop
 
@@ -119,8 +120,8 @@ class Broadcast:
         needed = replay.replay(self._state, run, "message") if listeners else None
         if needed:
             begin = self._codec.begin(named(self._conversation, run))
-            reply = run.turn.reply.chunks(needed.start, needed.stop)
-            audience.send_chunks(listeners, head, [*begin, *needed.snapshot, *reply])
+            audience.send_chunks(listeners, head, [*begin, *needed.snapshot])
+            audience.send_reply(run.turn, needed.start, needed.stop)
         self._live = (run, Reached(run.turn.reply, run.extent))
 
     def _retract(self, run: Run, retraction: Retraction) -> None:
@@ -129,7 +130,7 @@ class Broadcast:
             if not isinstance(state, Live):
                 continue
             if retraction.chunks is not None and (state.attached or self._codec.watchers_retract):
-                self._audience.send_chunks([socket.viewer], state.head, retraction.chunks)
+                self._audience.send_chunks([socket.viewer], state.head, socket.tab.chunks(run.turn, retraction.chunks))
             else:
                 self._audience.send([socket.viewer], [f.detach(run.request)])
                 self._handshake.offer(socket, run)
@@ -153,14 +154,17 @@ class Broadcast:
         answers = [change.record for change in applied if change.seq > turn.run.ended_by]
         if any(_changes_a_call(record, turn.id) for record in answers):
             message = turn.message()
-            if message:
-                self._audience.send(self._audience.sockets, [f.message_updated(message)])
+            if message is None:
+                return
+            for socket in self._audience.sockets.values():
+                self._audience.send([socket.viewer], [f.message_updated(socket.tab.message(turn, message))])
 
     def _resume(self, run: Run, offset: int) -> None:
         self._audience.cancel_list()
         for socket in self._audience.sockets.values():
             answers = socket.requests.answers
             if not answers:
+                self._restore_calls(socket, run, offset)
                 continue
             if isinstance(socket.state, Idle):
                 self._handshake.greet(socket)  # the tab that answered is about to probe
@@ -170,6 +174,32 @@ class Broadcast:
                 socket.hold(run)
                 self._audience.send([socket.viewer], [f.message_updated(message)])
         self._advance(run)
+
+    def _restore_calls(self, socket: Socket, run: Run, offset: int) -> None:
+        """A tab extends its copy of the reply, which lacks the calls that another tab had on loan."""
+        before = run.turn.runs[-2]
+        if before.loan and not socket.tab.borrows(before) and self._codec.clients_run_whole_calls:
+            message = run.turn.message(offset)
+            if message:
+                self._audience.send([socket.viewer], [f.message_updated(message)])
+
+    def _hand_out(self) -> None:
+        """Give a tab the calls that it has just been lent. A renewal tells it nothing."""
+        turn = self._state.active
+        if turn is None:
+            return
+        audience = self._audience
+        for socket in audience.sockets.values():
+            if not socket.tab.borrows(turn.run):
+                continue
+            lacks_its_calls = socket.tab.make_up_for_denial() and turn.run.ending is not None
+            if isinstance(socket.state, Live):
+                audience.send_chunks([socket.viewer], socket.state.head, socket.tab.release(turn))
+            elif lacks_its_calls and not audience.reads_snapshots(socket):
+                audience.list_after_ends()
+            elif lacks_its_calls and isinstance(socket.state, Idle) and socket.offer is None:
+                audience.send_ends()  # a tab ignores an offer of a run whose end it has not had
+                self._handshake.offer(socket, turn.run)
 
     def _answer_input(self, socket: Socket, seq: int, receipt: r.Receipt) -> None:
         input = socket.requests.answer(receipt.input)
@@ -207,9 +237,14 @@ class Broadcast:
         if self._live is None and self._codec.has_snapshots and run.turn.codec is self._codec:
             self._show(run)  # such a vocabulary needs a run's start even for an empty run
         how = replay.ending(run)
-        chunks = self._codec.end(named(self._conversation, run), how)
+        name = named(self._conversation, run)
         for head, viewers in audience.live.items():
-            audience.send_chunks(viewers, head, chunks)
+            if how.outcome != "waiting":
+                audience.send_chunks(viewers, head, self._codec.end(name, how))
+                continue
+            for viewer in viewers:
+                tab = audience.sockets[viewer].tab
+                audience.send_chunks([viewer], head, [*tab.release(run.turn), *self._codec.end(name, tab.ending(run))])
         told = [socket for socket in audience.sockets.values() if not _hears_by_offer(socket, run)]
         audience.end(told, f.done(run.request, how, asked=run.turn.message_id))
         for socket in audience.sockets.values():

@@ -13,6 +13,7 @@ from perdure.core.state.records import Rewritten
 from perdure.core.viewers.audience import Audience
 from perdure.core.viewers.broadcast import Broadcast
 from perdure.core.viewers.handshake import Handshake
+from perdure.core.viewers.loans import Loans
 from perdure.core.viewers.streams import Streams
 from perdure.core.viewers.users import Users
 from perdure.core.writer import Applied
@@ -23,10 +24,11 @@ class Viewers:
         self._state = state
         self._gate = gate
         self._users = Users(state)
+        self.loans = Loans(state, clock)
         self._audience = Audience(state, gate, clock)
-        self._handshake = Handshake(agent, conversation, state, clock, self._audience)
+        self._handshake = Handshake(agent, conversation, state, clock, self._audience, self.loans)
         self._broadcast = Broadcast(conversation, state, self._audience, self._handshake)
-        self._streams = Streams(conversation, state, gate)
+        self._streams = Streams(conversation, state, gate, self.loans)
 
     def __bool__(self) -> bool:
         return bool(self._audience.sockets or self._streams.viewers)
@@ -47,6 +49,7 @@ class Viewers:
             case e.StreamOpened():
                 self._streams.open(event)
             case e.ViewerLeft():
+                self.loans.leave(event.viewer, for_good=event.for_good)
                 self._remove(event.viewer)
         return None
 
@@ -87,5 +90,6 @@ class Viewers:
 
     def _remove(self, viewer: int) -> None:
         self._users.leave(viewer)
+        self.loans.leave(viewer)
         self._audience.remove(viewer)
         self._streams.leave(viewer)

@@ -25,8 +25,9 @@ from perdure.core.events import FrameReceived, SocketOpened
 from perdure.core.state.fold import State
 from perdure.core.state.turn import Run
 from perdure.core.viewers.audience import Audience
-from perdure.core.viewers.replay import Replay, ending, named, replay, showing
-from perdure.core.viewers.sockets import Greeted, Idle, Live, Offer, Probing, Socket
+from perdure.core.viewers.loans import Loans
+from perdure.core.viewers.replay import Replay, named, replay, showing
+from perdure.core.viewers.sockets import Greeted, Idle, Live, Offer, Probing, Requests, Socket
 from perdure.core.wire import cloudflare as f
 
 GRACE = 0.25
@@ -38,15 +39,19 @@ RECENT = 120.0
 
 
 class Handshake:
-    def __init__(self, agent: str, conversation: str, state: State, clock: Clock, audience: Audience) -> None:
+    def __init__(
+        self, agent: str, conversation: str, state: State, clock: Clock, audience: Audience, loans: Loans
+    ) -> None:
         self._agent = agent
         self._conversation = conversation
         self._state = state
         self._clock = clock
         self._audience = audience
+        self._loans = loans
 
     def open(self, event: SocketOpened) -> None:
-        socket = Socket(event.viewer, event.caller, event.vocabulary, self._clock.now)
+        requests = Requests()
+        socket = Socket(event, requests, self._loans.enter(event.viewer, event.tab, requests.made))
         self._audience.add(socket)
         self._audience.tell([socket.viewer], "identity", name=self._conversation, agent=self._agent)
         # A tab fetches the history only when it mounts, so a reconnect is its chance to learn what it missed.
@@ -227,9 +232,10 @@ class Handshake:
             self._audience.send_list([socket.viewer])
             return
         name = named(self._conversation, run)
-        chunks = [*codec.begin(name), *needed.snapshot, *run.turn.reply.chunks(needed.start, needed.stop)]
+        reply = socket.tab.chunks(run.turn, run.turn.reply.chunks(needed.start, needed.stop))
+        chunks = [*codec.begin(name), *needed.snapshot, *reply]
         if run.ending:
-            chunks += codec.end(name, ending(run))
+            chunks += codec.end(name, socket.tab.ending(run))
         self._audience.send_chunks([socket.viewer], head, chunks)
 
     def _has_news(self, needed: Replay, run: Run, *, continued: bool) -> bool:

@@ -11,7 +11,7 @@ def hydration(state: State, conversation: str) -> Json:
     run = state.latest.run if state.latest else None
     how = ending(run) if run and run.ending else None
     # Only a run's own events tell the client of a failure, or make it run a tool.
-    joins = how is None or how.outcome == "failed" or (how.client_calls and not how.approvals)
+    joins = how is None or how.outcome == "failed" or how.client_calls
     messages = [*map(loads, state.messages(reply=how is not None)), *state.queued_messages()]
     return {
         "messages": to_tanstack(messages),

@@ -1,14 +1,19 @@
 """One WebSocket: the state that it is in, and what it has asked for."""
 
+from collections import deque
 from collections.abc import Sequence
 from math import inf
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from attrs import frozen
 
 from perdure.core import inputs as i
+from perdure.core.events import SocketOpened
 from perdure.core.state.turn import Run
+from perdure.core.viewers.loans import Tab
 from perdure.core.wire.cloudflare import Probe
+
+REQUESTS_REMEMBERED = 64
 
 
 @frozen
@@ -59,13 +64,17 @@ class Requests:
         """Its inputs that have no receipt yet."""
         self.own: set[str] = set()
         """Its requests that have not ended."""
+        self.made: deque[str] = deque(maxlen=REQUESTS_REMEMBERED)
+        """The names that its latest sends and answers give to a run, if they begin one."""
         self.lost: Sequence[str] | None = None
         """The requests that its last probe asked for, or None before its first. It reads no stream of those."""
 
     def send(self, input: i.Input) -> None:
         self.unanswered[input.id] = input
-        if isinstance(input, i.Submit | i.Respond) and input.request:
-            self.own.add(input.request)
+        if isinstance(input, i.Submit | i.Respond):
+            self.made.append(input.request or input.id)
+            if input.request:
+                self.own.add(input.request)
 
     def answer(self, input_id: str) -> i.Input | None:
         return self.unanswered.pop(input_id, None)
@@ -100,12 +109,13 @@ class Requests:
 
 
 class Socket:
-    def __init__(self, viewer: int, caller: Any, vocabulary: str | None, opened_at: float) -> None:
-        self.viewer = viewer
-        self.caller = caller
-        self.vocabulary = vocabulary
-        self.opened_at = opened_at
-        self.requests = Requests()
+    def __init__(self, opened: SocketOpened, requests: Requests, tab: Tab) -> None:
+        self.viewer = opened.viewer
+        self.caller = opened.caller
+        self.vocabulary = opened.vocabulary
+        self.opened_at = opened.now
+        self.requests = requests
+        self.tab = tab
         self.state: SocketState = Idle()
         self.offer: Offer | None = None
         """An offer that it has not acked. This stands beside the state, as the next run may begin before the ack."""

@@ -2,6 +2,9 @@
 
 A stream is opened with what its client holds, or with the cursor of the last event that it got. It is first caught up,
 once its turn has begun. From then on it has a place in the reply, and after each event it is sent what lies beyond.
+
+A stream does not end while another tab has its run's client calls on loan. It is given them if that tab goes, and
+otherwise goes on into the run that the answer begins.
 """
 
 from collections.abc import Sequence
@@ -17,6 +20,7 @@ from perdure.core.gate import Gate
 from perdure.core.state.fold import State
 from perdure.core.state.turn import Run
 from perdure.core.text import dumps
+from perdure.core.viewers.loans import Loans, Tab, may_withhold
 from perdure.core.viewers.replay import Reached, ending, named, replay, retraction
 from perdure.core.wire import sse
 
@@ -30,18 +34,25 @@ class _Stream:
     run: Run
     alias: str | None
     holds: Holds
+    tab: Tab | None
+    """None for Python code, which is shown everything and runs nothing."""
+    waits: bool = False
     place: Reached | None = None
     """None until it has been caught up."""
     translator: Translator | None = None
     """For a turn in a vocabulary that the agent no longer speaks."""
 
+    def shown(self, chunks: list[Chunk]) -> list[Chunk]:
+        return self.tab.chunks(self.run.turn, chunks) if self.tab else chunks
+
 
 class Streams:
-    def __init__(self, conversation: str, state: State, gate: Gate) -> None:
+    def __init__(self, conversation: str, state: State, gate: Gate, loans: Loans) -> None:
         self._conversation = conversation
         self._state = state
         self._codec = state.codec
         self._gate = gate
+        self._loans = loans
         self.viewers: dict[int, _Stream] = {}
 
     def open(self, event: StreamOpened) -> None:
@@ -50,7 +61,8 @@ class Streams:
         if run is None:
             self._say_nothing(event)
             return
-        stream = _Stream(event.viewer, event.dialect, run, event.alias, event.holds)
+        tab = None if event.dialect == "chunks" else self._loans.enter(event.viewer, event.tab, [event.tab], run)
+        stream = _Stream(event.viewer, event.dialect, run, event.alias, event.holds, tab)
         self.viewers[event.viewer] = stream
         if cursor is None:
             self._send(stream, self._codec.begin(named(self._conversation, run, event.alias)), "begin")
@@ -97,14 +109,25 @@ class Streams:
                 self._send_reply(group, start, place.offset)
             for stream in group:
                 stream.place = place
-                if run.ending:
-                    self._end(stream, ending(run))
+                self._send_or_wait(stream)
+
+    def _send_or_wait(self, stream: _Stream) -> None:
+        """Send what follows the reply's chunks: calls that are now its own to run, and the run's end."""
+        run = stream.run
+        tab = stream.tab
+        if tab and tab.withheld:
+            self._send(stream, tab.release(run.turn), run.extent)
+        stream.waits = tab is not None and run.ending is not None and tab.is_denied(run)
+        if run.ending and not stream.waits:
+            self._end(stream, ending(run))
 
     def _prepare(self, stream: _Stream) -> int | None:
         """Send what must come before the reply's chunks. Returns the offset to go on from, unless it cannot go on."""
         turn = stream.run.turn
         if turn.phase == "queued":
             return None
+        if stream.waits and stream.run is not turn.run:
+            self._follow_on(stream)
         if stream.place is None:
             return self._catch_up(stream)
         if stream.run.ending and not turn.whole:
@@ -116,8 +139,14 @@ class Streams:
         if retracted.chunks is None:
             self._close(stream, "restart")
             return None
-        self._send(stream, retracted.chunks, retracted.offset)
+        self._send(stream, stream.shown(retracted.chunks), retracted.offset)
         return retracted.offset
+
+    def _follow_on(self, stream: _Stream) -> None:
+        stream.alias = stream.alias or stream.run.request
+        stream.run = stream.run.turn.run
+        if stream.tab:
+            stream.tab.follow(stream.run)
 
     def _catch_up(self, stream: _Stream) -> int | None:
         needed = replay(self._state, stream.run, stream.holds)
@@ -132,9 +161,14 @@ class Streams:
         reply = like.run.turn.reply
         if reply.codec is not self._codec:
             for stream in group:
-                self._send(stream, self._translator(stream, start).translate(reply.chunks(start, stop)), stop)
+                translated = self._translator(stream, start).translate(reply.chunks(start, stop))
+                self._send(stream, stream.shown(translated), stop)
             return
         pieces, lines = reply.encoded(start, stop)
+        if may_withhold(like.run.turn, pieces):
+            for stream in group:
+                self._send(stream, stream.shown([chunk for _, chunk in pieces]), stop)
+            return
         ends = [end for end, _ in pieces]
         frames = [sse.frame(like.dialect, line, _cursor(like, end)) for end, line in zip(ends, lines, strict=True)]
         self._gate.emit(Send([stream.viewer for stream in group], frames))
@@ -163,6 +197,7 @@ class Streams:
     def _close(self, stream: _Stream, how: Literal["done", "restart"]) -> None:
         self._gate.emit(Close(stream.viewer, how))
         del self.viewers[stream.viewer]
+        self._loans.leave(stream.viewer)
 
 
 def _still_holds(cursor: sse.Cursor, run: Run) -> bool:

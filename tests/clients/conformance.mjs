@@ -104,6 +104,20 @@ async function decide(scene, tabs, approved) {
   assert.deepEqual(await scene.calls(), [approved ? ["output-available", { paid: 5 }] : ["output-denied"]]);
 }
 
+const LONGER_THAN_FIRST_REFUSAL = 1500;
+
+/** One tab asks and is at work on the call. Of the others, one was open before if its client watches. */
+async function locateInThreeTabs(scene) {
+  const runs = [];
+  const answers = {};
+  const named = (name) => ({ locates: () => new Promise((resolve) => (runs.push(name), (answers[name] = resolve))) });
+  const early = scene.client.watches && (await scene.open(named("early")));
+  const asker = await scene.begin("locate", "Locating.", named("asker"));
+  await eventually(() => assert.deepEqual(runs, ["asker"]));
+  const tabs = [asker, early || (await scene.open(named("early"))), await scene.open(named("late"))];
+  return { runs, tabs, answer: (name) => answers[name]() };
+}
+
 async function decideWithLateProbes(scene, approved) {
   const other = await scene.begin("pay", "Paying.");
   await asked(other);
@@ -285,8 +299,28 @@ const scenarios = {
   "a denial while a probe is late": (scene) => decideWithLateProbes(scene, false),
 
   async "a client-side tool in two tabs"(scene) {
-    const other = await scene.open({ locates: false });
-    await scene.finishStory([await scene.begin("locate", `Locating. ${FIRST}`), other], "Locating. ");
+    const { runs, tabs, answer } = await locateInThreeTabs(scene);
+    await sleep(LONGER_THAN_FIRST_REFUSAL);
+    answer("asker");
+    await scene.finishStory(tabs, "Locating. ");
+    assert.deepEqual(runs, ["asker"]);
+  },
+
+  async "a client-side tool whose tab goes"(scene) {
+    const { runs, tabs, answer } = await locateInThreeTabs(scene);
+    tabs[0].close();
+    await eventually(() => assert.equal(runs.length, 2));
+    await sleep(LONGER_THAN_FIRST_REFUSAL);
+    answer(runs[1]);
+    await scene.finishStory(tabs.slice(1), "Locating. ");
+    assert.equal(runs.length, 2);
+  },
+
+  async "a client-side tool, and then a reload"(scene) {
+    (await scene.begin("locate", `Locating. ${FIRST}`)).close();
+    let runs = 0;
+    await scene.finishStory([await scene.open({ locates: async () => runs++ })], "Locating. ");
+    assert.equal(runs, 0);
   },
 
   async "an approval while the server is down"(scene) {

@@ -25,6 +25,9 @@ class LateProbes extends WebSocket {
   }
 }
 
+/** `locates` is true, or a function whose promise holds the answer back. */
+const whenLocated = (locates, answer) => (locates === true ? answer() : locates().then(answer));
+
 const replyParts = (messages) =>
   messages.slice(messages.findLastIndex((message) => message.role === "user") + 1).flatMap((m) => m.parts ?? [m]);
 
@@ -61,7 +64,7 @@ async function agentChat({ url, agent, conversation, late, locates = true, tools
       agent: useAgent({ ...socket, ...(late && { WebSocket: LateProbes }) }),
       body: { clientTools: tools },
       onToolCall: ({ toolCall: { toolName, toolCallId }, addToolOutput }) => {
-        if (locates && toolName === "locate") addToolOutput({ toolCallId, output: PLACE });
+        if (locates && toolName === "locate") whenLocated(locates, () => addToolOutput({ toolCallId, output: PLACE }));
       },
       onTurnEnd: ({ error }) => (failure = error),
     }),
@@ -103,7 +106,8 @@ async function aiSdkChat(version, { url, agent, conversation, locates = true }) 
     transport,
     onError: (error) => isBreak(error) && setTimeout(retry, RETRY_MS),
     onToolCall: ({ toolCall: { toolName, toolCallId } }) => {
-      if (locates && toolName === "locate") chat.addToolOutput({ tool: toolName, toolCallId, output: PLACE });
+      const answer = () => chat.addToolOutput({ tool: toolName, toolCallId, output: PLACE });
+      if (locates && toolName === "locate") whenLocated(locates, answer);
     },
     sendAutomaticallyWhen: (state) =>
       ai.lastAssistantMessageIsCompleteWithToolCalls(state) ||
@@ -129,7 +133,7 @@ async function perdureChat(version, { url, agent, conversation, locates = true, 
       body: { clientTools: [LOCATE] },
       onToolCall: ({ toolCall: { toolName, toolCallId } }) => {
         told.calls.push(toolName);
-        if (locates) chat.addToolOutput({ tool: toolName, toolCallId, output: PLACE });
+        if (locates) whenLocated(locates, () => chat.addToolOutput({ tool: toolName, toolCallId, output: PLACE }));
       },
       onData: ({ data }) => told.data.push(data),
       onFinish: (finish) => told.finishes.push(finish),
@@ -165,7 +169,7 @@ function tanstackParts(messages) {
 
 function tanstackTab(connection, { conversation, locates = true }, options) {
   const locate = toolDefinition({ name: LOCATE.name, description: LOCATE.description });
-  const tools = [locates ? locate.client(() => PLACE) : locate.client()];
+  const tools = [locates ? locate.client(() => whenLocated(locates, () => PLACE)) : locate.client()];
   const client = new ChatClient({ threadId: conversation, connection, tools, ...options });
   return {
     client,
@@ -223,6 +227,7 @@ async function httpAgent({ url, agent: name, conversation, locates = true }) {
     try {
       await agent.runAgent(parameters, subscriber);
       if (locates && pending.length) {
+        await whenLocated(locates, () => {});
         for (const toolCallId of pending) {
           agent.addMessage({ id: crypto.randomUUID(), role: "tool", toolCallId, content: JSON.stringify(PLACE) });
         }

@@ -12,6 +12,7 @@ from perdure.core import Conversation
 from perdure.core import commands as c
 from perdure.core import events as e
 from perdure.core.log import Append, Recall
+from perdure.core.state.records import Lent, Receipt, parse_row
 from tests.simulation.loop import machine
 from tests.simulation.oracles.tape import Violation
 from tests.simulation.pauses import Injected
@@ -39,7 +40,8 @@ def watch_cores(patch: MonkeyPatch, trace: Trace | None) -> None:
             trace(f"    {process.name} {core.name} < {_describe_event(event)}")
         with process.watched():
             commands = handle(core, event)
-            writes = any(isinstance(command, Append) for command in commands)
+            rows = [row for command in commands if isinstance(command, Append) for row in command.rows]
+            writes = any(not isinstance(parse_row(row.body)[0], Lent | Receipt) for row in rows)
             timer_is_due = event.now >= process.alarms.get(core.name, inf)
             if isinstance(event, e.ViewerLeft) and writes and not timer_is_due:
                 raise Violation(5, "a disconnect changed the log")

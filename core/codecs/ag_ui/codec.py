@@ -149,6 +149,8 @@ class AGUICodec(Codec):
             outcome = {"type": "cancelled"}
         elif ending.approvals:
             outcome = {"type": "interrupt", "interrupts": interrupts(ending, run.request)}
+        elif ending.runs_elsewhere and not ending.client_calls:
+            outcome = {"type": "cancelled"}  # after a success that names no call, TanStack runs them all
         else:
             pending = [part["toolCallId"] for part in ending.client_calls]
             outcome = given(type="success", pendingToolCallIds=pending or None)

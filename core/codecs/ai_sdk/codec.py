@@ -8,7 +8,7 @@ from perdure.core.codecs.ai_sdk.adopter import AISDKAdopter
 from perdure.core.codecs.codec import NO_LANE, NO_SENSE, Chunk, Codec, Ending, Role, RunIds, Sense, given
 from perdure.core.codecs.draft import Draft, Lane
 from perdure.core.codecs.lines import LineReader
-from perdure.core.text import Json
+from perdure.core.text import Json, dumps
 
 # For each type of delta: the kind of its lane, and the fields that hold the lane's id and the text.
 _DELTAS = {
@@ -38,6 +38,7 @@ _FINISH_REASONS = ("stop", "length", "content-filter", "tool-calls", "error", "i
 class AISDKCodec(Codec):
     name = "ai-sdk"
     watchers_retract = False
+    clients_run_whole_calls = True
     reader = LineReader(
         '{"type":"text-delta","id":ID,"delta":TEXT}',
         '{"type":"reasoning-delta","id":ID,"delta":TEXT}',
@@ -135,6 +136,11 @@ class AISDKCodec(Codec):
 
     def begin(self, run: RunIds) -> list[Chunk]:
         return [{"type": "start", "messageId": run.message}]
+
+    def unfinished(self, call_end: Chunk) -> list[Chunk]:
+        # A second start makes a client forget the deltas that it has had, if there were any.
+        start = {name: value for name, value in call_end.items() if name != "input"} | {"type": "tool-input-start"}
+        return [start, self.delta(("tool", call_end["toolCallId"]), dumps(call_end.get("input")).decode())]
 
     def end(self, run: RunIds, ending: Ending) -> list[Chunk]:
         match ending.outcome:

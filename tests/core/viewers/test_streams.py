@@ -182,7 +182,7 @@ def test_with_no_run_to_follow_an_ag_ui_client_still_gets_the_history():
 
 
 def test_a_run_that_waits_for_an_approval_and_a_client_call_names_both():
-    stream = Stream(rig := streaming("Both."))
+    stream = Stream(rig := streaming("Both."), tab="request0")
     rig.plan(Call("pay", "pay", "{}", approval="approve-pay"), Call("locate", "locate", "{}", runner="client"))
     assert [asked["id"] for asked in stream.chunks[-1]["outcome"]["interrupts"]] == [
         "approve-pay",
