@@ -174,6 +174,8 @@ class ToolRuns:
             return self._failure(command, error, tells_outcome=tells_outcome)
 
     def _report_of(self, command: c.RunTool, output: Any) -> Report | Wait:
+        if isinstance(output, Report):  # an exactly-once tool's `reconcile`, which can also prove a failure
+            return output
         if not isinstance(output, Wait):
             return Report("missing") if command.reconcile and output is None else Report("ok", as_json(output))
         if output.child and not self._host.serves(output.child):

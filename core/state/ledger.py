@@ -44,7 +44,7 @@ class Entry:
     news: int = 0
     """The number of the last news from its child."""
     has_inner_effect: bool = False
-    """Whether it has started an inner step that is not idempotent, which a new call would take again."""
+    """Whether it has started an inner step with a side effect, which a new call would take again."""
 
     @property
     def child(self) -> str:
@@ -65,6 +65,11 @@ class Entry:
         outcome = self.outcome
         has_effect = self.call.has_effect or not self.is_repeatable
         return bool(self.starts) and has_effect and (outcome is None or outcome.kind in ("ok", "unknown"))
+
+    @property
+    def may_be_committing(self) -> bool:
+        """Whether it is an exactly-once call under way, whose result only the app's database knows."""
+        return self.result is None and self.starts > 0 and self.call.has_effect and self.call.reconcilable
 
     @property
     def is_effect(self) -> bool:
@@ -172,7 +177,7 @@ class Ledger:
             return
         if not entry.call.within:
             self.started_for.add("producer" if entry.is_effect else "model")
-        elif not entry.call.idempotent:
+        elif entry.call.has_effect or not entry.call.idempotent:
             self._note_inner_effect(entry)
         entry.starts += 1
         if entry.started_at is None:

@@ -256,12 +256,15 @@ class Admission:
     def _stop(self, request: str | None) -> None:
         state = self._state
         if request is None:
-            self._stop_turn(state.active or next(iter(state.queue), None))
-            return
-        self._lifecycle.outbox.call_off(LATER + request)
-        run = state.runs.get(request) or state.runs.get(self._request_behind(request))
-        if run:
-            self._stop_turn(run.turn)
+            turn = state.active or next(iter(state.queue), None)
+        else:
+            self._lifecycle.outbox.call_off(LATER + request)
+            run = state.runs.get(request) or state.runs.get(self._request_behind(request))
+            turn = run.turn if run else None
+        if turn and turn is state.active:
+            self._lifecycle.stop(turn)
+        else:
+            self._stop_turn(turn)
 
     def _dismiss(self, dismiss: i.Dismiss) -> None:
         if dismiss.task not in self._state.receipts:
@@ -269,7 +272,7 @@ class Admission:
         if dismiss.erase:
             self._clear(disown=False)
         else:
-            self._stop_all()
+            self._stop(None)  # a child has one turn
 
     def _request_behind(self, alias: str) -> str:
         """The run that a client attached to, under a name of its own."""

@@ -220,7 +220,8 @@ class Calls:
         self._scheduler.free(key)
 
     def ended(self, key: CallKey, report: Report, *, final: bool) -> None:
-        if key in self._scheduler.running:
+        is_the_cancelled_run = key in self._scheduler.lingering and not report.is_definite
+        if key in self._scheduler.running and not is_the_cancelled_run:
             entry = self._entry(key)
             self.finish(entry, result_of(entry, report), lingers=not final)
         elif final:
@@ -342,11 +343,13 @@ class Calls:
                 self._gate.emit(CancelTool(key))
         return {key for key, run in revoked.items() if not run.reconcile}
 
-    def settle_all(self, turn: Turn) -> None:
-        """The turn is ending, so every open call gets its result now."""
+    def settle_all(self, turn: Turn, *, spare_commits: bool = False) -> None:
+        """The turn is ending, so every open call gets its result now, unless it may be committing and is spared."""
         unstarted = self.cancel()
         for entry in list(turn.ledger.open.values()):
             if entry.result:  # a relayed call, which has gone with its child
+                continue
+            if spare_commits and entry.may_be_committing:
                 continue
             never_ran = not entry.starts or (entry.key in unstarted and not entry.call.idempotent)
             if entry.awaits_output:
@@ -355,7 +358,13 @@ class Calls:
                 self._settle(entry, not_run(results.UNFINISHED))
             else:
                 self._settle(entry, result_of(entry, Report("cancelled")))
-        self._tickets.clear()
+        self._tickets = {key: ticket for key, ticket in self._tickets.items() if key in turn.ledger.open}
+
+    def ask_about_commits(self, turn: Turn) -> None:
+        """Have each call that a stop has spared find out whether its write stands."""
+        for entry in turn.ledger.open.values():
+            if entry.key not in self._scheduler.running:
+                self._reconcile(entry)
 
 
 def _is_queued(entry: Entry) -> bool:

@@ -118,6 +118,8 @@ class Lifecycle:
             if state.queue:
                 self._writer.write(r.Began(state.queue[0].id, self._clock.now))
             return state.active is not None
+        if self.outbox.owes_stop(turn):
+            return self._go_on_stopping(turn)
         if turn.phase == "paused":
             user_moved_on = bool(state.to_run)
             if user_moved_on:
@@ -391,6 +393,24 @@ class Lifecycle:
 
     # Ending
 
+    def stop(self, turn: Turn) -> None:
+        """A stop waits for the true result of a call that may be committing. A second stop ends that wait."""
+        is_committing = any(entry.may_be_committing for entry in turn.ledger.open.values())
+        if self.outbox.owes_stop(turn) or not is_committing:
+            self.end(turn, "stopped")
+            return
+        self.outbox.owe_stop(turn)
+        self._drop_attempt("stopped")
+        self.calls.settle_all(turn, spare_commits=True)
+        self.calls.ask_about_commits(turn)
+
+    def _go_on_stopping(self, turn: Turn) -> bool:
+        if turn.ledger.open:
+            self.calls.ask_about_commits(turn)  # after a takeover, nobody has asked here
+            return False
+        self.end(turn, "stopped")
+        return True
+
     def end(self, turn: Turn, outcome: r.TurnOutcome, reason: str = "", detail: ProviderDetail | None = None) -> None:
         self._drop_attempt("stopped" if outcome == "stopped" else "cut", abandon=turn.cursor)
         self._close(turn, outcome, reason, {}, detail)
@@ -405,6 +425,7 @@ class Lifecycle:
     ) -> None:
         writer = self._writer
         self._asked = None
+        self.outbox.call_off_stop(turn)
         self.calls.settle_all(turn)
         writer.output(turn, [*turn.reply.closers(PROSE), *close_calls(turn)])
         writer.output(turn, turn.reply.closers())
