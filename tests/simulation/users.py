@@ -228,9 +228,16 @@ class Users:
     def _call(self, node: int, conversation: str, id: str, ask: Callable[[Chat], Awaitable[object]]) -> None:
         async def call(chat: Chat) -> None:
             choose_id(id)
+            audit = self._audits[conversation]
+            rests = audit.rests
+            was_at_rest = audit.is_at_rest
+            was_unused = audit.head == 0
             with suppress(Refused):
                 await ask(chat)
-            if id not in self._audits[conversation].receipts:
+            # What would change nothing is not stored.
+            meant = audit.asked[id].meant
+            stops_nothing = meant == "stop" and (was_at_rest or audit.rests > rests)
+            if id not in audit.receipts and not (stops_nothing or (meant == "clear" and was_unused)):
                 raise Violation(1, f"{id} was acknowledged before it was stored")
 
         _run_server_code(self._processes[node], conversation, id, call)

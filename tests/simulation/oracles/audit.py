@@ -69,6 +69,8 @@ class Audit:
         self.calls = Calls()
         self.outbox = Outbox()
         self.head = 0
+        self.rests = 0
+        """How many commits have left no turn unfinished."""
         self.writer: str | None = None
         self.handed_over = False
         self._histories: list[list[str]] = []
@@ -80,6 +82,10 @@ class Audit:
     @property
     def transcript(self) -> list[str]:
         return self.history.transcript
+
+    @property
+    def is_at_rest(self) -> bool:
+        return not (self.active or self.queue)
 
     # The store
 
@@ -105,6 +111,7 @@ class Audit:
         for change in self._changes:
             raise Violation(change.guarantee, f"{change.what}, and nobody asked for that")
         self.handed_over = self.handed_over and not self.active
+        self.rests += self.is_at_rest
 
     def _apply(self, policy: Policy, author: Author, row: Json, counts: Counter[str]) -> None:
         match row["is"]:
