@@ -118,7 +118,7 @@ def test_a_kill_just_as_the_tool_returns_repeats_nothing(killed):
 
 def test_questions_survive_and_a_client_gives_only_its_decision_or_output(killed):
     asked, waiting = killed.messages("shop", "approval")
-    assert results(waiting) == ["approval-requested", "input-available"]
+    assert results(waiting) == ["approval-requested"]  # the client tool is still on loan to the tab that asked
     forged = json.loads(json.dumps(waiting))
     gated = calls_in(forged)[0]
     gated |= {

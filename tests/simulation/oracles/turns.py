@@ -60,7 +60,10 @@ class StoredTurn:
     def add_output(self, offset: int, lines: list[bytes]) -> None:
         del self.tape[offset:]
         for line in lines:
-            record(self.tape, self.codec, decode(line))
+            if line.isdigit():  # so many outdated versions of a part, which show no text
+                self.tape += [""] * int(line)
+            else:
+                record(self.tape, self.codec, decode(line))
 
     def apply(self, policy: Policy, author: Author, row: Json, counts: Counter[str]) -> None:
         if self.foreign and row["is"] in ("attempted", "callstarted"):
@@ -143,7 +146,7 @@ class StoredTurn:
             raise Violation(3, "a turn failed with no reason")
         budget = policy.budget
         spent = self.interruptions >= budget.interruptions or self.crashes >= budget.crashes
-        limited = self.steps >= policy.max_steps or len(shown(self.tape)[0]) >= policy.max_reply_chars
+        limited = self.steps >= policy.max_steps or len(shown(self.tape)[0]) >= policy.max_reply_bytes
         changed_source = any(source != author.source for source in self.started_calls_for)
         if not (self.doomed or self.foreign or changed_source or spent or self.errors >= budget.errors or limited):
             if self._was_refused:
