@@ -1,6 +1,8 @@
 """Tells the app's hooks, the log and the metrics what the core has decided."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TypeAlias, assert_never
 
 import anyio
@@ -20,6 +22,17 @@ DELIVERY_TIMEOUT = 600.0
 Notice: TypeAlias = c.TurnEnded | c.TurnRecovering | c.OutcomeUnknown | c.DeliveryGivenUp
 
 
+@contextmanager
+def _logging_a_fault(what: str, where: dict[str, str]) -> Iterator[None]:
+    """Whatever the app's code raises in the block ends only the block."""
+    try:
+        yield
+    except BaseException as error:
+        if not is_fault(error):
+            raise
+        log_exception(f"{what} failed", error, **where)
+
+
 async def ask_recovery(host: Host, command: c.AskRecovery) -> None:
     assert host.agent.on_recovery
     turn = command.turn
@@ -33,13 +46,11 @@ async def ask_recovery(host: Host, command: c.AskRecovery) -> None:
         fields=turn.fields,
     )
     choice = Recovery()
-    try:
+    with _logging_a_fault("on_recovery", named(host, turn.turn)):
         answer = await call_hook(host.agent.on_recovery, interruption)
         if not isinstance(answer, Recovery | None):
             raise TypeError("on_recovery must return a Recovery or None")
         choice = answer or choice
-    except Exception as error:
-        log_exception("on_recovery failed", error, **named(host, turn.turn))
     host.handle(e.RecoveryChosen(host.process.now(), command.question, choice.persist, choice.resume))
 
 
@@ -47,33 +58,29 @@ async def deliver(host: Host, command: c.Deliver) -> None:
     """An agent with no hook counts as a failed try: during a deploy, the next node may have one."""
     hook = host.agent.on_turn_end
     ok = False
-    try:
-        if hook:
+    if hook:
+        with _logging_a_fault("on_turn_end", named(host, command.account.turn)), anyio.fail_after(DELIVERY_TIMEOUT):
             message = loads(command.message) if command.message else None
-            with anyio.fail_after(DELIVERY_TIMEOUT):
-                await cancelled_once(call_hook, hook, turn_result(*host.key, command.account, command.calls, message))
+            await cancelled_once(call_hook, hook, turn_result(*host.key, command.account, command.calls, message))
             ok = True
-    except BaseException as error:
-        if not is_fault(error):
-            raise
-        log_exception("on_turn_end failed", error, **named(host, command.account.turn))
     host.handle(e.Delivered(host.process.now(), command.debt, ok))
 
 
 async def erase(host: Host, command: c.Erase) -> None:
+    agent, conversation = host.key
     ok = False
-    try:
-        with anyio.fail_after(DELIVERY_TIMEOUT):
-            await getattr(host.agent.producer, "erase")(*host.key)  # noqa: B009 (a producer's optional attribute)
+    with (
+        _logging_a_fault("erasing", {"agent": agent, "conversation": conversation}),
+        anyio.fail_after(DELIVERY_TIMEOUT),
+    ):
+        await getattr(host.agent.producer, "erase")(agent, conversation)  # noqa: B009 (a producer's optional attribute)
         ok = True
-    except Exception as error:
-        log_exception("erasing failed", error, agent=host.key[0], conversation=host.key[1])
     host.handle(e.Delivered(host.process.now(), command.debt, ok))
 
 
 def note(host: Host, notice: Notice) -> None:
     metrics = host.process.metrics
-    agent, _ = host.key
+    agent, conversation = host.key
     match notice:
         case c.TurnEnded(turn):
             ending = turn.run.ending
@@ -90,7 +97,7 @@ def note(host: Host, notice: Notice) -> None:
             metrics.unknown_outcomes.labels(agent, notice.name).inc()
             log(logging.WARNING, "tool outcome unknown", **named(host, notice.key.turn), tool=notice.name)
         case c.DeliveryGivenUp() if notice.kind != TURN_END:
-            log(logging.ERROR, "delivery given up", agent=agent, conversation=host.key[1], kind=notice.kind)
+            log(logging.ERROR, "delivery given up", agent=agent, conversation=conversation, kind=notice.kind)
         case c.DeliveryGivenUp():
             metrics.undelivered.labels(agent).inc()
             log(logging.ERROR, "on_turn_end given up", **named(host, notice.turn), tries=notice.tries)
