@@ -12,7 +12,9 @@ from perdure.core.state import records as r
 from perdure.core.state.fold import State
 from perdure.core.state.turn import Turn
 from perdure.core.text import Json, dumps
-from perdure.storage import Key, Store, open_store
+from perdure.storage import Store, Summary, open_store
+
+PAGE_SIZE = 1000
 
 
 async def report(
@@ -44,14 +46,18 @@ async def report(
 
 
 async def _list(store: Store, agent: str | None, as_json: bool, show: Callable[[str], None]) -> None:
-    after: Key | None = None
-    while page := await store.conversations(agent, after=after, limit=1000):
+    page = await store.conversations(agent, limit=PAGE_SIZE)
+    while page:
         for one in page:
-            line = {"agent": one.agent, "conversation": one.name, "status": one.status, "updated_at": one.updated_at}
-            show(
-                dumps(line).decode() if as_json else f"{_time(one.updated_at)}  {one.status:<8} {one.agent}  {one.name}"
-            )
-        after = (page[-1].agent, page[-1].name)
+            show(_summary_line(one, as_json))
+        page = await store.conversations(agent, after=(page[-1].agent, page[-1].name), limit=PAGE_SIZE)
+
+
+def _summary_line(one: Summary, as_json: bool) -> str:
+    if as_json:
+        line = {"agent": one.agent, "conversation": one.name, "status": one.status, "updated_at": one.updated_at}
+        return dumps(line).decode()
+    return f"{_time(one.updated_at)}  {one.status:<8} {one.agent}  {one.name}"
 
 
 def timeline(rows: Iterable[Row]) -> Iterator[Json]:
@@ -88,8 +94,10 @@ def _event(state: State, record: r.Record | r.Foreign) -> Json | None:
             event = {"turn": record.key.turn, "tool": entry.call.name, "call": entry.call.id} | _call_event(record)
             is_late = isinstance(record, r.CallSettled) and entry.result is not None
             return event | {"event": "late result"} if is_late else event
-    details = _turn_event(state.active, record) if state.active else None
-    return {"turn": state.active.id} | details if state.active and details else None
+    if state.active is None:
+        return None
+    details = _turn_event(state.active, record)
+    return {"turn": state.active.id} | details if details else None
 
 
 def _turn_event(turn: Turn, record: r.Record) -> Json | None:

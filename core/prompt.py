@@ -79,6 +79,12 @@ def text_of(message: Json) -> str:
     return "".join([part["text"] for part in message["parts"] if part["type"] == "text"])
 
 
+def outputs_by_call(message: Json | None) -> dict[str, Any]:
+    """What a reply shows as each call's output, by the call's id."""
+    parts = message["parts"] if message else []
+    return {part["toolCallId"]: part.get("output") for part in parts if "toolCallId" in part}
+
+
 def is_our_call(part: Json) -> bool:
     """Whether a part is a call that the server or a client answers, and not one that the provider ran."""
     return is_call(part) and not part.get("providerExecuted")
