@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
+import anyio
 import click
 import trio
 
@@ -21,8 +22,10 @@ from perdure.adapters.asgi.access import is_loopback
 from perdure.adapters.asgi.app import App
 from perdure.adapters.runtime.runtime import DEFAULT_STORE
 from perdure.adapters.telemetry import JsonLines, logger, root_of
-from perdure.adapters.trio_server import listen, supervisor
+from perdure.adapters.trio_server import listen
 from perdure.adapters.trio_server.bridge import Loop
+from perdure.adapters.trio_server.supervisor import Supervisor
+from perdure.adapters.trio_server.worker import Worker, this_worker
 from perdure.storage import StoreError, StoreUnavailable
 
 SECONDS = click.FloatRange(0, min_open=True)
@@ -44,7 +47,7 @@ def main() -> None:
 @option("--host", default="127.0.0.1", help="Anything but loopback needs an authorize hook, or --open.")
 @option("--port", default=8787, type=click.IntRange(0, 65535))
 @option("--store", default=DEFAULT_STORE, help="sqlite:///FILE or postgresql://...")
-@option("--workers", default=1, type=click.IntRange(1), help="Processes on this port. More than 1 needs Postgres.")
+@option("--workers", type=click.IntRange(1), help="Processes that are replaced if they die. Above 1 needs Postgres.")
 @option("--loop", default="asyncio", type=click.Choice(["asyncio", "trio"]), help="What the app's own code runs on.")
 @option("--open", is_flag=True, help="Serve anyone who can connect, with no authorize hook.")
 @option("--allow-origin", "origins", multiple=True, help="A page's origin to serve, such as https://app.example.")
@@ -64,7 +67,7 @@ def serve(
     host: str,
     port: int,
     store: str,
-    workers: int,
+    workers: int | None,
     loop: Loop,
     hosts: Sequence[str],
     log_level: str,
@@ -73,7 +76,11 @@ def serve(
 ) -> None:
     """Serve agents. MODULE is a file, or a module in the working directory. AGENT may also name a list of agents."""
     _set_up_logs(log_level, log_format)
-    inherited = supervisor.inherited_socket()
+    worker = this_worker()
+    if workers and worker is None:
+        if workers > 1 and store.startswith("sqlite"):
+            raise click.UsageError("A SQLite file serves one process. --workers needs --store postgresql://...")
+        _supervise(host, port, workers, "PROMETHEUS_MULTIPROC_DIR")
     agents = [agent for target in targets for agent in _load(target)]
     unguarded = [agent.name for agent in agents if agent.authorize is None and agent.user is None]
     if unguarded and not settings["open"] and (hosts or not is_loopback(host)):
@@ -81,17 +88,11 @@ def serve(
             f"Other machines could reach the agent {unguarded[0]!r}, which has no authorize hook. "
             "Give it Agent(user=...) or Agent(authorize=...), or pass --open to serve anyone."
         )
-    if workers > 1 and inherited is None:
-        if store.startswith("sqlite"):
-            raise click.UsageError("A SQLite file serves one process. --workers needs --store postgresql://...")
-        with tempfile.TemporaryDirectory(prefix="perdure-metrics-") as folder:
-            metrics = {"PROMETHEUS_MULTIPROC_DIR": folder}
-            sys.exit(supervisor.supervise(_listen(host, port), workers, metrics, pause=0.1))
     try:
         app = App(agents, store, hosts=hosts if hosts or is_loopback(host) else None, **settings)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
-    _run(app, inherited, host, port, loop)
+    _run(app, worker, host, port, loop)
 
 
 @main.command()
@@ -108,17 +109,16 @@ def demo(
     _set_up_logs("info", "text")
     if base_url and not model:
         raise click.UsageError("--base-url needs --model, the model's name at that endpoint.")
-    if (inherited := supervisor.inherited_socket()) is None:
-        with tempfile.TemporaryDirectory(prefix="perdure-demo-") as folder:
-            sys.exit(supervisor.supervise(_listen("127.0.0.1", port), 1, {"PERDURE_DEMO_FOLDER": folder}, pause=0.5))
+    worker = this_worker()
+    if worker is None:
+        _supervise("127.0.0.1", port, 1, "PERDURE_DEMO_FOLDER")
     from perdure.adapters.demo import demo_app
     from perdure.adapters.models import OpenAIChat
 
     key = api_key or ("none" if base_url else None)
     real = OpenAIChat(model, base_url=base_url, api_key=key, continuation=continuation) if model else None
-    _run(
-        demo_app(store or f"sqlite:///{os.environ['PERDURE_DEMO_FOLDER']}/demo.db", real), inherited, "127.0.0.1", port
-    )
+    app = demo_app(store or f"sqlite:///{os.environ['PERDURE_DEMO_FOLDER']}/demo.db", real)
+    _run(app, worker, "127.0.0.1", port)
 
 
 @main.command()
@@ -189,10 +189,16 @@ def _listen(host: str, port: int) -> socket.socket:
         raise click.ClickException(f"Cannot listen on {host}:{port}: {error.strerror}. Try another --port.") from None
 
 
-def _run(app: App, inherited: socket.socket | None, host: str, port: int, loop: Loop = "asyncio") -> None:
+def _supervise(host: str, port: int, workers: int, folder_variable: str) -> NoReturn:
+    """The workers share a temporary folder, which they find under this variable."""
+    with tempfile.TemporaryDirectory(prefix="perdure-") as folder:
+        sys.exit(Supervisor(_listen(host, port), workers, {folder_variable: folder}).run())
+
+
+def _run(app: App, worker: Worker | None, host: str, port: int, loop: Loop = "asyncio") -> None:
     def ready() -> socket.socket:
-        listener = inherited or _listen(host, port)
-        if inherited is None or supervisor.is_first_worker():
+        listener = worker.listener if worker else _listen(host, port)
+        if worker is None or worker.announces:
             shown = f"[{host}]" if ":" in host else host
             click.echo(f"Perdure is serving on http://{shown}:{listener.getsockname()[1]}")
         return listener
@@ -200,6 +206,10 @@ def _run(app: App, inherited: socket.socket | None, host: str, port: int, loop: 
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # the usual soft limit of 1,024 is far below --max-connections
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    if worker and worker.is_spare:
+        app.runtime.warm()
+        anyio.run(anyio.sleep, 0, backend=loop)  # anyio imports a backend at its first use
+        worker.wait_for_call()
     with _explained(StoreError, StoreUnavailable):
         trio.run(listen.serve, app, ready, loop)
 

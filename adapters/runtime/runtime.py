@@ -1,7 +1,7 @@
 """The runtime as users hold it: agents and a store, running for the length of a `with` block."""
 
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from types import TracebackType
 from typing import Any, Self, TypeAlias
 
@@ -20,8 +20,9 @@ from perdure.adapters.subagents import descendants
 from perdure.adapters.telemetry import Metrics
 from perdure.core.policy import check_seconds
 from perdure.core.wire.checks import check_id
-from perdure.storage import Store, Summary, open_store
+from perdure.storage import Store, StoreError, Summary, open_store
 from perdure.storage.loops import asyncio_loop
+from perdure.storage.urls import opener
 
 DEFAULT_STORE = "sqlite:///perdure.db"
 
@@ -174,6 +175,15 @@ class Runtime:
                 self._node = None
                 node.close()
                 tasks.cancel_scope.cancel()
+
+    def warm(self) -> None:
+        """Do now, with no event loop and no store, the slow things that starting would do. A failure waits for then."""
+        if isinstance(self._store, str):
+            with suppress(StoreError):
+                opener(self._store)
+        for job in self._warmers():
+            with suppress(Exception):
+                job()
 
     def _warmers(self) -> list[Callable[[], object]]:
         warmers: list[Callable[[], object]] = self._model_methods("warm")

@@ -49,7 +49,7 @@ def test_a_killed_worker_is_replaced_its_turn_goes_on_and_metrics_sum_all_worker
     owner, before = int(writers(tab.text)[0]), workers_of(server)
     assert owner in before
     os.kill(owner, signal.SIGKILL)
-    until(lambda: len(workers_of(server) - {owner}) == 2, "a new worker")
+    until(lambda: len(workers_of(server) - {owner}) == 3, "a new spare")
     cluster.go()
     assert cluster.ended("count") == ["completed"]
     assert len(writers(texts(server, "count")[1])) == 2
@@ -82,7 +82,7 @@ def test_a_supervisor_outlives_a_child_that_is_no_worker(cluster):
     with server:
         until(lambda: "is serving" in server.log or server.process.poll() is not None)
         assert say(server, "echo", "c", "a") == "A"
-        assert len(workers_of(server)) == 2
+        until(lambda: len(workers_of(server)) == 3, "two workers and a spare")
         assert server.kill(signal.SIGTERM) == 0
         assert server.log.count("is serving") == 1
 

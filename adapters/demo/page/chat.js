@@ -9,6 +9,7 @@ import { apply } from "./reply.js";
 import { endOf } from "./turn.js";
 
 const RECONNECT_MS = 200;
+const STEADY_MS = 1000;
 
 export class Chat {
   turns = [];
@@ -119,6 +120,7 @@ export class Chat {
 
   #connect() {
     const socket = new WebSocket(`ws://${location.host}/agents/demo/${encodeURIComponent(this.name)}`);
+    const began = performance.now();
     this.#socket = socket;
     socket.onopen = () => {
       this.recovering = false;
@@ -134,7 +136,8 @@ export class Chat {
       this.#stream = undefined;
       if (this.#isFinished) return;
       this.listener.changed();
-      setTimeout(() => this.#connect(), RECONNECT_MS);
+      // The port stays open while a killed process is replaced, so the first try need not wait.
+      setTimeout(() => this.#connect(), performance.now() - began > STEADY_MS ? 0 : RECONNECT_MS);
     };
   }
 
