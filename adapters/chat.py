@@ -78,6 +78,9 @@ async def read_as(user: str | None, room: Room, look: Callable[[Conversation], T
 async def ask_as(user: str | None, room: Room, input: i.Input) -> Receipt:
     """`Room.ask`. The core decides who is admitted; the check here only keeps a stranger's receipts out of the log."""
     check_admitted(room.core.state, user)
+    # What the core shows may not be stored yet, so the second look waits until it is.
+    if room.core.ignores(input) and await room.read(lambda core: core.ignores(input)):
+        return Receipt(input.id)
     receipt = await room.ask(replace(input, user=user) if user else input)
     if receipt.refusal:
         raise Refused(receipt)
@@ -115,6 +118,7 @@ class Chat:
             check_flag("persist", persist)
         if not isinstance(message, str | dict):
             raise TypeError(f"A message is text, or a UI message as a dict, not {type(message).__name__}.")
+        _check_text("request", request)
         id = new_id()
         given = text_message(new_id(), message) if isinstance(message, str) else {"id": new_id()} | message
         submit = i.Submit(
@@ -135,22 +139,26 @@ class Chat:
     ) -> str | None:
         """Decide on a call that awaits approval. Returns the request to follow."""
         check_flag("approved", approved)
+        _check_text("reason", reason)
         answer = i.Answer(call_id, approved, reason)
         respond = i.Respond(new_id(), [answer], caller=self._caller(caller), insist=True)
         return (await self._ask(respond)).request
 
     async def answer(self, call_id: str, output: Any = None, *, error: str | None = None) -> str | None:
         """Give a client tool's output. Returns the request to follow."""
+        _check_text("error", error)
         answer = i.Answer(call_id, output=stored_form(output, "output"), error=error)
         return (await self._ask(i.Respond(new_id(), [answer], insist=True))).request
 
     async def resolve(self, call_id: str, output: Any = None, *, error: str | None = None) -> None:
         """Give a result to a call whose tool returned `context.wait()`. Raises `Refused` if no such call waits."""
+        _check_text("error", error)
         report = i.Report("ok", stored_form(output, "output")) if error is None else i.Report("error", error=error)
         await self._ask(i.Resolve(new_id(), call_id, report))
 
     async def stop(self, request: str | None = None) -> None:
         """Stop one request, or the turn in progress."""
+        _check_text("request", request)
         await self._ask(i.Stop(new_id(), request))
 
     async def follow(self, request: str | None = None) -> AsyncGenerator[Json, None]:
@@ -274,6 +282,11 @@ class Chat:
     async def _ask(self, input: i.Input) -> Receipt:
         async with self._node.room(self._key) as room:
             return await ask_as(self._user, room, input)
+
+
+def _check_text(name: str, value: object) -> None:
+    if not isinstance(value, str | None):
+        raise TypeError(f"{name} must be a string, not {type(value).__name__}.")
 
 
 def _unix_time(at: float | datetime) -> float:

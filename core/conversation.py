@@ -30,7 +30,7 @@ from perdure.core.state.fold import State
 from perdure.core.state.output_rows import joined
 from perdure.core.state.pages import Page
 from perdure.core.state.transcript import Bodies
-from perdure.core.turn.admission import Admission
+from perdure.core.turn.admission import Admission, changes_nothing
 from perdure.core.turn.handover import Handover
 from perdure.core.turn.lifecycle import Lifecycle
 from perdure.core.viewers.everyone import Viewers
@@ -84,6 +84,12 @@ class Conversation:
     def awaits(self, input_id: str) -> bool:
         """Whether an input that came through here is still on its way."""
         return input_id in self._receipts.awaited or any(input.id == input_id for input in self._receipts.unstored())
+
+    def ignores(self, input: Input) -> bool:
+        """Whether an input would change nothing, so that it need not be asked or stored. The log must be up to date."""
+        if self._receipts.awaited or self.behind:
+            return False
+        return changes_nothing(self.state, input)
 
     def watches(self, key: r.CallKey) -> bool:
         return self.owned and key in self._lifecycle.waits.watched

@@ -294,6 +294,8 @@ class State:
             self._note_tokens(turn, record)
         elif isinstance(record, r.Planned | r.Ended):
             self._judge_trial(turn, record)
+        elif isinstance(record, r.Switched):
+            self.context = context.after_switch(self.context, turn.trial, record.model)
         turn.apply(seq, record, lines)
         if isinstance(record, r.Planned):
             self.call_ids.known.update(call.id for call in record.calls)

@@ -233,10 +233,9 @@ class Began(Stored, tag="began"):
 
 
 class Chose(Stored, tag="chose"):
-    """The turn's model is another than the agent's own."""
+    """The turn's model continues cut text in another way than the agent's own."""
 
     continuation: Strategy
-    model: str = ""
 
 
 class Traced(Stored, tag="traced"):
@@ -246,7 +245,7 @@ class Traced(Stored, tag="traced"):
 
 
 class Requesting(Stored, tag="requesting"):
-    """A model request is about to be sent. `number` counts the turn's from 0."""
+    """A model request is about to be sent. `number` counts the turn's from 0. A repeat corrects the `model`."""
 
     number: int
     at: float

@@ -226,13 +226,12 @@ class Turn:
             case r.Attempted():
                 self._attempt(record)
             case r.Chose():
-                self._choose(record)
+                self.continuation = record.continuation
             case r.Traced():
                 self._trace = record.trace
             case r.Requesting():
                 self.open_requests[record.number] = record
                 self.requests_begun = record.number + 1
-                self.trial.apply(record)
             case r.Metered():
                 self._meter(record)
             case r.Squeezed() | r.Trimmed() | r.Summarised():
@@ -302,11 +301,6 @@ class Turn:
         if record.offset is not None:
             self.step_offset = record.offset
             self.reply.saved_to = self.step_offset
-
-    def _choose(self, record: r.Chose) -> None:
-        self.continuation = record.continuation
-        for number, request in self.open_requests.items():
-            self.open_requests[number] = replace(request, model=record.model or request.model)
 
     def _meter(self, record: r.Metered) -> None:
         self.open_requests.pop(record.number, None)

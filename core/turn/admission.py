@@ -25,6 +25,7 @@ from perdure.core.clock import Clock
 from perdure.core.policy import Policy
 from perdure.core.state import records as r
 from perdure.core.state.debts import LATER
+from perdure.core.state.fold import State
 from perdure.core.state.transcript import Message, as_ranges
 from perdure.core.state.turn import Turn
 from perdure.core.text import Json, loads
@@ -393,6 +394,15 @@ class Admission:
                 return _invalid(input, f"The conversation already has a message with the id {message['id']!r}.")
         self._rewrite(len(state.transcript), input.messages)
         return None
+
+
+def changes_nothing(state: State, input: i.Input) -> bool:
+    match input:
+        case i.Stop():
+            return not (state.active or state.queue or state.debts.holds_a_send)
+        case i.Clear() | i.Respond(insist=False):
+            return state.head == 0
+    return False
 
 
 def _is_edit(submit: i.Submit, stored: Message) -> bool:

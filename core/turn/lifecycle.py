@@ -190,7 +190,9 @@ class Lifecycle:
         view = view_of(self._state, turn, reply)
         self._requests = {}
         if self._policy.source == "model":
-            self._requests[OWN_REQUEST] = self._meter.begin(turn, "step", self._policy.model, view.size, plan.keep)
+            self._requests[OWN_REQUEST] = self._meter.begin(
+                turn, "step", self.fitting.model, view.size, plan.keep, awaits_send=self._policy.reports_prepared
+            )
         attempt = Attempt(self._writer, self._clock, self._policy, turn, plan, partial)
         self.attempt = attempt
         start = c.StartAttempt(
@@ -219,7 +221,7 @@ class Lifecycle:
         if attempt is None or attempt.id != event.attempt:
             if isinstance(event, e.EffectWanted):
                 self._gate.emit(c.SettleEffect(event.ticket, not_run("The attempt is over.")))
-            elif isinstance(event, e.Summarised | e.Failed):
+            elif isinstance(event, e.Prepared | e.Summarised | e.Failed):
                 self.fitting.report(event)
             return
         match event:
@@ -262,9 +264,16 @@ class Lifecycle:
     def _prepared(self, attempt: Attempt, event: e.Prepared) -> None:
         attempt.set_limit(event.limit)
         self.calls.set_limit(event.limit)
-        is_another_model = event.model and event.model != self._policy.model
-        if is_another_model or event.continuation != (attempt.turn.continuation or self._policy.continuation):
-            self._writer.write(r.Chose(event.continuation, event.model))
+        turn = attempt.turn
+        if event.continuation != (turn.continuation or self._policy.continuation):
+            self._writer.write(r.Chose(event.continuation))
+        if OWN_REQUEST not in self._requests:
+            return
+        model = event.model or self._policy.model
+        self._requests[OWN_REQUEST] = self._meter.send(turn, self._requests[OWN_REQUEST], model)
+        if not self.fitting.suits(turn, model):
+            self._drop_attempt("unsent")
+            self._interrupt(turn, "refusal", "the request was fitted to another model.")
 
     def _produced(self, attempt: Attempt, event: e.Produced) -> None:
         turn = attempt.turn

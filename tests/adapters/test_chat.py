@@ -137,3 +137,17 @@ async def test_usage_is_summed_over_the_steps():
         ["Done.", Finish("stop", {"output_tokens": 4})],
     ]
     assert (await scripted(*steps).generate("Go")).usage == {"output_tokens": 7}
+
+
+async def test_an_argument_that_is_not_text_is_refused_before_it_reaches_the_conversation():
+    async with chatting(scripted("Hello.")) as chat:
+        for call in (
+            lambda: chat.send("Hi", request=5),
+            lambda: chat.approve("call", reason=5),
+            lambda: chat.answer("call", error={"code": 5}),
+            lambda: chat.resolve("call", error=ValueError("x")),
+            lambda: chat.stop(5),
+        ):
+            with pytest.raises(TypeError, match="must be a string"):
+                await call()
+        assert (await chat.result(await chat.send("Hi"))).text == "Hello."

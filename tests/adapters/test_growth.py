@@ -40,6 +40,21 @@ async def test_the_same_large_fields_in_every_turn_are_stored_and_held_once(stor
     assert tables.size("log") + tables.size("payloads") < 2 * 107_000
 
 
+async def test_stops_with_nothing_to_stop_store_nothing(store_url, request):
+    agent = scripted("Yes.")
+    tables = Tables(store_url, request)
+    async with Runtime(agent, store_url) as runtime:
+        used = runtime.chat(agent, "used")
+        await used.result(await used.send("Hi"))
+        rows = tables.sql("SELECT count(*) FROM log WHERE kept")
+        for number in range(200):
+            await runtime.chat(agent, f"unknown-{number}").stop()
+            await used.stop(f"unknown-{number}")
+        await runtime.chat(agent, "never used").delete()
+    assert tables.sql("SELECT count(*) FROM log WHERE kept") == rows
+    assert int(tables.sql("SELECT count(*) FROM conversations")) == 1
+
+
 async def test_a_cold_turn_under_a_summary_recalls_only_what_the_model_is_shown(store_url):
     requests = []
 
