@@ -3,6 +3,8 @@
 A connection has at most one session that takes new calls, held open by a task of its own. When that session ends, the
 next call or turn opens another, so a server that is down costs nothing until it is wanted. The last list of tools is
 kept meanwhile: the model goes on seeing the same tools, and only their calls fail.
+
+A server that hangs is found by asking for that list, since the protocol has no ping any more.
 """
 
 import importlib
@@ -26,7 +28,8 @@ if TYPE_CHECKING:
     from perdure.adapters.mcp.session import Session
 
 OPEN_SECONDS = 30.0
-"""For a server to start, and again to list its tools. The first turns of a process wait for that."""
+"""For a server to start. The first turns of a process wait this long for its tools."""
+LIST_SECONDS = 30.0
 RELIST_WAIT_SECONDS = 2.0
 """How long a later turn waits for a new list, before it goes on with the last."""
 LIST_FRESH_SECONDS = 60.0
@@ -94,6 +97,13 @@ class _Opening:
     decided: anyio.Event = Factory(anyio.Event)
     session: "Session | None" = None
     calls: int = 0
+    is_suspect: bool = False
+    """Whether a call has been given up since the server last listed its tools."""
+
+    @property
+    def may_be_busy(self) -> bool:
+        """A server that does one thing at a time is rightly silent during a call, until that is given up."""
+        return self.calls > 0 and not self.is_suspect
 
     @property
     def is_over(self) -> bool:
@@ -146,10 +156,8 @@ class _Connection:
     async def _list(self, listed: anyio.Event) -> None:
         session = None
         try:
-            _, session = await self._session()
-            with anyio.fail_after(OPEN_SECONDS):
-                self._offers = await session.offers()
-            self._fresh_until = anyio.current_time() + LIST_FRESH_SECONDS
+            opening, session = await self._session()
+            await self._list_or_give_up(opening, session)
         except _Unreachable:
             pass
         except Exception as error:
@@ -157,6 +165,16 @@ class _Connection:
         finally:
             self.used = anyio.current_time()
             listed.set()
+
+    async def _list_or_give_up(self, opening: _Opening, session: "Session") -> None:
+        with anyio.move_on_after(LIST_SECONDS):
+            self._offers = await session.offers()
+            self._fresh_until = anyio.current_time() + LIST_FRESH_SECONDS
+            opening.is_suspect = False
+            return
+        if not opening.may_be_busy:
+            log(logging.WARNING, "MCP server hangs", server=str(self._address))
+            session.ended.set()
 
     def _outdate(self) -> None:
         self._fresh_until = -math.inf
@@ -174,6 +192,11 @@ class _Connection:
                 return await session.call(name, arguments, idempotency_key)
             except NotReceived:
                 continue
+            except anyio.get_cancelled_exc_class():
+                opening.is_suspect = True
+                self._outdate()
+                self.refresh()
+                raise
             finally:
                 opening.calls -= 1
                 self.used = anyio.current_time()

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import anyio
@@ -25,6 +26,11 @@ async def charge(cents: int, context: Context, then: str = "answer") -> str:
     note(f"charged {context.request_context.meta['perdure/idempotencyKey']}")
     if then == "die":
         os.kill(os.getpid(), signal.SIGKILL)
+    if then == "freeze":
+        os.kill(os.getpid(), signal.SIGSTOP)
+    if then == "block":
+        while not (FOLDER / "go on").exists():
+            time.sleep(0.01)
     if then == "hang":
         await hang()
     return f"{cents} paid"

@@ -10,7 +10,8 @@ from pathlib import Path
 import anyio
 import pytest
 
-from perdure.adapters import CallSettings, File, Mcp, tool
+from perdure.adapters import CallSettings, File, Mcp, Runtime, tool
+from perdure.adapters.mcp import connections
 from tests.adapters.frameworks.scripted import on_asyncio
 from tests.adapters.mcp.agents import SHOP, agent_with
 from tests.adapters.scenes import chatting, eventually, results, states
@@ -132,6 +133,42 @@ async def test_a_server_that_dies_in_a_call_leaves_it_unknown_and_one_that_dies_
         shop.start()
         assert states(await ask(chat, 'charge {"cents": 5}')) == ["ok"]
         assert len(set(shop.notes("charged"))) == len(shop.notes("charged")) == 3
+
+
+@pytest.mark.parametrize("shop", ["stdio"], indirect=True)
+@on_asyncio
+async def test_a_server_that_hangs_is_killed_and_started_again(shop, monkeypatch):
+    async with chatting(agent_with(shop.mcp())) as chat:
+        await ask(chat, "whoami")
+        hung = shop.pid
+        monkeypatch.setattr(connections, "LIST_SECONDS", 0.5)
+        await chat.send('charge {"cents": 5, "then": "freeze"}')
+        await eventually(lambda: shop.notes("charged"))
+        await chat.stop()
+        await eventually(lambda: not is_running(hung))
+        monkeypatch.undo()
+        assert results((await ask(chat, 'charge {"cents": 6}')).message) == ["6 paid"]
+        assert [call.state for call in await chat.calls()] == ["ok", "unknown", "ok"]
+    assert shop.pid != hung
+    assert len(shop.notes("charged")) == 2
+
+
+@pytest.mark.parametrize("shop", ["stdio"], indirect=True)
+@on_asyncio
+async def test_a_server_that_is_silent_during_a_call_is_kept(shop, monkeypatch):
+    monkeypatch.setattr(connections, "LIST_FRESH_SECONDS", 0)
+    agent = agent_with(shop.mcp())
+    async with Runtime(agent, "sqlite://") as runtime:
+        chat = runtime.chat(agent, "chat")
+        before = await ask(chat, "whoami")
+        blocked = await chat.send('charge {"cents": 5, "then": "block"}')
+        await eventually(lambda: shop.notes("charged"))
+        monkeypatch.setattr(connections, "LIST_SECONDS", 0.2)
+        await ask(runtime.chat(agent, "other"), "no-such-tool")  # its turn asks for the list, in vain
+        monkeypatch.undo()
+        (shop.folder / "go on").touch()
+        assert results((await chat.result(blocked)).message) == ["5 paid"]
+        assert results((await ask(chat, "whoami")).message) == results(before.message)
 
 
 @on_asyncio
