@@ -405,7 +405,7 @@ class Lifecycle:
     def stop(self, turn: Turn) -> None:
         """A stop waits for the true result of a call that may be committing. A second stop ends that wait."""
         is_committing = any(entry.may_be_committing for entry in turn.ledger.open.values())
-        if self.outbox.owes_stop(turn) or not is_committing:
+        if self.outbox.owes_stop(turn) or turn.foreign or not is_committing:
             self.end(turn, "stopped")
             return
         self.outbox.owe_stop(turn)
@@ -414,7 +414,7 @@ class Lifecycle:
         self.calls.ask_about_commits(turn)
 
     def _go_on_stopping(self, turn: Turn) -> bool:
-        if turn.ledger.open:
+        if turn.ledger.open and not turn.foreign:
             self.calls.ask_about_commits(turn)  # after a takeover, nobody has asked here
             return False
         self.end(turn, "stopped")
