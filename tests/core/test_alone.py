@@ -14,6 +14,7 @@ from perdure.core.state.fold import State
 from perdure.core.turn import recovery
 from perdure.core.viewers.audience import Audience
 from perdure.core.viewers.handshake import Handshake
+from perdure.core.viewers.loans import Loans
 from perdure.core.viewers.sockets import Greeted, Idle, Live
 
 POLICY = Policy(source="model", continuation="prefill", budget=Budget(errors=2), max_steps=2)
@@ -64,7 +65,7 @@ def test_a_socket_that_comes_late_is_greeted_offered_and_then_live():
     gate = Gate()
     clock = Clock()
     audience = Audience(state, gate, clock)
-    handshake = Handshake("agent", "chat", state, clock, audience)
+    handshake = Handshake("agent", "chat", state, clock, audience, Loans(state, clock))
 
     def after(frame):
         handshake.receive(e.FrameReceived(0.0, 1, json.dumps(frame), "id"))
