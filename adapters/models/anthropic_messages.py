@@ -1,6 +1,5 @@
 """Anthropic's Messages API."""
 
-import importlib.util
 import re
 from collections.abc import AsyncGenerator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -9,7 +8,9 @@ from perdure.adapters.models.anthropic_reader import Reader
 from perdure.adapters.models.anthropic_request import prompt_of, tool_of
 from perdure.adapters.models.body import Author, checked_settings, with_settings
 from perdure.adapters.models.calls import count
-from perdure.adapters.models.endpoint import ANTHROPIC, Endpoint, OnEndpoint, continuation_refusal
+from perdure.adapters.models.endpoint import Endpoint, OnEndpoint, continuation_refusal
+from perdure.adapters.models.http.route import Route
+from perdure.adapters.models.http.target import ANTHROPIC
 from perdure.adapters.models.model import checked_strategy
 from perdure.core.model import ModelEvent, Strategy
 from perdure.core.prompt import text_of
@@ -43,8 +44,6 @@ class Anthropic(OnEndpoint):
         headers: Mapping[str, str] | None = None,
         client: "AsyncAnthropic | None" = None,
     ) -> None:
-        if importlib.util.find_spec("anthropic") is None:
-            raise ImportError("the Anthropic model needs its SDK: install perdure[anthropic]")
         self.model = model
         self.name = model
         self.continuation = checked_strategy(continuation, "anchor", "prefill", "restart")
@@ -59,7 +58,7 @@ class Anthropic(OnEndpoint):
                 self._settings["tool_choice"] = {**choice, "disable_parallel_tool_use": not parallel_tool_calls}
         self._author = Author("anthropic", model)
         extras = {} if "cache_control" in self._settings else {"cache_control": "cache_control"}
-        self._endpoint = Endpoint(ANTHROPIC, base_url, api_key, headers, client, extras)
+        self._endpoint = Endpoint(Route(ANTHROPIC, base_url, api_key, headers, client), extras)
 
     def stream(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
         # Only the newest models take a system message among the others, and all of them take this.

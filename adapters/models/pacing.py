@@ -1,8 +1,4 @@
-"""Sleeping that is cheap enough to do once per token in thousands of streams.
-
-A timer costs more than the rest of a token's way to the client. So deadlines are rounded up to a slot, the first
-sleeper of a slot holds its only timer, and the others wait for that one.
-"""
+"""How thousands of streams on one event loop share their wake-ups, which cost more than their tokens do."""
 
 import asyncio
 from collections.abc import Callable
@@ -12,6 +8,36 @@ import anyio
 from anyio.lowlevel import RunVar
 
 SLOTS_PER_SECOND = 250
+REST_PER_STREAM = 250e-6
+MIN_REST = 0.004
+MAX_REST = 0.05
+
+
+def rest_for(streams: int) -> float:
+    """Seconds for which tokens gather after a batch from this many streams. On an idle node no token waits."""
+    return min(MAX_REST, max(MIN_REST, REST_PER_STREAM * streams))
+
+
+class Sweeps:
+    """Tells one loop's committers that the providers' sockets have been read, and for how many streams.
+
+    Those tokens have gathered in the kernel already, so they should not wait a second time.
+    """
+
+    def __init__(self) -> None:
+        self.listeners: list[Callable[[int], None]] = []
+
+    @staticmethod
+    def current() -> "Sweeps":
+        sweeps = _sweeps.get(None)
+        if sweeps is None:
+            sweeps = Sweeps()
+            _sweeps.set(sweeps)
+        return sweeps
+
+    def announce(self, streams: int) -> None:
+        for listener in self.listeners:
+            listener(streams)
 
 
 class _Event(Protocol):
@@ -30,7 +56,10 @@ def _native_event() -> Callable[[], _Event]:
 
 
 class Pacer:
-    """The sleepers of one event loop."""
+    """Sleeping that is cheap enough to do once for each token.
+
+    Deadlines are rounded up to a slot. The first sleeper of a slot holds its only timer, and the others wait for it.
+    """
 
     def __init__(self) -> None:
         self._slots: dict[int, _Event] = {}
@@ -71,3 +100,4 @@ class Pacer:
 
 
 _pacer: RunVar[Pacer] = RunVar("pacer")
+_sweeps: RunVar[Sweeps] = RunVar("sweeps")

@@ -11,6 +11,7 @@ from attrs import Factory, define, evolve
 
 from perdure.adapters.hooks import Turn
 from perdure.adapters.models.model import ContinuationRefused, Model, ModelError, name_of, provider_of
+from perdure.adapters.models.stream import Stream
 from perdure.adapters.runtime.cancellation import cancelled_once
 from perdure.adapters.runtime.committer import Committer, Feed
 from perdure.adapters.runtime.faults import is_fault, wrong_loop
@@ -205,6 +206,8 @@ class Attempts:
         calls: list[ToolCall] = []
         add = feed.add
         async with aclosing(model.stream(request)) as events:
+            if isinstance(events, Stream):
+                events.divert(feed.add_text)
             async for event in events:
                 if type(event) is str:
                     full = bool(event) and add(event, len(event))

@@ -9,15 +9,12 @@ from typing import Any, NoReturn, Protocol
 
 import anyio
 
+from perdure.adapters.models.pacing import Sweeps, rest_for
 from perdure.adapters.runtime.process import Process, persistently
 from perdure.core.events import Event, Produced
 from perdure.core.log import Append, Row
 from perdure.storage import Key, Write
 
-REST_PER_STREAM = 250e-6
-MIN_REST = 0.004
-MAX_REST = 0.05
-"""Seconds from one commit of chunks to the next, by the number of streams. On an idle node no chunk waits."""
 FULL_ITEMS = 4096
 FULL_BYTES = 2**20
 """A producer waits when it is this far ahead of the store."""
@@ -61,6 +58,19 @@ class Feed:
         self._size += size
         return len(items) >= FULL_ITEMS or self._size >= FULL_BYTES
 
+    def add_text(self, pieces: list[Any]) -> bool:
+        """Add them as one item, if they are all text and there is room. Returns whether it did."""
+        items = self._items
+        if self._size >= FULL_BYTES or len(items) >= FULL_ITEMS:
+            return False
+        try:
+            text = "".join(pieces)
+        except TypeError:
+            return False
+        if text:
+            self.add(text, len(text))
+        return True
+
     async def wait(self) -> None:
         self._drained = anyio.Event()
         self._committer.notice(self, urgent=True)
@@ -92,6 +102,8 @@ class Committer:
         self._gathering: list[Feed] = []
         self._gathering_since = 0.0
         self._due = 0.0
+        self._streams = 0
+        """How many the last batch had."""
         self._work = anyio.Event()
 
     def add(self, author: Author, append: Append) -> None:
@@ -120,16 +132,30 @@ class Committer:
         self._gathering.append(feed)
 
     async def run(self) -> NoReturn:
-        while True:
-            await self._until_due()
-            oldest = self._drain_feeds()
-            if not self._appends:
-                continue
-            writes = {author: Write(author.key, author.epoch, append) for author, append in self._appends.items()}
-            self._appends = {}
-            await self._commit(writes)
-            if oldest is not None:
-                self._metrics.viewer_lag.observe(self._now() - oldest)
+        listeners = Sweeps.current().listeners
+        listeners.append(self._follow_sweep)
+        try:
+            while True:
+                await self._until_due()
+                await self._commit_what_is_due()
+        finally:
+            listeners.remove(self._follow_sweep)
+
+    def _follow_sweep(self, streams: int) -> None:
+        """The sweeps set the pace, unless most streams come from elsewhere."""
+        if 2 * streams >= self._streams:
+            self._due = 0.0
+            self._work.set()
+
+    async def _commit_what_is_due(self) -> None:
+        oldest = self._drain_feeds()
+        if not self._appends:
+            return
+        writes = {author: Write(author.key, author.epoch, append) for author, append in self._appends.items()}
+        self._appends = {}
+        await self._commit(writes)
+        if oldest is not None:
+            self._metrics.viewer_lag.observe(self._now() - oldest)
 
     async def _until_due(self) -> None:
         while not (self._appends or self._urgent):
@@ -150,7 +176,8 @@ class Committer:
         self._urgent = []
         oldest = now
         if self._gathering and now >= self._due:
-            self._due = now + min(MAX_REST, max(MIN_REST, REST_PER_STREAM * len(self._gathering)))
+            self._streams = len(self._gathering)
+            self._due = now + rest_for(self._streams)
             oldest = self._gathering_since
             feeds += self._gathering
             self._gathering = []

@@ -14,6 +14,7 @@ import json
 import math
 import select
 import socket
+import ssl
 import threading
 import time
 import urllib.parse
@@ -81,13 +82,14 @@ class FakeProvider:
     """`strict` refuses unanswered calls, repeated ids, empty messages and unsigned thinking.
 
     `prefill` is "accept", "refuse", "refuse-whitespace" or "ignore", which starts over with a 200. `rate` is in
-    events a second.
+    events a second. With `tls`, a server's `SSLContext`, it speaks HTTPS.
     """
 
     name = "m"
 
-    def __init__(self, *answers, strict=True, prefill="accept", rate=None):
+    def __init__(self, *answers, strict=True, prefill="accept", rate=None, tls=None):
         self.answers, self.strict, self.prefill, self.rate = list(answers or ["Hello."]), strict, prefill, rate
+        self.tls = tls
         self.requests = []
         self._lock = threading.Lock()
         self._closing = threading.Event()
@@ -96,7 +98,9 @@ class FakeProvider:
     def __enter__(self):
         self._server = _Server(("127.0.0.1", 0), _Handler)
         self._server.fake, self._server.connections = self, set()
-        self.origin = f"http://127.0.0.1:{self._server.server_port}"
+        if self.tls:
+            self._server.socket = self.tls.wrap_socket(self._server.socket, server_side=True)
+        self.origin = f"{'https' if self.tls else 'http'}://127.0.0.1:{self._server.server_port}"
         self.url = self.origin + self.base_path
         threading.Thread(target=self._server.serve_forever, args=[0.005], daemon=True).start()
         return self
@@ -211,7 +215,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def handle(self):
         self.server.connections.add(self.connection)
-        with contextlib.suppress(ConnectionError):
+        with contextlib.suppress(ConnectionError, ssl.SSLError):
             super().handle()
         self.server.connections.discard(self.connection)
 

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from perdure.adapters.models.body import Author, checked_settings, with_settings
-from perdure.adapters.models.endpoint import OPENAI, Endpoint, OnEndpoint, continuation_refusal, status_of
+from perdure.adapters.models.endpoint import Endpoint, OnEndpoint, continuation_refusal, status_of
+from perdure.adapters.models.http.route import Route
+from perdure.adapters.models.http.target import OPENAI
 from perdure.adapters.models.model import ContinuationRefused, ModelError, checked_strategy
 from perdure.adapters.models.openai_responses.reader import Checkpoints, Reader
 from perdure.adapters.models.openai_responses.request import items_of, tool_of
@@ -61,7 +63,7 @@ class OpenAIResponses(OnEndpoint):
         include = self._settings.get("include", [])
         if include is not None:  # reasoning can be sent back only with its content
             self._settings["include"] = list(dict.fromkeys([*include, _REASONING]))
-        self._endpoint = Endpoint(OPENAI, base_url, api_key, headers, client, extras)
+        self._endpoint = Endpoint(Route(OPENAI, base_url, api_key, headers, client), extras)
 
     def stream(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
         if request.continuation == "reattach":
@@ -81,8 +83,8 @@ class OpenAIResponses(OnEndpoint):
         """End the background response of a checkpoint. One that has already ended or expired is no error."""
         try:
             with anyio.fail_after(CANCEL_SECONDS):
-                async with self._endpoint.open(f"{_path(cursor)}/cancel", {}):
-                    pass
+                response = await self._endpoint.open(f"{_path(cursor)}/cancel", {})
+                await response.aclose()
         except TimeoutError:
             raise ModelError("the provider did not answer the cancellation", transient=True) from None
         except ModelError as error:

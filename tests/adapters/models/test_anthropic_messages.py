@@ -4,7 +4,17 @@ import pytest
 
 from perdure.adapters import Budget
 from perdure.adapters import tool as as_tool
-from perdure.adapters.models import Anthropic, Call, Cut, Finish, ProviderToolCall, Reasoning, ReasoningEnd, ToolInput
+from perdure.adapters.models import (
+    Anthropic,
+    Call,
+    Cut,
+    Finish,
+    ModelError,
+    ProviderToolCall,
+    Reasoning,
+    ReasoningEnd,
+    ToolInput,
+)
 from tests.adapters.models.talk import (
     agent_of,
     ask,
@@ -16,6 +26,7 @@ from tests.adapters.models.talk import (
     provider_part,
     reasoning_part,
     talking,
+    text,
     user,
 )
 from tests.adapters.scenes import store_in
@@ -204,7 +215,12 @@ async def test_a_token_in_the_environment_goes_to_a_base_url(monkeypatch):
     assert fake.requests[0].headers["authorization"] == "Bearer the-token"
 
 
-def test_a_missing_sdk_names_the_extra(monkeypatch):
+async def test_with_a_key_the_sdk_is_not_needed_and_with_neither_the_key_is_asked_for(monkeypatch):
     monkeypatch.setitem(sys.modules, "anthropic", None)
-    with pytest.raises(ImportError, match=r"perdure\[anthropic\]"):
-        Anthropic("m")
+    monkeypatch.delenv("ANTHROPIC_API_KEY", raising=False)
+    monkeypatch.delenv("ANTHROPIC_AUTH_TOKEN", raising=False)
+    with FakeAnthropic("Hi") as fake:
+        monkeypatch.setenv("ANTHROPIC_BASE_URL", fake.url)
+        assert text(await collect(fake.model())) == "Hi"
+        with pytest.raises(ModelError, match="ANTHROPIC_API_KEY"):
+            await collect(Anthropic("m"))

@@ -371,25 +371,22 @@ def test_bad_settings_fail_in_the_constructor(Fake, options, complaint):
         Fake.adapter("m", **options)
 
 
-def test_no_sdk_is_imported_before_the_first_call_or_on_the_event_loop():
+def test_a_model_with_a_key_imports_no_sdk(Fake):
     program = """if True:
-        import sys, threading, trio
-        from perdure.adapters.models import *
+        import sys, trio
+        from perdure.adapters import models
 
-        models = [kind("m", base_url=sys.argv[1]) for kind in (OpenAIChat, OpenAIResponses, Anthropic)]
-        assert not {"openai", "anthropic", "httpx2", "pydantic"} & sys.modules.keys()
-        on_loop = []
-        def watch(event, arguments):
-            if event == "import" and threading.current_thread() is threading.main_thread():
-                on_loop.append(arguments[0].partition(".")[0])
-        sys.addaudithook(watch)
+        model = getattr(models, sys.argv[1])("m", base_url=sys.argv[2])
+        assert "pycurl" not in sys.modules
         async def call():
-            assert "Hello." in [event async for event in models[0].stream(ModelRequest([], "Hi"))]
+            request = models.ModelRequest([{"role": "user", "parts": [{"type": "text", "text": "Hi"}]}])
+            assert "Hello." in [event async for event in model.stream(request)]
+        model.warm()
         trio.run(call)
-        assert not {"openai", "httpx2", "pydantic"} & set(on_loop), on_loop
+        assert not {"openai", "anthropic", "httpx2", "pydantic"} & sys.modules.keys()
     """
-    with FakeChat() as fake:
-        subprocess.run([sys.executable, "-c", program, fake.url], check=True)
+    with Fake() as fake:
+        subprocess.run([sys.executable, "-c", program, Fake.adapter.__name__, fake.url], check=True)
 
 
 async def test_more_streams_than_the_sdks_connection_limit_run_at_once():

@@ -1,7 +1,6 @@
 """The SDK clients of one model: imported late, and kept apart for each event loop."""
 
 import importlib
-import os
 import ssl
 import threading
 from collections.abc import AsyncIterator
@@ -10,20 +9,13 @@ from typing import Any
 
 import anyio
 from anyio.lowlevel import current_token
-from attrs import define, frozen
+from attrs import define
+
+from perdure.adapters.models.http.response import CONNECT_SECONDS
+from perdure.adapters.models.http.target import Api
 
 # A connection pool scans all its connections when a request starts or ends, so one large pool is quadratic.
 STREAMS_PER_POOL = 64
-CONNECT_SECONDS = 10
-
-
-@frozen
-class Sdk:
-    module: str
-    client_class: str
-    error_class: str
-    key_variable: str
-    token_variable: str = ""
 
 
 @define
@@ -47,15 +39,15 @@ class _Loop:
 class Clients:
     """Lends a client for each request. `ready_made` is the user's own, which is never closed here."""
 
-    def __init__(self, sdk: Sdk, base_url: str | None, api_key: str | None, ready_made: object) -> None:
+    def __init__(self, api: Api, base_url: str | None, api_key: str | None, ready_made: object) -> None:
         if ready_made is not None:
             if base_url is not None or api_key is not None:
                 raise ValueError("pass either client, or base_url and api_key: a client carries its own")
             if not _is_async_client(ready_made):
-                raise TypeError(f"client must be an {sdk.client_class}, not {type(ready_made).__name__}")
+                raise TypeError(f"client must be an {api.client_class}, not {type(ready_made).__name__}")
         if base_url is not None and not base_url.lower().startswith(("http://", "https://")):
             raise ValueError(f"base_url must begin with http:// or https://, not {base_url[:12]!r}")
-        self.sdk = sdk
+        self.api = api
         self.ready_made = ready_made
         self._base_url = base_url
         self._api_key = api_key
@@ -83,7 +75,7 @@ class Clients:
                     await anyio.to_thread.run_sync(self.warm, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1))
         pool = next((pool for pool in loop.pools if pool.streams < STREAMS_PER_POOL), None)
         if pool is None:
-            pool = _Pool(self._connect(self._tls, self._key()))
+            pool = _Pool(self._connect(self._tls, self.api.key(self._api_key, self._base_url)))
             loop.pools.append(pool)
         pool.streams += 1
         try:
@@ -109,24 +101,15 @@ class Clients:
             self._thread.loop = loop
         return loop
 
-    def _key(self) -> str | None:
-        key = self._api_key or os.environ.get(self.sdk.key_variable)
-        if key:
-            return key
-        if os.environ.get(self.sdk.token_variable):
-            return None  # given no key, the SDK sends the token
-        # A local server needs no key, but the SDKs insist on one.
-        return "none" if self._base_url else None
-
     def _connect(self, tls: ssl.SSLContext, key: str | None) -> Any:
         import httpx2
 
-        sdk = importlib.import_module(self.sdk.module)
+        sdk = importlib.import_module(self.api.sdk)
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=STREAMS_PER_POOL)
-        return getattr(sdk, self.sdk.client_class)(
+        return getattr(sdk, self.api.client_class)(
             base_url=self._base_url,
             api_key=key,
-            timeout=httpx2.Timeout(None, connect=CONNECT_SECONDS),  # silence is for the stall watchdog to judge
+            timeout=httpx2.Timeout(None, connect=CONNECT_SECONDS),
             http_client=sdk.DefaultAsyncHttpxClient(verify=tls, limits=limits),
         )
 

@@ -1,0 +1,215 @@
+"""One task that drives every libcurl transfer of an event loop.
+
+A token has to wait for the next commit anyway, so it may as well wait in the kernel. The pump therefore keeps its
+sockets in two sets. An *eager* socket is served as soon as it is ready: it is connecting, or has yet to bring its first
+output. The *patient* ones are read together, in a *sweep*, and then left to rest for as long as the committer would
+rest with that many streams. If a rest ends and nothing has come, the next token starts a sweep at once.
+
+The task runs only while there are transfers. Connections stay open between them, and all models share them.
+"""
+
+import asyncio
+import contextvars
+import math
+import selectors
+from typing import Protocol
+
+import anyio
+import pycurl
+from anyio.lowlevel import RunVar
+
+from perdure.adapters.models.pacing import Sweeps, rest_for
+from perdure.adapters.telemetry import log_exception
+from perdure.storage.loops import asyncio_loop
+
+MAX_KEPT_CONNECTIONS = 4096
+"""It limits reuse, and not how many streams run at once."""
+
+_EVENTS = {
+    pycurl.POLL_IN: selectors.EVENT_READ,
+    pycurl.POLL_OUT: selectors.EVENT_WRITE,
+    pycurl.POLL_INOUT: selectors.EVENT_READ | selectors.EVENT_WRITE,
+}
+
+
+class Receiver(Protocol):
+    can_wait: bool
+
+    def deliver(self) -> None: ...
+
+    def end(self, code: int) -> None:
+        """`code` is libcurl's, and 0 for a response that came whole."""
+
+
+class Pump:
+    def __init__(self) -> None:
+        self.news: list[Receiver] = []
+        """Each receiver adds itself when it has bytes to deliver."""
+        self._receivers: dict[pycurl.Curl, Receiver] = {}
+        self._eager = selectors.DefaultSelector()
+        self._patient = selectors.DefaultSelector()
+        self._selector_of: dict[int, selectors.BaseSelector] = {}
+        self._timer = math.inf
+        """When libcurl wants to be called, even if no socket is ready."""
+        self._rest_ends = 0.0
+        """Infinite once a rest has ended with nothing to read. The eager selector then watches the patient one."""
+        self._sleep: anyio.CancelScope | None = None
+        self._task: object = None
+        self._retired = False
+        self._sweeps = Sweeps.current()
+        self._multi = pycurl.CurlMulti()
+        self._multi.setopt(pycurl.M_SOCKETFUNCTION, self._watch)
+        self._multi.setopt(pycurl.M_TIMERFUNCTION, self._set_timer)
+        self._multi.setopt(pycurl.M_MAXCONNECTS, MAX_KEPT_CONNECTIONS)
+
+    @staticmethod
+    def current() -> "Pump":
+        pump = _pump.get(None)
+        if pump is None or pump._retired:
+            pump = Pump()
+            _pump.set(pump)
+        return pump
+
+    @staticmethod
+    def retire() -> None:
+        """Close this loop's connections once its running transfers have ended. A later one gets a new pump."""
+        pump = _pump.get(None)
+        if pump and not pump._retired:
+            pump._retired = True
+            if pump._task is None:
+                pump._close()
+
+    def add(self, curl: pycurl.Curl, receiver: Receiver) -> None:
+        self._multi.add_handle(curl)
+        self._receivers[curl] = receiver
+        if self._task is None:
+            self._task = self._spawn()
+        self._ring()
+        self._reschedule()
+
+    def resume(self, curl: pycurl.Curl) -> None:
+        curl.pause(pycurl.PAUSE_CONT)
+        self._ring()
+        self._reschedule()
+
+    def remove(self, curl: pycurl.Curl) -> None:
+        """Hangs up if the response has not ended."""
+        if self._receivers.pop(curl, None):
+            self._multi.remove_handle(curl)
+            self._reschedule()
+
+    # The task
+
+    def _spawn(self) -> object:
+        """It belongs to no one request, so it is in nobody's scope or context."""
+        if asyncio_loop():
+            return asyncio.create_task(self._run(), name="reading providers", context=contextvars.Context())
+        import trio
+
+        return trio.lowlevel.spawn_system_task(self._run, name="reading providers")
+
+    async def _run(self) -> None:
+        try:
+            while self._receivers:
+                with anyio.CancelScope(deadline=min(self._timer, self._rest_ends)) as self._sleep:
+                    await anyio.wait_readable(self._eager.fileno())
+                self._sleep = None
+                self._serve()
+        except Exception as error:
+            log_exception("reading providers failed", error)
+            self._retired = True
+        finally:
+            self._sleep = None
+            self._task = None
+            for curl in list(self._receivers):
+                self._end(curl, pycurl.E_ABORTED_BY_CALLBACK)
+            if self._retired:
+                self._close()
+
+    def _reschedule(self) -> None:
+        if self._sleep is None:
+            return
+        if not self._receivers:
+            self._sleep.cancel()
+        elif self._timer < self._sleep.deadline:
+            self._sleep.deadline = self._timer
+
+    def _serve(self) -> None:
+        for key, events in self._eager.select(0):
+            if key.fileobj is self._patient:
+                self._eager.unregister(self._patient)
+                self._rest_ends = 0.0
+            else:
+                self._serve_eager(key.fd, events)
+        now = anyio.current_time()
+        if now >= self._timer:
+            self._ring()
+        if now >= self._rest_ends:
+            self._sweep(now)
+
+    def _serve_eager(self, socket: int, events: int) -> None:
+        self._multi.socket_action(socket, events)
+        served = self._deliver()
+        # libcurl does not say whose socket this is, but if only one transfer got bytes, it is that one's.
+        is_flowing = len(served) == 1 and served[0].can_wait
+        if is_flowing and self._selector_of.get(socket) is self._eager:
+            key = self._eager.unregister(socket)
+            self._patient.register(socket, key.events)
+            self._selector_of[socket] = self._patient
+
+    def _sweep(self, now: float) -> None:
+        ready = self._patient.select(0)
+        if not ready:
+            self._rest_ends = math.inf
+            self._eager.register(self._patient, selectors.EVENT_READ)
+            return
+        act = self._multi.socket_action
+        for key, events in ready:
+            act(key.fd, events)
+        self._deliver()
+        self._rest_ends = now + rest_for(len(ready))
+        self._sweeps.announce(len(ready))
+
+    def _ring(self) -> None:
+        self._timer = math.inf
+        self._multi.socket_action(pycurl.SOCKET_TIMEOUT, 0)
+        self._deliver()
+
+    def _deliver(self) -> list[Receiver]:
+        """Hand on the bytes that have come, and then the ends. Returns those who got bytes."""
+        news = self.news
+        self.news = []
+        for receiver in news:
+            receiver.deliver()
+        _, whole, failed = self._multi.info_read()
+        for curl in whole:
+            self._end(curl, 0)
+        for curl, code, _ in failed:
+            self._end(curl, code)
+        return news
+
+    def _end(self, curl: pycurl.Curl, code: int) -> None:
+        receiver = self._receivers[curl]
+        self.remove(curl)
+        receiver.end(code)
+
+    def _close(self) -> None:
+        self._multi.close()
+        self._eager.close()
+        self._patient.close()
+
+    # What libcurl calls
+
+    def _watch(self, wanted: int, socket: int, _multi: object, _data: object) -> None:
+        selector = self._selector_of.pop(socket, None)
+        if selector is not None:
+            selector.unregister(socket)
+        if wanted in _EVENTS:
+            self._eager.register(socket, _EVENTS[wanted])
+            self._selector_of[socket] = self._eager
+
+    def _set_timer(self, milliseconds: int) -> None:
+        self._timer = math.inf if milliseconds < 0 else anyio.current_time() + milliseconds / 1000
+
+
+_pump: RunVar[Pump] = RunVar("pump")
