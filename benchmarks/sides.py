@@ -1,24 +1,34 @@
-"""The servers under test, and their probe. A server has one core; the probe and Postgres have another."""
+"""The servers under test, and their probe. A server has one core, and everything else shares another."""
 
 import json
 import os
 import shlex
+import socket
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from benchmarks import peer
+from benchmarks.provider import Provider
 from tests.support.postgres import Postgres
 
+
+def _free_ports() -> tuple[int, int]:
+    with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
+        return first.getsockname()[1], second.getsockname()[1]
+
+
 ROOT = Path(__file__).parents[1]
-PORT = 18900  # the peer's is fixed in workerd.capnp
+PORT, LEDGER_PORT = _free_ports()
 SERVER_CORE = min(os.sched_getaffinity(0))
 PROBE_CORE = max(os.sched_getaffinity(0))
 TICKS = os.sysconf("SC_CLK_TCK")
+PERDURE = f"{shlex.quote(sys.executable)} -m perdure.adapters"
+HTTPS_AGENT = "benchmarks.https_agent:agent"
 
 
 @dataclass(frozen=True)
@@ -28,16 +38,32 @@ class Side:
     """Gives the shell command of a server with an empty store."""
     options: tuple[str, ...] = ()
     postgres: Postgres | None = None
+    environment: Mapping[str, str] = field(default_factory=dict)
 
 
 def serve(store: str, target: str = "benchmarks.probe_agent:agent", port: int = PORT) -> str:
-    return f"{shlex.quote(sys.executable)} -m perdure.adapters serve {target} --port {port} --store {store}"
+    return f"{PERDURE} serve {target} --port {port} --store {store}"
 
 
 SQLITE_STORE = "sqlite:///$STATE_DIR/chat.db"
 RAW = Side("Peer, Raw", lambda: "benchmarks/peer/serve.sh aichat")
 SDK = Side("Peer, SDK", RAW.command, ("--via", "sdk"))
 SQLITE = Side("Perdure, SQLite", lambda: serve(SQLITE_STORE))
+
+
+def calling(provider: Provider, side: Side, model: str = "OpenAIChat") -> Side:
+    """The side, told where the provider is and to trust it. `model` is the adapter of `HTTPS_AGENT`."""
+    environment = {
+        "PROVIDER": provider.address,
+        "SSL_CERT_FILE": str(provider.ca_file),
+        "no_proxy": "127.0.0.1",
+        "BENCHMARK_MODEL": model,
+        "OPENAI_BASE_URL": f"https://{provider.address}/v1",
+        "OPENAI_API_KEY": "benchmark",
+        "ANTHROPIC_BASE_URL": f"https://{provider.address}",
+        "ANTHROPIC_API_KEY": "benchmark",
+    }
+    return replace(side, options=(*side.options, "--provider", str(provider.pid)), environment=environment)
 
 
 def set_up() -> None:
@@ -57,8 +83,11 @@ def probe(side: Side, mode: str, *flags: str, **options: object) -> dict[str, fl
     given = [word for name, value in options.items() for word in (f"--{name}", str(value))]
     server = f"taskset -c {SERVER_CORE} {side.command()}"
     command = ["node", peer.FOLDER / "probe.mjs", mode, "--url", f"http://127.0.0.1:{PORT}", "--cmd", server]
+    command += ["--ledger", str(LEDGER_PORT), *side.options, *flags, *given]
+    environment = {**os.environ, "PORT": str(PORT), "LEDGER_PORT": str(LEDGER_PORT), **side.environment}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # or each start would compile the server again
     before = postgres_cpu(side.postgres)
-    output = subprocess.run([*command, *side.options, *flags, *given], cwd=ROOT, capture_output=True, text=True)
+    output = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     rows = [row for row in map(json.loads, output.stdout.splitlines()) if "median" not in row]
     wrong = [row for row in rows if "error" in row or not _exact(row)]
     if wrong or not rows:

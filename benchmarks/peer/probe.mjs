@@ -10,7 +10,8 @@ import { parseArgs } from "node:util";
 import WebSocket from "ws";
 
 const defaults = { url: "", path: "/agents/chat", cmd: "", pid: "", via: "raw", runs: "5", tokens: "",
-  rate: "50", conns: "50", at: "mid", ledger: "18901", budget: "55", log: "", vocabulary: "ai-sdk", watch: "", bytes: "2" };
+  rate: "50", conns: "50", at: "mid", ledger: "18901", budget: "55", log: "", vocabulary: "ai-sdk", watch: "", bytes: "2",
+  provider: "", patience: "" };
 const flags = ["no-client", "retry", "trace", "sse"];
 const { values: o, positionals: [mode] } = parseArgs({ allowPositionals: true, options: Object.fromEntries([
   ...Object.entries(defaults).map(([k, v]) => [k, { type: "string", default: v }]),
@@ -58,10 +59,21 @@ function usage(pid = child?.pid ?? o.pid) { // summed over the process tree
   const stat = read("stat").split(") ").pop().split(" "), status = read("status");
   const mb = (k) => status.match(`${k}:\\s+(\\d+)`)[1] / 1024;
   const u = { cpu: (+stat[11] + +stat[12]) / 100, rss: mb("VmRSS"), peak: mb("VmHWM") };
-  let kids = [];
-  try { kids = read(`task/${pid}/children`).split(" ").filter(Boolean); } catch {}
-  for (const k of kids) for (const [key, v] of Object.entries(usage(k))) u[key] += v;
+  for (const k of childrenOf(pid)) for (const [key, v] of Object.entries(usage(k))) u[key] += v;
   return u;
+}
+function childrenOf(pid) {
+  try { return fs.readFileSync(`/proc/${pid}/task/${pid}/children`, "utf8").split(" ").filter(Boolean); } catch { return []; }
+}
+function workerOf(clientPort) { // the server's child that holds the other end of a connection
+  const port = `:${clientPort.toString(16).toUpperCase().padStart(4, "0")}`;
+  const sockets = fs.readFileSync("/proc/net/tcp", "utf8").split("\n").map((line) => line.trim().split(/\s+/))
+    .filter((fields) => fields[2]?.endsWith(port)).map((fields) => `socket:[${fields[9]}]`);
+  const target = (link) => { try { return fs.readlinkSync(link); } catch {} };
+  const holds = (pid) => fs.readdirSync(`/proc/${pid}/fd`).some((fd) => sockets.includes(target(`/proc/${pid}/fd/${fd}`)));
+  const worker = childrenOf(child.pid).find(holds);
+  if (!worker) throw new Error("no worker holds the connection");
+  return +worker;
 }
 
 // ---- the ledger: the scripted model and its tool report here, so it outlives the server ----
@@ -194,13 +206,15 @@ const modes = {
     const senders = await openMany(+o.conns);
     // With --watch, what is measured is a second tab of each conversation, on that server.
     const tabs = o.watch ? await openMany(senders.length, (i) => Tab.open(senders[i].room, false, o.watch)) : senders;
-    const u = usage(), self = process.cpuUsage(), t0 = now();
+    const u = usage(), provider = usage(o.provider), self = process.cpuUsage(), t0 = now();
+    const giveUp = o.patience ? t0 + 1000 + n * step + +o.patience : Infinity;
     for (const [i, t] of tabs.entries()) { // starts are spread over one second
       const wait = t0 + (i * 1000) / tabs.length - now();
       if (wait > 1) await sleep(wait);
       t.asked = senders[i].ask({ tokens: n, rate: +o.rate }).asked;
     }
-    while (left() > 4000 && !tabs.every((t) => t.done || t.closed)) await sleep(20);
+    while (left() > 4000 && now() < giveUp && !tabs.every((t) => t.done || t.closed)) await sleep(20);
+    if (o.patience && !tabs.every((t) => t.done || t.closed)) return yield { gaveUp: 1, exact: true };
     const wall = (now() - t0) / 1000, v = usage(), { user, system } = process.cpuUsage(self);
     const lag = tabs.flatMap((t) => t.times.map((x, k) => x - t.asked - t.idx[k] * step));
     const drift = tabs.flatMap((t) => t.times.map((x, k) => x - t.times[0] - t.idx[k] * step));
@@ -210,7 +224,8 @@ const modes = {
       tokensPerS: lag.length / wall, steadyTokensPerS: (steady * 1000) / (w1 - w0),
       lagP50: pct(lag, 0.5), lagP99: pct(lag, 0.99),
       driftP50: pct(drift, 0.5), driftP99: pct(drift, 0.99), cpuPer1k: ((v.cpu - u.cpu) * 1000) / lag.length,
-      serverCores: (v.cpu - u.cpu) / wall, probeCores: (user + system) / 1e6 / wall, idleRssMb: idle.rss, peakRssMb: v.peak };
+      serverCores: (v.cpu - u.cpu) / wall, probeCores: (user + system) / 1e6 / wall,
+      providerCores: (usage(o.provider).cpu - provider.cpu) / wall, idleRssMb: idle.rss, peakRssMb: v.peak };
   },
   async *join() {
     const n = +o.tokens || 1000;
@@ -257,6 +272,25 @@ const modes = {
       const s = await settle(room, n);
       b.close();
       yield { ...out, finalOk: s.text === expected(n), replies: s.replies };
+    }
+  },
+  async *replace() { // SIGKILL the worker that streams, and leave the rest to its supervisor
+    const n = +o.tokens || o.rate * 2, l = await ledger();
+    for (let r = 0; r < o.runs; r++) {
+      await sleep(3000); // for the supervisor's spare to be ready
+      const a = await Tab.open(), room = a.room;
+      a.ask({ tokens: n, rate: +o.rate, report: l.url(room) });
+      await until("mid-stream", () => a.idx.length >= n * 0.3);
+      const worker = workerOf(a.ws._socket.localPort), killed = now();
+      process.kill(worker, "SIGKILL");
+      await until("socket closed", () => a.closed);
+      const b = await Tab.open(room, true);
+      await until("last token", () => b.idx.includes(n - 1), 15000);
+      const from = +l.of(room, "model")[1].from, first = b.times[b.idx.findIndex((i) => i >= from)];
+      const s = await settle(room, n);
+      b.close();
+      yield { killToTokenMs: first - killed, lost: Math.max(0, a.idx.length - from),
+        exact: b.exact(n) && a.exact(a.idx.length), finalOk: s.text === expected(n) };
     }
   },
   async *tool() { // --at mid: effect done, tool not returned; returned: just after it returns; seen: client saw the result
@@ -342,7 +376,7 @@ const modes = {
   },
 };
 
-if (!modes[mode] || !o.url || (["kill", "tool", "recover", "startup"].includes(mode) && !o.cmd)) {
+if (!modes[mode] || !o.url || (["kill", "replace", "tool", "recover", "startup"].includes(mode) && !o.cmd)) {
   console.error(`usage: probe.mjs ${Object.keys(modes).join("|")} --url URL [--cmd CMD] (modes that restart the server need --cmd)`);
   process.exit(2);
 }
