@@ -35,5 +35,9 @@ class Response(Protocol):
     async def aclose(self) -> None: ...
 
 
-def lost(how: str) -> ModelError:
-    return ModelError(f"the connection to the provider failed ({how})", transient=True)
+class HungUp(ModelError):
+    """The server closed a connection that was open."""
+
+
+def lost(how: str, *, hung_up: bool = False) -> ModelError:
+    return (HungUp if hung_up else ModelError)(f"the connection to the provider failed ({how})", transient=True)

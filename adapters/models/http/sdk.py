@@ -71,13 +71,7 @@ async def _request(api: Api, client: Any, headers: Mapping[str, str], path: str,
         request["body"] = loads(dumps(body))
     call = client.get if body is None else client.post
     try:
-        try:
-            return await call(path, **request)
-        except sdk.APIConnectionError as error:
-            if not isinstance(error.__cause__, httpx2.RemoteProtocolError | httpx2.ReadError | httpx2.WriteError):
-                raise
-            # A server may close a kept connection just as it is used again. llama.cpp does after each stream.
-            return await call(path, **request)
+        return await call(path, **request)
     except sdk.APIStatusError as error:
         return error.response
 
@@ -88,7 +82,9 @@ def _failure(api: Api, error: Exception) -> ModelError | None:
         return no_key  # the SDK was wanted only to look for other credentials
     sdk = importlib.import_module(api.sdk)
     if isinstance(error, (sdk.APIConnectionError, httpx2.TransportError)):
-        return lost(type(error.__cause__ or error).__name__)
+        cause = error.__cause__ or error
+        hung_up = isinstance(cause, httpx2.RemoteProtocolError | httpx2.ReadError | httpx2.WriteError)
+        return lost(type(cause).__name__, hung_up=hung_up)
     # With no credentials, one SDK raises its own error and the other a TypeError.
     if isinstance(error, (getattr(sdk, api.error_class), TypeError)) and "api_key" in str(error):
         return no_key

@@ -22,6 +22,7 @@ _FAULTS = {
     pycurl.E_SSL_CACERT_BADFILE: "ConnectError: the trusted certificates could not be read; check SSL_CERT_FILE",
 }
 """libcurl's full messages name hosts and files, which clients must not see."""
+_HANG_UPS = (pycurl.E_GOT_NOTHING, pycurl.E_SEND_ERROR, pycurl.E_RECV_ERROR)
 
 
 async def send(target: Target, path: str, body: bytes | None) -> "Transfer":
@@ -126,7 +127,7 @@ class Transfer:
     def end(self, code: int) -> None:
         self._ended = True
         if code:
-            self._fault = lost(_FAULTS.get(code) or pycurl.easy_strerror(code))
+            self._fault = lost(_FAULTS.get(code) or pycurl.easy_strerror(code), hung_up=code in _HANG_UPS)
         self._woken.set()
 
 
