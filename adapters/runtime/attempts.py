@@ -1,7 +1,7 @@
 """Calls the model or the producer, and reports what it yields and how it ends."""
 
 import itertools
-from collections.abc import AsyncIterable, Callable
+from collections.abc import AsyncGenerator, AsyncIterable, Callable
 from contextlib import AsyncExitStack, aclosing
 from functools import partial
 from typing import Any, Literal
@@ -10,22 +10,23 @@ import anyio
 from attrs import Factory, define, evolve
 
 from perdure.adapters.hooks import Turn
-from perdure.adapters.models.model import ContinuationRefused, Model, ModelError, name_of, provider_of
+from perdure.adapters.models.fallback import announced_stream
+from perdure.adapters.models.model import ContinuationRefused, ModelError, name_of, provider_of
 from perdure.adapters.models.stream import Stream
 from perdure.adapters.runtime.cancellation import cancelled_once
 from perdure.adapters.runtime.committer import Committer, Feed
 from perdure.adapters.runtime.faults import is_fault, wrong_loop
 from perdure.adapters.runtime.host import Host, named
 from perdure.adapters.runtime.settings import TurnSettings
-from perdure.adapters.runtime.summaries import summarise
+from perdure.adapters.runtime.summaries import put_on_record, summarise
 from perdure.adapters.runtime.tool_runs import ToolRuns
 from perdure.adapters.telemetry import log_exception, root_of
 from perdure.adapters.tools import ToolError
 from perdure.adapters.tracing.spans import Work
 from perdure.core import commands as c
 from perdure.core import events as e
-from perdure.core.model import Finish, KeepAlive, ToolCall
-from perdure.core.request import ModelRequest, model_request
+from perdure.core.model import Finish, KeepAlive, ModelEvent, ToolCall
+from perdure.core.request import model_request
 from perdure.core.text import dumps, loads, mend
 
 KEEP_ALIVE_SECONDS = 1.0
@@ -182,16 +183,23 @@ class Attempts:
         settings = step.settings
         model = settings.model
         assert model
-        self._host.handle(e.Prepared(self._now(), command.attempt, model.continuation, settings.limit, name_of(model)))
+
+        async def announce(name: str) -> None:
+            await put_on_record(
+                self._host, e.Prepared(self._now(), command.attempt, model.continuation, settings.limit, name)
+            )
+
         if command.strategy not in (None, model.continuation):
+            await announce(name_of(model))
             raise ContinuationRefused("the turn's model has changed")
         schemas = [tool.schema for tool in settings.tools.values()]
         request = model_request(evolve(command, reply=step.reply), step.history, settings.instructions, schemas)
         if hasattr(model, "stalled"):
             running.on_stall = partial(model.stalled, request)
+        stream = await announced_stream(model, request, announce)
         with self._host.spans.request(turn.id, name_of(model), provider_of(model)).current() as work:
             work.sent(request)
-            finish, calls = await self._stream(command.attempt, model, request, running.feed)
+            finish, calls = await self._stream(command.attempt, stream, running.feed)
             if finish is None:
                 raise ModelError("the model's stream ended with no finish reason.", transient=True)
             work.finished(finish)
@@ -199,13 +207,13 @@ class Attempts:
         return e.Finished(self._now(), command.attempt, finish, planned)
 
     async def _stream(
-        self, attempt: str, model: Model, request: ModelRequest, feed: Feed
+        self, attempt: str, stream: AsyncGenerator[ModelEvent, None], feed: Feed
     ) -> tuple[Finish | None, list[ToolCall]]:
         kept_alive = 0.0
         finish: Finish | None = None
         calls: list[ToolCall] = []
         add = feed.add
-        async with aclosing(model.stream(request)) as events:
+        async with aclosing(stream) as events:
             if isinstance(events, Stream):
                 events.divert(feed.add_text)
             async for event in events:
