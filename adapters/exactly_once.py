@@ -8,6 +8,8 @@ that has inserted it. So a run either finds the call's result, or is the only on
     loses its connection          it runs again, and so finds out whether its commit arrived
     fails or times out            the failure is stored in the same way, so that no run on another node commits later
     is cancelled                  it only looks for a result, since after a shutdown the next node must still run it
+
+A stop cancels the run, and then asks `reconcile`. That stores a failure, or finds the result that came first.
 """
 
 import asyncio
@@ -20,6 +22,7 @@ from typing import Any, TypeAlias, overload
 from perdure.adapters.runtime.invocation import as_json
 from perdure.adapters.telemetry import logger
 from perdure.adapters.tools import OutcomeUnknown, Tool, ToolContext, ToolError, Wait, check_function
+from perdure.core.inputs import Report
 from perdure.core.policy import check_seconds
 from perdure.core.text import Json, dumps, loads, mend
 
@@ -32,6 +35,7 @@ FIRST_PAUSE = 0.05
 LONGEST_PAUSE = 2.0
 LOOK_SECONDS = 3.0
 """How long a cancelled run looks for a result. It is within the time that a tool has to wind up."""
+STOPPED = "The call was stopped, and wrote nothing."
 _MAX_MILLISECONDS = 2**31 - 1
 
 _HAS_TABLE = "SELECT to_regclass('perdure_tool_results') IS NOT NULL"
@@ -72,16 +76,20 @@ class ExactlyOnce(Tool):
         check_seconds("timeout", timeout)
         signature = _without_connection(function)
 
+        def call_of(context: ToolContext) -> _Call:
+            chosen = pool(context.resources) if pool else context.resources
+            return _Call(_checked_pool(chosen), context, self.name, timeout)
+
         @wraps(function)
         async def run(connection: ToolContext, **arguments: Any) -> Any:
-            context = connection
-            chosen = pool(context.resources) if pool else context.resources
-            call = _Call(_checked_pool(chosen), context, self.name, timeout)
-            return await call.output(partial(function, **arguments))
+            return await call_of(connection).output(partial(function, **arguments))
+
+        async def reconcile(context: ToolContext) -> Report:
+            return await call_of(context).stop()
 
         run.__signature__ = signature  # type: ignore[attr-defined]
         # The runtime's own timeout would settle the call without asking the database.
-        super().__init__(run, idempotent=True, timeout=None, reconcile=None, client=False, **terms)
+        super().__init__(run, idempotent=True, timeout=None, reconcile=reconcile, client=False, **terms)
         self._written = function
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -150,6 +158,15 @@ class _Call:
         if "output" not in result:
             raise ToolError(result["error"])
         return result["output"]
+
+    async def stop(self) -> Report:
+        try:
+            result = await self._store_failure({"error": STOPPED})
+        except asyncio.CancelledError:
+            result = await self._look()
+            if not result:
+                raise
+        return Report("ok", result["output"]) if "output" in result else Report("error", error=result["error"])
 
     async def _result(self, function: Function) -> Json:
         limit = asyncio.timeout(self._timeout)

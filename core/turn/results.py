@@ -38,7 +38,7 @@ def result_of(entry: Entry, report: Report) -> Result:
             return Result(report.kind, report.output, report.error, report.detail)
         case "timeout" | "cancelled":
             how = "timed out" if report.kind == "timeout" else "was stopped"
-            may_be_made_again = entry.is_repeatable and not entry.has_inner_effect
+            may_be_made_again = entry.is_repeatable and not (entry.call.has_effect or entry.has_inner_effect)
             return Result("error", error=f"The call {how}.") if may_be_made_again else unknown(how)
         case "unknown" if report.error:
             warning = UNKNOWN.format(how="had a step cut off")

@@ -43,4 +43,12 @@ def desk(url, function=book, **terms):
     )
 
 
+def producing_desk(url):
+    async def producer(turn):
+        yield {"type": "tool-input-available", "toolCallId": "call", "toolName": "book", "input": {"seat": "4A"}}
+        await turn.run_tool(exactly_once(book), {"seat": "4A"}, call_id="call")
+
+    return Agent("desk", producer=producer, lifespan=lambda: asyncpg.create_pool(url, min_size=1, max_size=3))
+
+
 agent = desk(os.environ.get("BOOKINGS_URL"))

@@ -9,8 +9,9 @@ import asyncpg
 import pytest
 
 from perdure.adapters import Agent, ToolContext, ToolError, exactly_once
+from perdure.adapters.exactly_once import STOPPED
 from perdure.adapters.models import Call, ScriptedModel
-from tests.adapters.booking import IN_THE_COMMIT, IN_THE_WORK, SCHEMA, book, desk
+from tests.adapters.booking import IN_THE_COMMIT, IN_THE_WORK, SCHEMA, book, desk, producing_desk
 from tests.adapters.scenes import chatting, results, states, store_in
 from tests.support.server import Server, until
 from tests.support.tab import Tab
@@ -136,24 +137,58 @@ async def test_a_timeout_in_a_commit_that_succeeds_gives_the_result(url):
     assert results((await turn).message) == await booked(url) == [1]
 
 
+@pytest.mark.parametrize("agent_for", [desk, producing_desk])
 @on_asyncio
-async def test_a_stop_in_the_work_writes_nothing(url):
-    async with held(url, IN_THE_WORK), chatting(desk(url)) as chat:
+async def test_a_stop_in_the_work_writes_nothing_and_no_later_run_can(url, agent_for):
+    async with held(url, IN_THE_WORK), chatting(agent_for(url)) as chat:
         await chat.send("Book")
         await wait_for(url, WAITING, "advisory")
         await chat.stop()
-        assert states(await chat.result()) == ["error"]
+        result = await chat.result()
+    assert (result.outcome, results(result.message)) == ("stopped", [STOPPED])
     assert await booked(url) == []
+    assert json.loads(await ask(url, "SELECT result FROM perdure_tool_results")) == {"error": STOPPED}
+
+
+@pytest.mark.parametrize("agent_for", [desk, producing_desk])
+@on_asyncio
+async def test_a_stop_in_a_commit_that_succeeds_shows_the_result(url, agent_for):
+    async with chatting(agent_for(url)) as chat, asyncio.timeout(30):
+        async with held(url, IN_THE_COMMIT):
+            await chat.send("Book")
+            await wait_for(url, WAITING, "advisory")
+            await chat.stop()
+            await wait_for(url, "SELECT is_called FROM cancellations")
+        result = await chat.result()
+    assert result.outcome == "stopped"
+    assert results(result.message) == await booked(url) == [1]
 
 
 @on_asyncio
-async def test_a_stop_in_a_commit_that_succeeds_leaves_the_result_in_the_ledger(url):
+async def test_a_stop_that_waits_for_a_commit_survives_a_sigkill(url, tmp_path):
+    with Server("tests.adapters.booking:agent", store_in(tmp_path), env={"BOOKINGS_URL": url}) as server:
+        async with held(url, IN_THE_COMMIT):
+            with Tab(server, "desk", "chat") as tab:
+                tab.ask("Book")
+                await wait_for(url, WAITING, "advisory")
+                server.http.post("/api/desk/chat/chat/stop").raise_for_status()
+                server.kill()
+        server.start()
+        [reply] = until(lambda: server.messages("desk", "chat")[1:])
+    assert reply["metadata"]["outcome"] == "stopped"
+    assert results(reply) == await booked(url) == [1]
+
+
+@on_asyncio
+async def test_a_second_stop_does_not_wait_and_the_result_reaches_the_ledger(url):
     async with chatting(desk(url)) as chat, asyncio.timeout(30):
         async with held(url, IN_THE_COMMIT):
             await chat.send("Book")
             await wait_for(url, WAITING, "advisory")
             await chat.stop()
             await wait_for(url, "SELECT is_called FROM cancellations")
+            await chat.stop()
+            assert states(await chat.result()) == ["unknown"]
         while not (await chat.calls())[0].late:
             await asyncio.sleep(0.02)
         assert [call.late_output for call in await chat.calls()] == await booked(url) == [1]
