@@ -6,6 +6,7 @@ The new turn *inherits* their side effects, each with its result. If it makes th
 from msgspec.structs import replace
 
 from perdure.core.codecs.draft import parsed
+from perdure.core.prompt import outputs_by_call
 from perdure.core.state import records as r
 from perdure.core.state.fold import State
 from perdure.core.state.ledger import signature
@@ -20,8 +21,7 @@ def inheritance(state: State) -> list[r.Inherited]:
     if earlier is None or question is None:
         return []
     reply = state.replies.get(earlier.id)
-    parts = loads(reply.body)["parts"] if reply else []
-    outputs = {part["toolCallId"]: part.get("output") for part in parts if "toolCallId" in part}
+    outputs = outputs_by_call(loads(reply.body) if reply else None)
     inherited = list(earlier.submitted.inherited)
     for entry in earlier.ledger.entries.values():
         outcome = entry.outcome
