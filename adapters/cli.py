@@ -11,22 +11,23 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import anyio
 import click
-import trio
 
 from perdure.adapters.agent import Agent
 from perdure.adapters.asgi.access import is_loopback
 from perdure.adapters.asgi.app import App
+from perdure.adapters.collector import collect_seldom
 from perdure.adapters.runtime.runtime import DEFAULT_STORE
 from perdure.adapters.telemetry import JsonLines, logger, root_of
-from perdure.adapters.trio_server import listen
-from perdure.adapters.trio_server.bridge import Loop
 from perdure.adapters.trio_server.supervisor import Supervisor
 from perdure.adapters.trio_server.worker import Worker, this_worker
 from perdure.storage import StoreError, StoreUnavailable
+
+if TYPE_CHECKING:
+    from perdure.adapters.trio_server.bridge import Loop
 
 SECONDS = click.FloatRange(0, min_open=True)
 
@@ -40,23 +41,24 @@ def option(flag: str, *names: str, **settings: Any) -> Callable[[Any], Any]:
 @click.version_option(package_name="perdure")
 def main() -> None:
     """LLM chat turns that survive a reload, a dropped socket, a deploy and kill -9."""
+    collect_seldom()
 
 
 @main.command()
 @click.argument("targets", metavar="MODULE:AGENT...", nargs=-1, required=True)
-@option("--host", default="127.0.0.1", help="Anything but loopback needs an authorize hook, or --open.")
+@option("--host", default="127.0.0.1", help="Anything but loopback needs a user or authorize hook, or --open.")
 @option("--port", default=8787, type=click.IntRange(0, 65535))
 @option("--store", default=DEFAULT_STORE, help="sqlite:///FILE or postgresql://...")
 @option("--workers", type=click.IntRange(1), help="Processes that are replaced if they die. Above 1 needs Postgres.")
 @option("--loop", default="asyncio", type=click.Choice(["asyncio", "trio"]), help="What the app's own code runs on.")
-@option("--open", is_flag=True, help="Serve anyone who can connect, with no authorize hook.")
+@option("--open", is_flag=True, help="Serve anyone who can connect, with no user or authorize hook.")
 @option("--allow-origin", "origins", multiple=True, help="A page's origin to serve, such as https://app.example.")
 @option("--allow-host", "hosts", multiple=True, help="A name to answer to, as behind a proxy on this machine.")
 @option("--max-connections", default=20_000, type=click.IntRange(1), help="Sockets and streams, for each worker.")
 @option("--max-turns", default=2_000, type=click.IntRange(1), help="Turns that clients have running, for each worker.")
 @option("--max-turns-per-caller", default=100, type=click.IntRange(1), help="The same, for one user or identity.")
 @option("--keep-alive", default=15.0, type=SECONDS, help="Seconds between pings or comments on an open link.")
-@option("--grace", default=25.0, type=SECONDS, help="Seconds that running tools get at a shutdown.")
+@option("--grace", default=25.0, type=SECONDS, help="Seconds that work under way gets at a shutdown.")
 @option("--lease", default=10.0, type=SECONDS, help="Seconds until a silent node loses its conversations.")
 @option("--retention", default=600.0, type=SECONDS, help="Seconds that a finished reply's chunks are kept.")
 @option("--idle", default=30.0, type=SECONDS, help="Seconds until an unused conversation leaves memory.")
@@ -68,7 +70,7 @@ def serve(
     port: int,
     store: str,
     workers: int | None,
-    loop: Loop,
+    loop: "Loop",
     hosts: Sequence[str],
     log_level: str,
     log_format: str | None,
@@ -129,6 +131,8 @@ def demo(
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
 def inspect(agent: str | None, conversation: str | None, turn: str | None, store: str, as_json: bool) -> None:
     """List conversations, or show the timeline of a conversation's turns. TURN is a turn's or a request's id."""
+    import trio
+
     from perdure.adapters.inspection import report
 
     with _explained(StoreError, StoreUnavailable, LookupError):
@@ -183,8 +187,9 @@ def _is_inside(module: ModuleType, folder: Path) -> bool:
 
 
 def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return listen.bind(host, port)
+        return socket.create_server((host, port), family=family, backlog=4096)
     except OSError as error:
         raise click.ClickException(f"Cannot listen on {host}:{port}: {error.strerror}. Try another --port.") from None
 
@@ -195,7 +200,11 @@ def _supervise(host: str, port: int, workers: int, folder_variable: str) -> NoRe
         sys.exit(Supervisor(_listen(host, port), workers, {folder_variable: folder}).run())
 
 
-def _run(app: App, worker: Worker | None, host: str, port: int, loop: Loop = "asyncio") -> None:
+def _run(app: App, worker: Worker | None, host: str, port: int, loop: "Loop" = "asyncio") -> None:
+    import trio  # not at the top: a supervisor has no use for the server
+
+    from perdure.adapters.trio_server import listen
+
     def ready() -> socket.socket:
         listener = worker.listener if worker else _listen(host, port)
         if worker is None or worker.announces:

@@ -153,6 +153,7 @@ class Definition:
             overlap=overlap,
             persist=persist,
             asks_on_recovery=on_recovery is not None,
+            reports_prepared=True,
             delivers_turn_ends=on_turn_end is not None,
             model=name_of(model) if model else "",
             summarises=self.summariser is not None or (summariser is True and model is not None),

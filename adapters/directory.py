@@ -7,7 +7,7 @@ from functools import reduce
 from typing import Literal, TypeAlias
 
 import anyio
-from attrs import Factory, frozen
+from attrs import Factory, asdict, frozen
 from msgspec import UNSET, UnsetType
 
 from perdure.adapters.chat import Refused, ask_as, new_id
@@ -27,17 +27,9 @@ OTHERS_ERASE_SECONDS = 10
 
 
 @frozen
-class Totals:
-    """What model requests add up to."""
+class Totals(Sums):
+    """The sums over all models, and each model's."""
 
-    requests: int = 0
-    estimated_requests: int = 0
-    """How many of them have estimated counts, as they were cut before the provider gave its own."""
-    input_tokens: int = 0
-    output_tokens: int = 0
-    reasoning_tokens: int = 0
-    cache_read_tokens: int = 0
-    cache_write_tokens: int = 0
     by_model: Mapping[str, "Totals"] = Factory(dict)
 
 
@@ -75,7 +67,8 @@ async def usage(store: Store, agent: str, owner: str | UnsetType, since: Time | 
     stop = _seconds("until", until, otherwise=math.inf)
     by_model = await store.usage(agent, _whose(owner), start, stop)
     total = reduce(Sums.plus, by_model.values(), Sums())
-    return Totals(*total, by_model={model: Totals(*sums) for model, sums in sorted(by_model.items())})
+    each = {model: Totals(**asdict(by_model[model])) for model in sorted(by_model)}
+    return Totals(**asdict(total), by_model=each)
 
 
 async def erase(node: Node, agents: Collection[str], owner: str) -> None:

@@ -16,7 +16,7 @@ from perdure.core.codecs.codec import Outcome
 from perdure.core.codecs.draft import parsed
 from perdure.core.commands import StartAttempt
 from perdure.core.model import Finish, ProviderDetail
-from perdure.core.prompt import text_of
+from perdure.core.prompt import outputs_by_call, text_of
 from perdure.core.state.ledger import Entry
 from perdure.core.state.records import Account, Cause, Metered, Purpose, RequestOutcome
 from perdure.core.text import Json, loads
@@ -306,8 +306,7 @@ class TurnResult:
 
 def call_records(entries: Iterable[Entry], reply: Json | None) -> list[CallRecord]:
     """A planned call's output is stored in the reply."""
-    parts = reply["parts"] if reply else []
-    outputs = {part["toolCallId"]: part.get("output") for part in parts if "toolCallId" in part}
+    outputs = outputs_by_call(reply)
     return [_call_record(entry, outputs.get(entry.call.id)) for entry in entries]
 
 

@@ -6,7 +6,18 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextvars import ContextVar
 from functools import cached_property, partial
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, get_args, get_type_hints, overload
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    Generic,
+    ParamSpec,
+    Protocol,
+    TypeVar,
+    get_args,
+    get_type_hints,
+    overload,
+)
 
 from attrs import field, frozen
 
@@ -14,7 +25,7 @@ from perdure.adapters.json_schema import InvalidSchema, JsonSchema
 from perdure.adapters.models.model import ModelError
 from perdure.core.policy import check_seconds
 from perdure.core.request import ToolSchema
-from perdure.core.text import dumps
+from perdure.core.text import Json, dumps
 from perdure.core.wire import checks
 
 if TYPE_CHECKING:
@@ -25,6 +36,7 @@ R = TypeVar("R")
 
 DEFAULT_TIMEOUT = 600.0
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_PLAIN_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
 _CONTEXT_HINT = re.compile(r"\bToolContext\b")
 
 show_progress: ContextVar[Callable[[Any], Awaitable[None]]] = ContextVar("show_progress")
@@ -166,12 +178,17 @@ class Tool:
             except InvalidSchema as error:
                 raise ModelError(f"The tool {self.name!r} has an invalid JSON schema. {error}") from None
         try:
-            parameters = self._arguments.model_json_schema()
+            parameters = _plain_schema(self._hinted) or self._arguments.model_json_schema()
         except Exception as error:  # pydantic's own errors, or a name in a hint that cannot be found
             cause = f"The tool {self.name!r} has a type hint that gives no JSON schema ({type(error).__name__})."
             raise ModelError(cause) from error
         parameters.pop("title", None)
         return ToolSchema(self.name, self.description, parameters)
+
+    def warm(self) -> None:
+        """Do now the imports that the first call would wait for."""
+        if not self._given:
+            _ = self._arguments
 
     def validate(self, arguments: str) -> dict[str, Any]:
         """The function's arguments, from the model's JSON. Raises `ToolError` with what the model must change."""
@@ -191,22 +208,21 @@ class Tool:
         return {str(info.alias): getattr(checked, name) for name, info in type(checked).model_fields.items()}
 
     @cached_property
-    def _arguments(self) -> "type[BaseModel]":
-        from typing import Annotated
+    def _hinted(self) -> list[inspect.Parameter]:
+        """The model's parameters, with their hints resolved. Any other hint may name a type that only checkers see."""
+        parameters = [p for p in _open_parameters(self.function).values() if not _is_context(p)]
+        written = {p.name: p.annotation for p in parameters if p.annotation is not p.empty}
+        hints = get_type_hints(SimpleNamespace(__annotations__=written), _globals(self.function), include_extras=True)
+        return [p.replace(annotation=hints.get(p.name, Any)) for p in parameters]
 
+    @cached_property
+    def _arguments(self) -> "type[BaseModel]":
         from pydantic import ConfigDict, Field, create_model  # not at import: start-up time is recovery time
 
-        parameters = {name: p for name, p in _open_parameters(self.function).items() if not _is_context(p)}
-        # Only the model's parameters are resolved: any other hint may name a type that is imported for checkers alone.
-        written = {name: p.annotation for name, p in parameters.items() if p.annotation is not p.empty}
-        hints = get_type_hints(SimpleNamespace(__annotations__=written), _globals(self.function), include_extras=True)
         # Aliases let a parameter have a name that pydantic keeps for itself, such as `schema` or `_id`.
         fields: dict[str, Any] = {
-            f"field_{index}": (
-                Annotated[hints.get(name, Any), Field(alias=name)],
-                ... if parameter.default is parameter.empty else parameter.default,
-            )
-            for index, (name, parameter) in enumerate(parameters.items())
+            f"field_{index}": (Annotated[p.annotation, Field(alias=p.name)], ... if p.default is p.empty else p.default)
+            for index, p in enumerate(self._hinted)
         }
         return create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
 
@@ -245,6 +261,24 @@ def tool(function: Callable[..., Any] | None = None, /, **terms: Any) -> Any:
 
 def is_tool_name(name: str) -> bool:
     return bool(_NAME.fullmatch(name))
+
+
+def _plain_schema(parameters: Iterable[inspect.Parameter]) -> Json | None:
+    """Pydantic's schema, if all the hints are plain. Importing it would be an eighth of the time to a first token."""
+    properties = {}
+    for parameter in parameters:
+        hint = parameter.annotation
+        has_default = parameter.default is not parameter.empty
+        if not any(hint is plain for plain in _PLAIN_TYPES):
+            return None
+        if has_default and type(parameter.default) not in (str, int, bool):
+            return None
+        default = {"default": parameter.default} if has_default else {}
+        title = parameter.name.title().replace("_", " ").strip()
+        properties[parameter.name] = default | {"title": title, "type": _PLAIN_TYPES[hint]}
+    required = [name for name, member in properties.items() if "default" not in member]
+    listed = {"required": required} if required else {}
+    return {"additionalProperties": False, "properties": properties, **listed, "type": "object"}
 
 
 def _check_parameter(tool: str, parameter: inspect.Parameter, schema: Mapping[str, Any] | None) -> None:

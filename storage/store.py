@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
-from attrs import Factory, define, field, frozen
+from attrs import Factory, astuple, define, field, frozen
 
 from perdure.core.log import Append, Mark, Row, Span, Status, Usage
 from perdure.core.text import Json, loads, mend
@@ -75,19 +75,21 @@ class Recency(NamedTuple):
     name: str
 
 
-class Sums(NamedTuple):
-    """What one model's requests add up to."""
+@frozen
+class Sums:
+    """What model requests add up to."""
 
     requests: int = 0
     estimated_requests: int = 0
+    """How many of them have estimated counts, as they were cut before the provider gave its own."""
     input_tokens: int = 0
     output_tokens: int = 0
     reasoning_tokens: int = 0
-    cache_read_tokens: int = 0
+    cached_tokens: int = 0
     cache_write_tokens: int = 0
 
     def plus(self, other: "Sums") -> "Sums":
-        return Sums(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
+        return Sums(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
 
 
 class Store(Protocol):

@@ -18,6 +18,7 @@ from perdure.adapters.runtime.node import Node
 from perdure.adapters.runtime.process import Process
 from perdure.adapters.subagents import descendants
 from perdure.adapters.telemetry import Metrics
+from perdure.adapters.tools import Tool
 from perdure.core.policy import check_seconds
 from perdure.core.wire.checks import check_id
 from perdure.storage import Store, StoreError, Summary, open_store
@@ -25,6 +26,7 @@ from perdure.storage.loops import asyncio_loop
 from perdure.storage.urls import opener
 
 DEFAULT_STORE = "sqlite:///perdure.db"
+TOOL_WARMING_DELAY = 0.25
 
 OpenStore: TypeAlias = Callable[[], AbstractAsyncContextManager[Store]]
 """Opens a store of your own, in place of a URL."""
@@ -167,6 +169,7 @@ class Runtime:
                 warmers = self._warmers()
                 if warmers:
                     node.process.warm_up(warmers)
+                node.process.spawn("warming up", self._warm_tools_later)
                 yield
                 await self.hand_over()
                 for close in self._model_methods("aclose"):
@@ -181,16 +184,26 @@ class Runtime:
         if isinstance(self._store, str):
             with suppress(StoreError):
                 opener(self._store)
-        for job in self._warmers():
+        for job in [*self._warmers(), *(tool.warm for tool in self._tools())]:
             with suppress(Exception):
                 job()
 
     def _warmers(self) -> list[Callable[[], object]]:
         warmers: list[Callable[[], object]] = self._model_methods("warm")
-        tools = [tool for agent in self._all.values() for tool in agent.tools.values()]
+        tools = self._tools()
         if tools:
             warmers.append(lambda: [tool.schema for tool in tools])
         return warmers
+
+    async def _warm_tools_later(self) -> None:
+        """A first token needs only the tools' schemas. What checks their arguments is loaded once that has gone out."""
+        await anyio.sleep(TOOL_WARMING_DELAY)
+        for tool in self._tools():
+            with suppress(Exception):  # building its schema has reported that
+                await anyio.to_thread.run_sync(tool.warm, abandon_on_cancel=True)
+
+    def _tools(self) -> list[Tool]:
+        return [tool for agent in self._all.values() for tool in agent.tools.values()]
 
     def _model_methods(self, name: str) -> list[Callable[[], Any]]:
         """An optional method of each model that has it. Agents may share a model."""

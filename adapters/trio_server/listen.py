@@ -1,6 +1,5 @@
 """Accepts connections until a signal says to hand over."""
 
-import gc
 import logging
 import signal
 import socket
@@ -12,6 +11,7 @@ import anyio
 import trio
 
 from perdure.adapters.asgi.app import App
+from perdure.adapters.collector import collect_seldom
 from perdure.adapters.telemetry import log, log_exception
 from perdure.adapters.trio_server.bridge import Bridge, Loop, open_bridge
 from perdure.adapters.trio_server.http import serve_connection
@@ -19,11 +19,6 @@ from perdure.adapters.trio_server.link import Link
 
 WARM_SECONDS = 5.0
 GOODBYE_SECONDS = 1.0
-
-
-def bind(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    return socket.create_server((host, port), family=family, backlog=4096)
 
 
 async def serve(app: App, listen: Callable[[], socket.socket], loop: Loop) -> None:
@@ -69,7 +64,7 @@ class _Server:
 
     async def _accept_until_stopped(self) -> None:
         listener = trio.SocketListener(trio.socket.from_stdlib_socket(self._listen()))
-        _calm_the_collector()
+        collect_seldom()
         async with trio.open_nursery() as handlers:
             async with trio.open_nursery() as accepting:
                 accept = partial(trio.serve_listeners, handler_nursery=handlers)
@@ -100,10 +95,3 @@ class _Server:
                     self._connections.remove(link)
         except Exception as error:
             log_exception("connection failed", error)
-
-
-def _calm_the_collector() -> None:
-    """A group commit holds thousands of short-lived objects at once, which by default sets off collection after
-    collection: a fifth of the CPU, and pauses that every viewer sees. What start-up loaded is never garbage."""
-    gc.freeze()
-    gc.set_threshold(50_000, 10, 10)
