@@ -39,6 +39,8 @@ _REASONS: dict[str | None, FinishReason] = {
     "content_filter": "content-filter",
     "tool_call": "tool-calls",
 }
+_MODEL_FAILED = 424
+"""Bedrock's status for a fault of the model behind it, which another request may not meet."""
 _KEPT_FIELDS = {"id", "signature", "provider_name", "provider_details"}
 """What a provider needs back with a part of text or thinking, or with a call."""
 
@@ -83,7 +85,9 @@ class Exchange:
         key = getattr(getattr(self._model, "client", None), "api_key", None)
         secrets = [key] if key and isinstance(key, str) else []
         if isinstance(error, x.ModelHTTPError):
-            failure = from_status(error.status_code, error.headers or {}, error.body or str(error), secrets)
+            failure = from_status(error.status_code, error.headers or {}, _body_of(error), secrets)
+            if isinstance(error, x.ModelServerError) and error.status_code == _MODEL_FAILED:
+                return ModelError(failure.cause, transient=True, detail=failure.detail)
         else:
             failure = from_status(None, {}, str(error), secrets)
             cause = f"the model failed ({type(error).__name__})"
@@ -98,6 +102,14 @@ class Exchange:
         if isinstance(error, x.ModelContextWindowExceededError):
             return ModelError(failure.cause, refusal="too-long", window=failure.window, detail=failure.detail)
         return failure
+
+
+def _body_of(error: x.ModelHTTPError) -> object:
+    """Amazon's client has its own names for an error's code and message."""
+    amazon = error.body.get("Error") if isinstance(error.body, dict) else None
+    if isinstance(amazon, dict):
+        return {"code": amazon.get("Code"), "message": amazon.get("Message")}
+    return error.body or str(error)
 
 
 def _was_cut(response: m.ModelResponse) -> bool:

@@ -87,6 +87,8 @@ def _add_step(dialogue: _Dialogue, parts: list[Json], author: Author) -> None:
     for part in parts:
         data = author.data_in(part)
         fields = data.get("fields", {})
+        if part["type"] == "text" and not part["text"].strip() and "provider_details" not in fields:
+            continue  # Bedrock refuses blank text. Gemini's may carry a signature, and then stays.
         if part["type"] in ("text", "file"):
             said.append(m.TextPart(said_in(part), **fields))
         elif part["type"] == "reasoning" and data:
