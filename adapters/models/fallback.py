@@ -92,8 +92,6 @@ class Fallback:
                         yield event
                 return
             except Exception as error:
-                if isinstance(error, ModelError) and member.place > 0:
-                    error.window = None  # the conversation would keep to it even once the first model is back
                 if not _means_down(error):
                     raise
                 self._note_failure(member, error.cause if isinstance(error, ModelError) else type(error).__name__)

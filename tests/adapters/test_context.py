@@ -1,11 +1,12 @@
 """However long the history, the next message is answered, and the stored history stays whole."""
 
+import itertools
 import json
 
 import anyio
 import pytest
 
-from perdure.adapters import Agent, tool
+from perdure.adapters import Agent, StepSettings, tool
 from perdure.adapters.models import Finish, ModelError, ScriptedModel
 from perdure.core.context.view import LEFT_OUT
 from perdure.core.prompt import text_of
@@ -202,6 +203,53 @@ async def test_a_message_that_fills_the_window_crowds_out_the_history_for_its_ow
         model.calls = 0
         await tell(chat, [20])
     assert facts(model.taken[-1].messages) == all_facts(21)
+
+
+def routed(own, other, numbers):
+    """An agent that gives the turns with these facts to another model."""
+    texts = [fact(number) for number in numbers]
+    return Agent(
+        "test", model=own, prepare_step=lambda step: StepSettings(model=other if step.turn.text in texts else own)
+    )
+
+
+@pytest.mark.parametrize("small_is_own", [False, True])
+async def test_what_a_small_model_cannot_take_is_not_kept_from_a_large_one(small_is_own, tmp_path):
+    large, small = Picky(name="large"), Picky(WINDOW, name="small")
+    agent = routed(small, large, [*range(30), 31]) if small_is_own else routed(large, small, [30, 32])
+    async with chatting(agent, store_in(tmp_path)) as chat:
+        await tell(chat, range(31))
+    assert fact(0) not in small.last
+    async with chatting(agent, store_in(tmp_path)) as chat:
+        later = await tell(chat, [31, 32])
+    assert all(fact(number) in large.last for number in range(32))
+    assert facts(small.taken[-1].messages) == all_facts(33)
+    assert [[request.model for request in result.requests] for result in later] == [["large"], ["small"]]
+
+
+async def test_a_window_is_learned_for_a_model_that_is_not_the_agents_own():
+    large, small = Picky(name="large"), Picky(WINDOW, names_window=True, name="small")
+    async with chatting(routed(large, small, range(0, 60, 2))) as chat:
+        await tell(chat, range(60))
+    assert len(small.seen) - len(small.taken) == 1
+    assert facts(small.taken[-1].messages) == all_facts(59)
+    assert all(fact(number) in large.last for number in range(60))
+
+
+async def test_a_model_that_comes_late_to_a_vast_history_starts_from_anothers_summary():
+    first, second = Picky(WINDOW, name="first"), Picky(WINDOW, name="second")
+    async with chatting(routed(first, second, [100])) as chat:
+        await tell(chat, range(101))
+    assert facts(second.taken[-1].messages) == all_facts(101)
+
+
+async def test_a_hook_that_changes_its_mind_at_every_request_still_gets_an_answer():
+    models = [Picky(WINDOW, name="first"), Picky(WINDOW // 2, name="second")]
+    choices = itertools.cycle(models)
+    agent = Agent("test", model=models[0], prepare_step=lambda step: StepSettings(model=next(choices)))
+    async with chatting(agent) as chat:
+        told = await tell(chat, range(16))
+    assert sum(len(result.requests) for result in told) == sum(len(model.seen) for model in models)
 
 
 async def test_a_producer_is_given_the_same_view():

@@ -6,9 +6,9 @@ import pytest
 from perdure.adapters import Budget, Runtime, tool
 from perdure.adapters.models import Call, Cut, Fallback, ModelError, Pause, Reasoning, ScriptedModel
 from tests.adapters.models.talk import agent_of, collect, talking, text, until_failure
-from tests.adapters.picky import Picky
-from tests.adapters.scenes import chatting, eventually, shown
-from tests.adapters.test_context import tell
+from tests.adapters.picky import Picky, facts
+from tests.adapters.scenes import chatting, doomed, eventually, shown, store_in
+from tests.adapters.test_context import all_facts, fact, tell
 from tests.support.providers import Drop, FakeChat, FakeResponses, Status
 from tests.support.strict import Claude, Mistral, openai_error
 
@@ -134,4 +134,38 @@ async def test_a_stand_ins_small_window_is_not_taken_for_the_first_models():
         assert second.summaries
         first.error = None
         await tell(chat, range(8, 20))
-    assert first.taken and not first.summaries
+    assert all(fact(number) in first.last for number in range(20))
+
+
+async def test_a_model_that_is_back_is_tried_though_its_request_must_be_made_again():
+    first, second = Picky(name="first"), Picky(3000, name="second")
+    async with chatting(agent_of(Fallback(first, second, rest=0.01))) as chat:
+        first.error = ModelError("gone", transient=True)
+        await tell(chat, range(8))
+        first.error = None
+        await anyio.sleep(0.2)
+        [back] = await tell(chat, [8])
+    assert [(request.model, request.outcome) for request in back.requests] == [("first", "completed")]
+
+
+async def test_each_request_that_is_passed_over_is_on_record_also_a_summarys():
+    first, second = Picky(name="first"), Picky(3000, name="second")
+    first.error = ModelError("gone", transient=True)
+    async with chatting(agent_of(Fallback(first, second, rest=0))) as chat:
+        requests = [request for result in await tell(chat, range(20)) for request in result.requests]
+    passed_over = [request for request in requests if request.model == "first"]
+    assert (len(passed_over), len(requests)) == (len(first.seen), len(first.seen) + len(second.seen))
+    assert {(request.outcome, bool(request.usage)) for request in passed_over} == {("failed", False)}
+    assert {request.purpose for request in passed_over} == {"step", "summary"}
+    assert facts(second.taken[-1].messages) == all_facts(20)
+
+
+async def test_both_requests_are_on_record_after_a_kill_during_the_second(tmp_path):
+    asked = []
+    down = ScriptedModel(ModelError("gone", transient=True))
+    silent = ScriptedModel(lambda request: asked.append(request) or Pause(math.inf))
+    async with doomed(agent_of(Fallback(down, silent)), store_in(tmp_path)) as chat:
+        await chat.send("Hi")
+        await eventually(lambda: asked)
+    async with chatting(agent_of(ScriptedModel("Hello.")), store_in(tmp_path)) as chat:
+        assert [request.outcome for request in (await chat.result()).requests] == ["failed", "cut", "completed"]
