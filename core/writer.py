@@ -12,12 +12,12 @@ from perdure.core.codecs.codec import Chunk
 from perdure.core.log import Append, Listing, Row, Status, Usage
 from perdure.core.state import records as r
 from perdure.core.state.fold import State
+from perdure.core.state.layout import Layout
 from perdure.core.state.turn import Run, Turn
 from perdure.core.text import Json, dumps
 
 PACK_ROWS = 64
-"""This many small output rows in a row are stored again as one, so that a long reply loads quickly."""
-PACK_BELOW_BYTES = 1024
+"""This many small output rows in a row are stored again as one."""
 
 
 class Applied(NamedTuple):
@@ -29,25 +29,34 @@ class Applied(NamedTuple):
     offset: int
 
 
-class _SmallRows(NamedTuple):
-    """Where an unbroken stretch of small output rows began."""
-
-    seq: int
-    offset: int
-
-
 class Writer:
     def __init__(self, state: State) -> None:
         self.state = state
         self._append: Append | None = None
         self._wrote_a_record = False
         self._applied: list[Applied] = []
-        self._small: _SmallRows | None = None
+        self._layout = Layout(PACK_ROWS)
         self._stored_status: Status = state.status
         self._stored_due = inf
         self._stored_details = state.details
 
     def write(self, record: r.Record) -> None:
+        turn = self.state.active
+        if turn and self._layout.gaps:
+            self._add_output_row(self._layout.close_gaps(turn, self.state.head + 1))
+        self._layout.end_stretch()
+        if turn and isinstance(record, r.Withdrawn):
+            self._withdraw(turn, record)
+        else:
+            self._write(record)
+
+    def _withdraw(self, turn: Turn, record: r.Withdrawn) -> None:
+        lost = turn.reply.lost_by_a_cut(record.offset)
+        self._layout.cut_back(record.offset)
+        self._write(record)
+        self.output(turn, lost)
+
+    def _write(self, record: r.Record) -> None:
         state = self.state
         row = Row(state.head + 1, True, dumps(record))
         # What is applied is what a later process will read. A record that would not load again is never stored.
@@ -56,13 +65,13 @@ class Writer:
             raise ValueError(f"a {type(record).__name__} record would not load again")
         append = self._add(row)
         self._wrote_a_record = True
-        self._small = None
         if isinstance(record, r.Checkpointed):
             append.marks += state.new_marks()
         elif isinstance(record, r.Metered | r.ChildHeard):
             append.usage += self._usage_in(record)
         elif isinstance(record, r.Began):
             append.floor = row.seq
+            self._layout = Layout(PACK_ROWS)
         elif isinstance(record, r.Cleared):
             append.drops.append((0, row.seq))
         elif isinstance(record, r.Done) and record.id in state.debts.rows:
@@ -76,23 +85,22 @@ class Writer:
         """Add to the reply. This is `write(Output)` for every token, so it folds the chunks before it encodes them."""
         reply = turn.reply
         start = reply.offset
+        outdated = len(reply.outdated)
         if not self.state.fold_output(turn, chunks, cursor):
             return
-        seq = self.state.head
-        small = self._small
-        if small and seq - small.seq > PACK_ROWS:
-            packed = [dumps(chunk) for chunk in reply.chunks(small.offset)]
-            append = self._add(_output_row(seq, small.offset, turn.cursor, packed))
-            append.drops.append((small.seq, seq))
-            self._small = None
-            return
-        _, lines = reply.encoded(start, reply.offset)
-        row = _output_row(seq, start, turn.cursor, lines)
+        rows, drops = self._layout.store(turn, start, self.state.head)
+        append = self._add(rows[0])
+        for row in rows[1:]:
+            self._add_output_row(row)
+        append.drops += drops
+        if len(reply.outdated) > outdated:
+            append.drops += self._layout.rows_of(reply.outdated[outdated:])
+
+    def _add_output_row(self, row: Row) -> None:
+        """For a row whose chunks the reply has already."""
+        record, _ = r.parse_row(row.body)
         self._add(row)
-        if len(row.body) >= PACK_BELOW_BYTES:
-            self._small = None
-        elif small is None:
-            self._small = _SmallRows(seq, start)
+        self._fold(row, record)
 
     def consume(self, input_id: str) -> None:
         """Take a posted input out of the inbox, in the same commit as its receipt."""
@@ -114,7 +122,7 @@ class Writer:
         self._stored_status = self.state.status
         self._stored_due = self.state.debts.due
         self._stored_details = self.state.details
-        self._small = None
+        self._layout = Layout(PACK_ROWS)
 
     def take_applied(self) -> list[Applied]:
         """What has been applied since the last call."""
@@ -198,7 +206,3 @@ def _usage_of(request: r.Metered) -> Usage:
         cache_read_tokens=usage.get("cached_tokens", 0),
         cache_write_tokens=usage.get("cache_write_tokens", 0),
     )
-
-
-def _output_row(seq: int, offset: int, cursor: Json | None, lines: list[bytes]) -> Row:
-    return Row(seq, False, b"\n".join([dumps(r.Output(offset, cursor)), *lines]))

@@ -130,12 +130,24 @@ class Codec(ABC):
         """The tokens that one response of a producer used, if this chunk of its own says so. See `Finish.usage`."""
         return None
 
+    def part_in(self, chunk: Chunk) -> Json | None:
+        """The source, file or data part that the chunk brings whole, as `part` would take it."""
+        return None
+
+    def part_after(self, draft: Draft, chunk: Chunk) -> Json | None:
+        """`part_in`, also for a chunk that changes a part in some other way. It has just been folded into `draft`."""
+        return self.part_in(chunk)
+
     def version_of(self, chunk: Chunk) -> Hashable | None:
         """A name for what the chunk gives whole, if the next chunk with that name leaves no trace of this one.
 
-        For a call's output so far, the name is the call's lane. Without names, every version is stored and replayed.
+        For a call's output so far, the name is the call's lane. What has no name is stored and replayed every time.
         """
-        return None
+        part = self.part_in(chunk)
+        if part is None or part.get("transient") or not part["type"].startswith("data-"):
+            return None
+        id = part.get("id")
+        return (part["type"], id) if isinstance(id, str) else None
 
     def needs_earlier_versions(self, chunk: Chunk) -> bool:
         """Whether what the chunk does depends on which versions came before it, as a patch does."""

@@ -14,7 +14,7 @@ A chunk that is malformed or out of place makes its folder raise one of `MALFORM
 """
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import msgspec
 from attrs import frozen
@@ -37,6 +37,7 @@ _Stream: TypeAlias = tuple[Json, str, list[str]]
 """An open lane: its part, the field that grows, and the pieces that are not yet joined to that field."""
 
 _decode = msgspec.json.Decoder().decode
+_canonical = msgspec.json.Encoder(order="sorted").encode
 
 _SETTLED = 5
 _RANKS = {
@@ -67,10 +68,10 @@ def is_call(part: Json) -> bool:
     return kind.startswith("tool-") or kind == "dynamic-tool"
 
 
-def stands_alone(part: Json) -> bool:
-    """Whether a part is a source, a file or data, each of which arrives in one chunk."""
-    kind: str = part["type"]
-    return kind in ("source-url", "source-document", "file") or kind.startswith("data-")
+def stands_alone(part: object) -> TypeGuard[Json]:
+    """Whether this is a source, a file or a data part, each of which arrives in one chunk."""
+    kind = part.get("type") if isinstance(part, dict) else None
+    return isinstance(kind, str) and (kind in ("source-url", "source-document", "file") or kind.startswith("data-"))
 
 
 def is_settled(part: Json) -> bool:
@@ -103,7 +104,7 @@ class Draft:
     def __init__(self) -> None:
         self.step_has_result = False
         self._parts: list[Json] = []
-        self._metadata: Any = None
+        self.metadata: Any = None
         self._streams: dict[Lane, _Stream] = {}
         self._calls: dict[str, Json] = {}
         """The latest call with each id."""
@@ -114,6 +115,9 @@ class Draft:
         """The same index for the step of each call."""
         self._step_calls: dict[str, Json | None] = {}
         """For each call of the current step, the earlier call that it hides, if any."""
+        self._index: set[bytes] = set()
+        self._indexed = 0
+        """How many parts `has_whole` has put in its index."""
 
     # Reading
 
@@ -127,8 +131,8 @@ class Draft:
     def message(self, id: str) -> Json:
         """The reply so far as an assistant UI message: `id`, `role`, `parts`, and `metadata` if there is any."""
         message: Json = {"id": id, "role": "assistant", "parts": self._copy()}
-        if self._metadata is not None:
-            message["metadata"] = self._metadata
+        if self.metadata is not None:
+            message["metadata"] = self.metadata
         return message
 
     def call(self, id: str) -> Json | None:
@@ -137,6 +141,16 @@ class Draft:
         if stream:
             _join(*stream)
         return self._calls.get(id)
+
+    def has_whole(self, part: Json) -> bool:
+        """Whether the message has this very source, file or data part, in constant time."""
+        if part.get("id") is not None:
+            return self.recall((part["type"], part["id"])) == part
+        for new in self._parts[self._indexed :]:
+            if stands_alone(new) and new.get("id") is None:
+                self._index.add(_canonical(new))
+        self._indexed = len(self._parts)
+        return _canonical(part) in self._index
 
     def lanes(self) -> list[Lane]:
         """The text, reasoning and tool lanes that are open."""
@@ -177,7 +191,7 @@ class Draft:
 
     def add_metadata(self, metadata: Any) -> None:
         if metadata is not None:
-            self._metadata = _merged(self._metadata, metadata)
+            self.metadata = _merged(self.metadata, metadata)
 
     def start_step(self) -> None:
         self._parts.append({"type": "step-start"})
@@ -203,6 +217,8 @@ class Draft:
         for part in self._parts[self._step :]:
             part.clear()  # `recall` takes an empty part for a removed one
         del self._parts[self._step :]
+        self._index = set()
+        self._indexed = 0
         self._step_calls = {}
         self.step_has_result = False
 

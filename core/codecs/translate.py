@@ -2,13 +2,13 @@
 
 A turn ends in the vocabulary that it was asked in, even if a deploy has changed the agent's since. For that one turn,
 what the new producer yields and what the new clients read must be translated. Text, reasoning, calls, steps,
-metadata, sources, files and new data parts carry over. What only one vocabulary has, such as AG-UI's state, does not.
+metadata, sources, files and data parts carry over. What only one vocabulary has, such as AG-UI's state, does not.
 """
 
 from collections.abc import Iterable
 
 from perdure.core.codecs.codec import Chunk, Codec, Role
-from perdure.core.codecs.draft import Draft, Lane, is_settled, stands_alone, tool_name
+from perdure.core.codecs.draft import Draft, Lane, is_settled, tool_name
 from perdure.core.text import Json, dumps
 
 
@@ -28,7 +28,6 @@ class Translator:
         """The calls whose input is not yet whole, and whether each has had a delta."""
         self._whole: set[str] = set()
         self._metadata: Json | None = None
-        self._parts_seen = 0
 
     def translate(self, chunks: Iterable[Chunk]) -> list[Chunk]:
         return [translated for chunk in chunks for translated in self._translate(chunk)]
@@ -45,7 +44,8 @@ class Translator:
             return self._target.step_start()
         if role is Role.STEP_END:
             return self._target.step_end()
-        return self._new_parts() + self._new_metadata()
+        part = self._source.part_after(self._draft, chunk)
+        return self._target.part(_without_marks(part)) if part else self._new_metadata()
 
     def _prose(self, role: Role, lane: Lane, text: str) -> list[Chunk]:
         kind, _ = lane
@@ -92,14 +92,8 @@ class Translator:
         by_provider = bool(part.get("providerExecuted"))
         return arguments + self._target.call_end(id, tool_name(part), input, data, provider_executed=by_provider)
 
-    def _new_parts(self) -> list[Chunk]:
-        parts = self._draft.partial().parts
-        new = [part for part in parts[self._parts_seen :] if stands_alone(part)]
-        self._parts_seen = len(parts)
-        return [chunk for part in new for chunk in self._target.part(_without_marks(part))]
-
     def _new_metadata(self) -> list[Chunk]:
-        metadata = self._draft.message("").get("metadata")
+        metadata = self._draft.metadata
         if not isinstance(metadata, dict) or metadata == self._metadata:
             return []
         self._metadata = metadata

@@ -191,11 +191,15 @@ class Reply:
         """The chunks between two offsets, with the gaps among them."""
         lines: list[Line] = []
         for end, chunk in self.pieces(start, stop):
-            role, _, text = self.codec.sense(chunk)
-            gaps = end - start - (len(text) if role is _DELTA else 1)
+            gaps = end - self.width(chunk) - start
             lines += [gaps, chunk] if gaps else [chunk]
             start = end
         return [*lines, stop - start] if start < stop else lines
+
+    def width(self, chunk: Chunk) -> int:
+        """How many offsets a chunk counts."""
+        role, _, text = self.codec.sense(chunk)
+        return len(text) if role is _DELTA else 1
 
     def draft(self, stop: int | None = None) -> Draft:
         """The reply folded into parts, whole or up to `stop`. Folding waits until someone asks."""

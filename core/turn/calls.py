@@ -212,7 +212,7 @@ class Calls:
         """A tool that runs again after a crash emits the same again, which is shown once."""
         if key in self._scheduler.running:
             turn = self._state.turns[key.turn]
-            if part not in turn.reply.draft().partial().parts:
+            if not turn.reply.draft().has_whole(part):
                 self._writer.output(turn, turn.codec.part(part))
 
     def free(self, key: CallKey) -> None:

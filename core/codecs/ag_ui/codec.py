@@ -1,6 +1,6 @@
 """AG-UI events, written so that both `HttpAgent` and TanStack AI's `ChatClient` accept them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from perdure.core.codecs.ag_ui import fold as ag_ui_fold
@@ -16,7 +16,7 @@ from perdure.core.codecs.ag_ui.fold import (
 )
 from perdure.core.codecs.ag_ui.messages import interrupts, result_id, to_ag_ui
 from perdure.core.codecs.codec import NO_LANE, NO_SENSE, Chunk, Codec, Ending, Role, RunIds, Sense, given
-from perdure.core.codecs.draft import Draft, Lane
+from perdure.core.codecs.draft import Draft, Lane, stands_alone
 from perdure.core.codecs.lines import LineReader
 from perdure.core.text import Json
 
@@ -79,6 +79,28 @@ class AGUICodec(Codec):
 
     def adopter(self) -> Callable[[Chunk], Sequence[Chunk]]:
         return AGUIAdopter(self).adopt
+
+    def part_in(self, chunk: Chunk) -> Json | None:
+        is_a_part = chunk["type"] == "CUSTOM" and chunk["name"] == PART
+        return chunk["value"] if is_a_part and stands_alone(chunk["value"]) else None
+
+    def part_after(self, draft: Draft, chunk: Chunk) -> Json | None:
+        if chunk["type"] in ("ACTIVITY_SNAPSHOT", "ACTIVITY_DELTA"):
+            return draft.recall(("activity", chunk["messageId"]))
+        return self.part_in(chunk)
+
+    def version_of(self, chunk: Chunk) -> Hashable | None:
+        match chunk["type"]:
+            case "CUSTOM" if chunk["name"] == PRELIMINARY_OUTPUT:
+                return "tool", chunk["value"]["toolCallId"]
+            case "STATE_SNAPSHOT":
+                return "state", chunk.get("subagentRunId")
+            case "ACTIVITY_SNAPSHOT" if chunk.get("replace", True) and "metadata" not in chunk:
+                return "activity", chunk["messageId"], chunk.get("subagentRunId")
+        return super().version_of(chunk)
+
+    def needs_earlier_versions(self, chunk: Chunk) -> bool:
+        return chunk["type"] in ("STATE_DELTA", "ACTIVITY_DELTA")
 
     def lane(self, kind: str, stem: str, index: int) -> Lane:
         return kind, f"{stem}-{index}"

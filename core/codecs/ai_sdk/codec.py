@@ -1,12 +1,12 @@
 """The AI SDK's UI message chunks, which `useChat` and `useAgentChat` read."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from perdure.core.codecs.ai_sdk import fold as ai_sdk_fold
 from perdure.core.codecs.ai_sdk.adopter import AISDKAdopter
 from perdure.core.codecs.codec import NO_LANE, NO_SENSE, Chunk, Codec, Ending, Role, RunIds, Sense, given
-from perdure.core.codecs.draft import Draft, Lane
+from perdure.core.codecs.draft import Draft, Lane, stands_alone
 from perdure.core.codecs.lines import LineReader
 from perdure.core.text import Json, dumps
 
@@ -32,6 +32,8 @@ _LANE_EVENTS = {
     "tool-output-denied": (Role.RESULT, "tool", "toolCallId"),
 }
 _STEPS: dict[str, Sense] = {"start-step": (Role.STEP_START, NO_LANE, ""), "finish-step": (Role.STEP_END, NO_LANE, "")}
+_STAY_WITH_A_CALL = ("providerExecuted", "providerMetadata", "toolMetadata")
+"""A later output leaves these fields of an earlier one in place."""
 _FINISH_REASONS = ("stop", "length", "content-filter", "tool-calls", "error", "interrupted", "other")
 
 
@@ -72,6 +74,17 @@ class AISDKCodec(Codec):
     def finish_reason(self, chunk: Chunk) -> str | None:
         reason = chunk.get("finishReason") if chunk.get("type") == "finish" else None
         return reason if isinstance(reason, str) else None
+
+    def part_in(self, chunk: Chunk) -> Json | None:
+        return chunk if stands_alone(chunk) else None
+
+    def version_of(self, chunk: Chunk) -> Hashable | None:
+        if chunk["type"] == "tool-output-available" and chunk.get("preliminary"):
+            return ("tool", chunk["toolCallId"]) if chunk.keys().isdisjoint(_STAY_WITH_A_CALL) else None
+        return super().version_of(chunk)
+
+    def needs_earlier_versions(self, chunk: Chunk) -> bool:
+        return bool(chunk["type"] == "reset-step")  # it removes parts, and their next version takes a new place
 
     def lane(self, kind: str, stem: str, index: int) -> Lane:
         return kind, f"{stem}-{index}"

@@ -1,10 +1,10 @@
 """The agent events of pi, without the whole message that each of its updates repeats."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from perdure.core.codecs.codec import NO_LANE, NO_SENSE, Chunk, Codec, Ending, Role, RunIds, Sense, given
-from perdure.core.codecs.draft import Draft, Lane
+from perdure.core.codecs.draft import Draft, Lane, stands_alone
 from perdure.core.codecs.lines import LineReader
 from perdure.core.codecs.pi import fold as pi_fold
 from perdure.core.codecs.pi.adopter import PiAdopter, stripped, update_event
@@ -84,6 +84,15 @@ class PiCodec(Codec):
         if "input_tokens" in counts:  # pi counts cached input apart
             counts["input_tokens"] += counts.get("cached_tokens", 0) + counts.get("cache_write_tokens", 0)
         return counts
+
+    def part_in(self, chunk: Chunk) -> Json | None:
+        part = chunk.get("part")
+        return part if chunk["type"] == "message_part" and stands_alone(part) else None
+
+    def version_of(self, chunk: Chunk) -> Hashable | None:
+        if chunk["type"] == "tool_execution_update":
+            return "tool", chunk["toolCallId"]
+        return super().version_of(chunk)
 
     def lane(self, kind: str, stem: str, index: int) -> Lane:
         return kind, f"{stem}:{index}"
