@@ -1,16 +1,27 @@
-"""Rebuilding a reply as recovery does, from the rows that Perdure stores, against the peer's codec on the same chunks.
+"""Rebuilding a reply as recovery does, from the rows that a crash leaves, against the peer's recovery codec.
 
-Each chunk is committed alone, as on an idle server, and the rows are packed as usual.
-Run `python -m benchmarks.rebuild [CHUNKS ...]`.
+Run `python -m benchmarks.rebuild [--quick] [CHUNKS ...]`.
+
+The rows are what the core stores for a producer that is cut after its last chunk. Each chunk is committed alone, as on
+an idle server. The core packs each 64 small rows into one, merging their deltas, so the two sides do not read the same
+bytes: the peer stores one body for each chunk, and is given those. The cost of packing is paid while streaming.
+
+Timed: making a `Conversation`, folding the rows into its state, and folding the reply into its parts. The peer's
+`toRecoveryPartial` does the last of these. Not timed, on either side: the read from the store, and what follows the
+rebuild, which is to plan the next attempt and build its request. The collector is set as `perdure serve` sets it.
+
+The peer has only an AI SDK codec, so each vocabulary is compared with that, on the same content.
 """
 
 import argparse
+import gc
 import json
 import statistics
 import subprocess
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,6 +37,10 @@ from perdure.core.log import Append, Row
 from perdure.core.wire.checks import text_message
 
 SIZES = (1_000, 10_000, 100_000, 1_000_000)
+QUICK_SIZES = (1_000, 10_000)
+VOCABULARIES = ("ai-sdk", "ag-ui", "pi")
+WORDS = {"ascii": "w{} ", "escapes": '"w{}"\n', "chinese": "汉字{}。"}
+"""For each alphabet, the pattern of one delta."""
 PEERS = ("agents", "agents-036")  # 0.29.0 and 0.36.0
 
 
@@ -52,16 +67,16 @@ class Measured(NamedTuple):
     settled: int
 
 
-def text(codec: Codec, size: int) -> Iterator[Chunk]:
+def text(codec: Codec, size: int, word: str) -> Iterator[Chunk]:
     """One text part."""
     lane = codec.lane("text", "t", 0)
     yield from codec.open(lane)
-    yield from (codec.delta(lane, f"w{i} ") for i in range(size - 1))
+    yield from (codec.delta(lane, word.format(i)) for i in range(size - 1))
 
 
-def mixed(codec: Codec, size: int) -> Iterator[Chunk]:
-    """Steps of 100 chunks: 20 reasoning deltas, 56 text deltas, 15 tool input deltas and 9 others."""
-    pieces = ['{"q":"', *(f"a{i} " for i in range(13)), '"}']
+def mixed(codec: Codec, size: int, word: str) -> Iterator[Chunk]:
+    """Steps of 100 AI SDK chunks: 20 reasoning deltas, 56 text deltas, 15 tool input deltas and 9 others."""
+    pieces = ['{"q":"', *(json.dumps(word.format(i), ensure_ascii=False)[1:-1] for i in range(13)), '"}']
     for step in range(size // 100):
         stem = f"s{step}"
         call = f"c{step}"
@@ -69,7 +84,7 @@ def mixed(codec: Codec, size: int) -> Iterator[Chunk]:
         for index, (kind, count) in enumerate([("reasoning", 20), ("text", 56)]):
             lane = codec.lane(kind, stem, index)
             yield from codec.open(lane)
-            yield from (codec.delta(lane, f"w{i} ") for i in range(count))
+            yield from (codec.delta(lane, word.format(i)) for i in range(count))
             yield from codec.close(lane)
         yield from codec.call_start(call, "search", lane[1])
         yield from (codec.delta(("tool", call), piece) for piece in pieces)
@@ -109,17 +124,18 @@ def rebuild(policy: Policy, rows: list[Row]) -> Partial:
     return core.state.active.reply.draft().partial()
 
 
-def measure(policy: Policy, bodies: list[bytes]) -> Measured:
+def measure(policy: Policy, bodies: list[bytes], size: int, *, quick: bool) -> Measured:
     """The median of 9 samples of at least 60 ms, after 300 ms of warm-up, as in `peer/codec.mjs`."""
     rows = stored_rows(policy, bodies)
+    scale = 0.1 if quick else 1.0
 
     def sample(seconds: float) -> float:
         start = time.perf_counter()
         runs = 0
-        while not runs or time.perf_counter() - start < seconds:
+        while not runs or time.perf_counter() - start < seconds * scale:
             rebuild(policy, rows)
             runs += 1
-        return runs * len(bodies) / (time.perf_counter() - start)
+        return runs * size / (time.perf_counter() - start)
 
     sample(0.3)
     rate = statistics.median(sample(0.06) for _ in range(9))
@@ -135,30 +151,35 @@ def measure_peer(package: str, bodies: list[bytes]) -> Measured:
         return Measured(**json.loads(subprocess.check_output(["node", "codec.mjs", package, corpus], cwd=peer.FOLDER)))
 
 
-def results(sizes: Sequence[int] = SIZES) -> Iterator[Result]:
+def results(sizes: Sequence[int] = SIZES, *, quick: bool = False) -> Iterator[Result]:
     """Time both sides on each corpus. Raises `RuntimeError` if they rebuild different replies."""
     peer.install()
-    codec = codec_for("ai-sdk")  # the only vocabulary that the peer has a codec for
-    for corpus in (text, mixed):
-        for size in sizes:
-            bodies = list(map(codec.encode, corpus(codec, size)))
-            ours = measure(Policy(codec=codec), bodies)
-            peers = [measure_peer(package, bodies) for package in PEERS]
+    gc.freeze()
+    gc.set_threshold(50_000, 10, 10)
+    for corpus, (alphabet, word), size in product((text, mixed), WORDS.items(), sizes):
+        codecs = {name: codec_for(name) for name in VOCABULARIES}
+        bodies = {name: list(map(codec.encode, corpus(codec, size, word))) for name, codec in codecs.items()}
+        peers = [measure_peer(package, bodies["ai-sdk"]) for package in (PEERS[-1:] if quick else PEERS)]
+        for vocabulary, codec in codecs.items():
+            name = f"{corpus.__name__}, {alphabet}, {vocabulary}"
+            ours = measure(Policy(codec=codec), bodies.pop(vocabulary), size, quick=quick)
             if any(theirs._replace(rate=ours.rate) != ours for theirs in peers):
-                raise RuntimeError(f"the sides disagree on {size} {corpus.__name__} chunks: {ours} against {peers}")
-            yield Result(corpus.__name__, size, ours.rate, peer_rate=max(theirs.rate for theirs in peers))
+                raise RuntimeError(f"the sides disagree on {size} chunks of {name}: {ours} against {peers}")
+            yield Result(name, size, ours.rate, peer_rate=max(theirs.rate for theirs in peers))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sizes", metavar="CHUNKS", type=int, nargs="*", default=SIZES, help="multiples of 100")
-    sizes = parser.parse_args().sizes
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("sizes", metavar="CHUNKS", type=int, nargs="*", help="multiples of 100")
+    parser.add_argument("--quick", action="store_true", help="small sizes, short samples and one version of the peer")
+    arguments = parser.parse_args()
+    sizes = arguments.sizes or (QUICK_SIZES if arguments.quick else SIZES)
     if any(size <= 0 or size % 100 for size in sizes):
         parser.error("each size must be a positive multiple of 100")
-    print(f"{'corpus':8}{'chunks':>10}{'M chunks/s':>12}{'peer':>7}{'ratio':>8}")
-    for result in results(sizes):
+    print(f"{'corpus':24}{'chunks':>10}{'M chunks/s':>12}{'peer':>7}{'ratio':>8}")
+    for result in results(sizes, quick=arguments.quick):
         rates = f"{result.rate / 1e6:12.2f}{result.peer_rate / 1e6:7.2f}{result.ratio:7.2f}x"
-        print(f"{result.corpus:8}{result.chunks:10,}{rates}")
+        print(f"{result.corpus:24}{result.chunks:10,}{rates}", flush=True)
 
 
 if __name__ == "__main__":
