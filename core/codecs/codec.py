@@ -47,6 +47,16 @@ class Role(Enum):
     OTHER = auto()
 
 
+# Looking a member up on its enum is dear, so code that runs for every chunk uses these.
+DELTA = Role.DELTA
+RICH_DELTA = Role.RICH_DELTA
+OPEN = Role.OPEN
+CLOSE = Role.CLOSE
+TOOL = Role.TOOL
+RESULT = Role.RESULT
+STEP_START = Role.STEP_START
+OTHER = Role.OTHER
+
 Sense: TypeAlias = tuple[Role, Lane, str]
 """A chunk's role, its lane (`NO_LANE` if it has none) and its text."""
 

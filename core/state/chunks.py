@@ -12,7 +12,21 @@ from bisect import bisect_right
 from collections.abc import Hashable, Iterable, Sequence
 from typing import TypeAlias
 
-from perdure.core.codecs.codec import Chunk, Codec, Lane, Role
+from perdure.core.codecs.codec import (
+    CLOSE,
+    DELTA,
+    NO_LANE,
+    OPEN,
+    OTHER,
+    RESULT,
+    RICH_DELTA,
+    STEP_START,
+    TOOL,
+    Chunk,
+    Codec,
+    Lane,
+    Role,
+)
 from perdure.core.codecs.draft import Draft
 from perdure.core.state.output_rows import Line, parse_lines
 from perdure.core.text import dumps
@@ -23,22 +37,13 @@ ENTRY_BYTES = 128
 """What each chunk, gap or run of deltas adds to a reply's size, beyond its own bytes."""
 
 PROSE = ("text", "reasoning")
-
-# Looking a member up on its enum costs as much as the rest of a chunk's handling.
-_DELTA = Role.DELTA
-_RICH_DELTA = Role.RICH_DELTA
-_OPEN = Role.OPEN
-_CLOSE = Role.CLOSE
-_TOOL = Role.TOOL
-_RESULT = Role.RESULT
-_STEP_START = Role.STEP_START
-_OTHER = Role.OTHER
 _FRAMING = (Role.STEP_START, Role.STEP_END)
 
 Piece = tuple[int, Chunk]
 """A chunk and the offset just past it."""
 
-_Deltas: TypeAlias = tuple[Lane, list[str]]
+_Deltas: TypeAlias = tuple[Lane, list[str], Chunk]
+"""A run of deltas: their lane, their texts, and the first of them as it came."""
 _Entry: TypeAlias = Chunk | _Deltas | None
 """None is a gap."""
 
@@ -69,8 +74,9 @@ class Reply:
         """For each thing that has had a version: the offsets just past its updates."""
         self._entries: list[_Entry] = []
         self._ends: list[int] = []
-        self._growing: _Deltas | None = None
-        """The last entry, if more deltas can merge into it."""
+        self._last_role = OTHER
+        self._growing: _Deltas = (NO_LANE, [], {})
+        """The last run of deltas. More can merge into it while it is the last entry."""
         self._draft: Draft | None = None
         self._drafted = 0
         self._bytes = 0
@@ -106,31 +112,54 @@ class Reply:
 
     def extend(self, lines: Iterable[Line]) -> None:
         """Add chunks, mending what would make a client give up: a lane opens once, and before its deltas."""
+        # A rebuild spends most of its time in this loop, which is why it is one function.
         sense = self.codec.sense
+        entries = self._entries
+        ends = self._ends
+        open_lanes = self.open_lanes
         for line in lines:
             if isinstance(line, int):
                 self._add_gaps(line)
                 continue
             role, lane, text = sense(line)
-            if role is not _DELTA:
-                self._add(line, role, lane)
+            if role is DELTA:
+                if self._last_role is DELTA and self._growing[0] == lane:
+                    self._growing[1].append(text)
+                    self.offset += len(text)
+                    ends[-1] = self.offset
+                elif text and (lane in open_lanes or self._open_prose(lane)):
+                    self._growing = (lane, [text], line)
+                    self._last_role = role
+                    self.offset += len(text)
+                    entries.append(self._growing)
+                    ends.append(self.offset)
                 continue
-            growing = self._growing
-            if growing is not None and growing[0] == lane:
-                growing[1].append(text)
-                self.offset += len(text)
-                self._ends[-1] = self.offset
-            elif text and (lane in self.open_lanes or self._open_prose(lane)):
-                self._growing = (lane, [text])
-                self.offset += len(text)
-                self._entries.append(self._growing)
-                self._ends.append(self.offset)
+            if role is OPEN:
+                if lane in open_lanes:
+                    continue
+                open_lanes[lane] = None
+            elif role is CLOSE or role is RESULT:
+                if lane in open_lanes:
+                    del open_lanes[lane]
+                elif lane[0] != "tool":
+                    continue
+            elif role is STEP_START:
+                if self._last_role is STEP_START:
+                    continue
+            elif role is OTHER or role is TOOL:
+                self._note_version(line)
+            elif role is RICH_DELTA and not (lane in open_lanes or self._open_prose(lane)):
+                continue
+            self._last_role = role
+            self.offset += 1
+            entries.append(line)
+            ends.append(self.offset)
+            if lane[0] == "tool":
+                self._note_call(role, lane)
 
     def read(self, offset: int, stored: bytes) -> None:
         """Add the lines of a stored row that begins at `offset`, less those already here."""
-        self.catch_up(offset, parse_lines(stored))
-
-    def catch_up(self, offset: int, lines: Sequence[Line]) -> None:
+        lines = parse_lines(stored)
         for index, line in enumerate(lines):
             if offset == self.offset:
                 self.extend(lines[index:])
@@ -140,7 +169,7 @@ class Reply:
                 self._add_gaps(max(0, offset - self.offset))
                 continue
             role, lane, text = self.codec.sense(line)
-            offset += len(text) if role is _DELTA else 1
+            offset += len(text) if role is DELTA else 1
             if offset > self.offset:
                 self.extend([self.codec.delta(lane, text[self.offset - offset :])])
 
@@ -162,7 +191,7 @@ class Reply:
             end = self._ends[index]
             index += 1
             if isinstance(entry, tuple):
-                lane, texts = entry
+                lane, texts, _ = entry
                 text = _tail(texts, end - start)[: stop - start]
                 at = 0
                 while len(text) - at > MAX_DELTA_CHARS:
@@ -199,7 +228,7 @@ class Reply:
     def width(self, chunk: Chunk) -> int:
         """How many offsets a chunk counts."""
         role, _, text = self.codec.sense(chunk)
-        return len(text) if role is _DELTA else 1
+        return len(text) if role is DELTA else 1
 
     def draft(self, stop: int | None = None) -> Draft:
         """The reply folded into parts, whole or up to `stop`. Folding waits until someone asks."""
@@ -209,9 +238,23 @@ class Reply:
             return draft
         if self._draft is None:
             self._draft = Draft()
-        self.codec.fold(self._draft, self.chunks(self._drafted))
+        self.codec.fold(self._draft, self._to_fold(self._drafted))
         self._drafted = self.offset
         return self._draft
+
+    def _to_fold(self, start: int) -> list[Chunk]:
+        """`chunks`, for a fold: it needs no offsets, and takes a delta of any length."""
+        first = bisect_right(self._ends, start)
+        if first == len(self._ends):
+            return []
+        chunks = self.chunks(start, self._ends[first])  # `start` may fall inside it
+        for entry in self._entries[first + 1 :]:
+            if isinstance(entry, dict):
+                chunks.append(entry)
+            elif entry is not None:
+                lane, texts, first_delta = entry
+                chunks.append(first_delta if len(texts) == 1 else self.codec.delta(lane, "".join(texts)))
+        return chunks
 
     def past_framing(self, offset: int) -> int:
         """`offset`, moved past the step markers that directly follow it."""
@@ -255,7 +298,7 @@ class Reply:
         entry = self._entries[index] if 0 <= index < len(self._entries) else None
         if entry is None:
             return None
-        return _DELTA if isinstance(entry, tuple) else self.codec.sense(entry)[0]
+        return DELTA if isinstance(entry, tuple) else self.codec.sense(entry)[0]
 
     # One chunk
 
@@ -264,47 +307,26 @@ class Reply:
             self.extend(self.codec.open(lane))
         return lane in self.open_lanes
 
-    def _add(self, chunk: Chunk, role: Role, lane: Lane) -> None:
-        is_tool = lane[0] == "tool"
-        if role is _OPEN:
-            if lane in self.open_lanes:
-                return
-            self.open_lanes[lane] = None
-        elif role is _CLOSE or role is _RESULT:
-            if lane in self.open_lanes:
-                del self.open_lanes[lane]
-            elif not is_tool:
-                return
-        elif role is _STEP_START:
-            if self._role(len(self._entries) - 1) is _STEP_START:
-                return
-        elif role is _OTHER or role is _TOOL:
-            self._note_version(chunk)
-        elif role is _RICH_DELTA and not (lane in self.open_lanes or self._open_prose(lane)):
-            return
-        self.offset += 1
-        self._entries.append(chunk)
-        self._ends.append(self.offset)
-        self._growing = None
-        if not is_tool:
-            return
+    def _note_call(self, role: Role, lane: Lane) -> None:
         id = lane[1]
         self.calls[id] = self.offset
-        if role is _RESULT:
+        if role is TOOL:
+            return
+        updates = self._versions.pop(lane, None)  # a later call may have the same id
+        if role is RESULT:
             self.unsettled.pop(id, None)
             self.settled_to = self.offset
-            if lane in self._versions:
-                self._outdate(self._versions.pop(lane))
-        elif role is not _TOOL:
+            if updates:
+                self._outdate(updates)
+        else:
             self.unsettled[id] = None
-            self._versions.pop(lane, None)  # a new call may have an old one's id
 
     def _add_gaps(self, count: int) -> None:
         if count:
             self._entries += [None] * count
             self._ends += range(self.offset + 1, self.offset + count + 1)
             self.offset += count
-            self._growing = None
+            self._last_role = OTHER
 
     def _note_version(self, chunk: Chunk) -> None:
         """For a chunk that is about to be added."""

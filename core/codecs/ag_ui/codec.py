@@ -15,7 +15,19 @@ from perdure.core.codecs.ag_ui.fold import (
     result_fields,
 )
 from perdure.core.codecs.ag_ui.messages import interrupts, result_id, to_ag_ui
-from perdure.core.codecs.codec import NO_LANE, NO_SENSE, Chunk, Codec, Ending, Role, RunIds, Sense, given
+from perdure.core.codecs.codec import (
+    DELTA,
+    NO_LANE,
+    NO_SENSE,
+    RICH_DELTA,
+    Chunk,
+    Codec,
+    Ending,
+    Role,
+    RunIds,
+    Sense,
+    given,
+)
 from perdure.core.codecs.draft import Draft, Lane, stands_alone
 from perdure.core.codecs.lines import LineReader
 from perdure.core.text import Json
@@ -61,7 +73,7 @@ class AGUICodec(Codec):
         if type in _DELTAS:
             kind, id_field = _DELTAS[type]
             is_plain = len(chunk) == 3 or (len(chunk) == 4 and "timestamp" in chunk)
-            role = Role.DELTA if is_plain else Role.RICH_DELTA
+            role = DELTA if is_plain else RICH_DELTA
             return role, (kind, chunk[id_field]), chunk["delta"]
         if type in _LANE_EVENTS:
             role, kind, id_field = _LANE_EVENTS[type]

@@ -5,7 +5,21 @@ from typing import Any
 
 from perdure.core.codecs.ai_sdk import fold as ai_sdk_fold
 from perdure.core.codecs.ai_sdk.adopter import AISDKAdopter
-from perdure.core.codecs.codec import NO_LANE, NO_SENSE, Chunk, Codec, Ending, Role, RunIds, Sense, given
+from perdure.core.codecs.codec import (
+    DELTA,
+    NO_LANE,
+    NO_SENSE,
+    RESULT,
+    RICH_DELTA,
+    TOOL,
+    Chunk,
+    Codec,
+    Ending,
+    Role,
+    RunIds,
+    Sense,
+    given,
+)
 from perdure.core.codecs.draft import Draft, Lane, stands_alone
 from perdure.core.codecs.lines import LineReader
 from perdure.core.text import Json, dumps
@@ -49,18 +63,17 @@ class AISDKCodec(Codec):
 
     def sense(self, chunk: Chunk) -> Sense:
         type = chunk["type"]
-        delta = _DELTAS.get(type)
-        if delta:
-            kind, id_field, text_field = delta
-            role = Role.DELTA if len(chunk) == 3 else Role.RICH_DELTA  # a plain delta has its type and those two
-            return role, (kind, chunk[id_field]), chunk[text_field]
         if type in _LANE_EVENTS:
             role, kind, id_field = _LANE_EVENTS[type]
             if id_field not in chunk:  # an answer to an approval that this attempt did not ask for
                 return NO_SENSE
-            if chunk.get("preliminary"):
-                role = Role.TOOL
+            if role is RESULT and chunk.get("preliminary"):
+                role = TOOL
             return role, (kind, chunk[id_field]), ""
+        if type in _DELTAS:
+            kind, id_field, text_field = _DELTAS[type]
+            role = DELTA if len(chunk) == 3 else RICH_DELTA  # a plain delta has its type and those two
+            return role, (kind, chunk[id_field]), chunk[text_field]
         if type == "error":
             return Role.ERROR, NO_LANE, chunk["errorText"]
         return _STEPS.get(type, NO_SENSE)

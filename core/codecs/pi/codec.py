@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
-from perdure.core.codecs.codec import NO_LANE, NO_SENSE, Chunk, Codec, Ending, Role, RunIds, Sense, given
+from perdure.core.codecs.codec import DELTA, NO_LANE, NO_SENSE, Chunk, Codec, Ending, Role, RunIds, Sense, given
 from perdure.core.codecs.draft import Draft, Lane, stands_alone
 from perdure.core.codecs.lines import LineReader
 from perdure.core.codecs.pi import fold as pi_fold
@@ -58,9 +58,10 @@ class PiCodec(Codec):
             update_type = update["type"]
             if update_type in _UPDATES:
                 role, kind = _UPDATES[update_type]
+                if role is DELTA:
+                    return role, (kind, update["id"]), update["delta"]
                 id = update["toolCall"]["id"] if update_type == "toolcall_end" else update["id"]
-                text = update["delta"] if role is Role.DELTA else ""
-                return role, (kind, id), text
+                return role, (kind, id), ""
             if update_type == "error":
                 return Role.ERROR, NO_LANE, update["error"]["errorMessage"]
         elif type in _CALL_EVENTS:
@@ -107,7 +108,11 @@ class PiCodec(Codec):
         return [_update(lane, "start")]
 
     def delta(self, lane: Lane, text: str) -> Chunk:
-        return _update(lane, "delta", delta=text)
+        kind, id = lane
+        if kind == "tool":
+            return update_event({"type": "toolcall_delta", "id": id, "delta": text})
+        type = "text_delta" if kind == "text" else "thinking_delta"
+        return update_event({"type": type, "contentIndex": _index_in(id), "id": id, "delta": text})
 
     def close(self, lane: Lane, data: Json | None = None) -> list[Chunk]:
         return [_update(lane, "end", **given(providerMetadata=data or None))]
@@ -180,11 +185,12 @@ def _ended_message(chunk: Chunk) -> Json:
 
 def _update(lane: Lane, phase: str, **fields: Any) -> Chunk:
     kind, id = lane
-    place: Json = {}
-    if kind != "tool":
-        _, _, index = id.rpartition(":")
-        place["contentIndex"] = int(index)
+    place = {} if kind == "tool" else {"contentIndex": _index_in(id)}
     return update_event({"type": f"{_PREFIXES[kind]}_{phase}", **place, "id": id, **fields})
+
+
+def _index_in(id: str) -> int:
+    return int(id.rpartition(":")[2])
 
 
 def _execution_end(id: str, name: str, result: Json, *, failed: bool) -> list[Chunk]:
