@@ -100,7 +100,6 @@ class Policy:
     stall_timeout: float = field(default=120.0, validator=_seconds)
     max_steps: int = field(default=20, validator=_count)
     max_queued: int = field(default=16, validator=_count)
-    max_reply_chars: int = field(default=2**25, validator=_count)
     max_reply_bytes: int = field(default=2**26, validator=_count)
     """As `Reply.size` counts them."""
     checkpoint_turns: int = field(default=32, validator=_count)
