@@ -130,6 +130,8 @@ class SetMessages(_Input, tag="setmessages"):
     """A client's list. A string is a stored message's id; only a user's message can be given whole."""
 
     messages: list[str | Json]
+    is_partial: bool = False
+    """Whether the client holds only the end of the history. What comes before the messages that it lists stays."""
 
 
 class Import(_Input, tag="import"):

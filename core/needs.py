@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from perdure.core import inputs as i
-from perdure.core.events import StreamOpened
+from perdure.core.events import SocketOpened, StreamOpened
 from perdure.core.log import Recall, Span
 from perdure.core.state import marks
 from perdure.core.state.debts import TURN_END
@@ -82,6 +82,16 @@ def run(state: State, request: str | None) -> Recall | None:
     if request is None:
         return None if state.turns else everything(state)
     return _if_known(state, _unknown_request(state, request))
+
+
+def list_limit(state: State, opened: SocketOpened) -> int | None:
+    """How many messages a socket's lists have at most. A snapshot is always of the whole history."""
+    return None if state.codec.has_snapshots else opened.limit
+
+
+def socket(state: State, opened: SocketOpened) -> Recall | None:
+    limit = list_limit(state, opened)
+    return _messages(state, max(0, len(state.transcript) - limit) if limit else 0, None)
 
 
 def stream(state: State, opened: StreamOpened) -> Recall | None:

@@ -23,6 +23,8 @@ export interface PerdureChatOptions<M extends UIMessage = UIMessage>
     Pick<ChatInit<M>, "onData" | "onError" | "onFinish" | "onToolCall"> {
   /** The conversation. */
   id: string;
+  /** Load only so many of the last messages. Raise it to load earlier ones. */
+  limit?: number;
   /** The shortest time between two renders of the messages. */
   throttleMs?: number;
 }
@@ -54,6 +56,7 @@ export class PerdureChat<M extends UIMessage> extends Chat<M> {
   #loop: Promise<void> | undefined;
   #round = new AbortController();
   #stored: M[] = [];
+  #loadedLimit: number | undefined;
   #run: Run | undefined;
   /** The last request of ours, until a load has shown what became of it. */
   #asked: string | undefined;
@@ -211,16 +214,19 @@ export class PerdureChat<M extends UIMessage> extends Chat<M> {
   }
 
   async #load(signal: AbortSignal): Promise<Run | undefined> {
-    const wantsTail = this.#stored.length > 0;
-    let { messages, run } = await this.#state(wantsTail ? `?limit=${TAIL}` : "", signal);
+    const { limit } = this.#options();
+    const all = limit === undefined ? "" : `?limit=${Math.max(limit, this.#stored.length)}`;
+    const wantsTail = this.#stored.length > 0 && limit === this.#loadedLimit;
+    let { messages, run } = await this.#state(wantsTail ? `?limit=${TAIL}` : all, signal);
     if (wantsTail && messages.length === TAIL) {
       const joined = join(this.#stored, messages);
       if (joined) messages = joined;
-      else ({ messages, run } = await this.#state("", signal));
+      else ({ messages, run } = await this.#state(all, signal));
     }
     signal.throwIfAborted(); // the user has done something that this does not show
     if (run?.messageId !== this.#run?.messageId) this.#data = [];
     this.#stored = messages;
+    this.#loadedLimit = limit;
     this.#run = run ?? undefined;
     this.#asked = undefined;
     this.#tell?.("connected");

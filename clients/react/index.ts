@@ -14,7 +14,7 @@ export { Refusal } from "./link";
 export function usePerdureChat<M extends UIMessage = UIMessage>(
   options: PerdureChatOptions<M>,
 ): UseChatHelpers<M> & { connection: Connection } {
-  const { api, id } = options;
+  const { api, id, limit } = options;
   // Each chat keeps the last options that were meant for it, since it may still be sending after `id` has changed.
   const { chat, latest } = useMemo(() => {
     const latest = { options };
@@ -22,7 +22,7 @@ export function usePerdureChat<M extends UIMessage = UIMessage>(
   }, [api, id]);
   useEffect(() => void (latest.options = options));
   const [seen, setSeen] = useState<{ chat: object; connection: Connection }>();
-  useEffect(() => chat.attach((connection) => setSeen({ chat, connection })), [chat]);
+  useEffect(() => chat.attach((connection) => setSeen({ chat, connection })), [chat, limit]);
   const helpers = useChat({ chat, experimental_throttle: options.throttleMs });
   return { ...helpers, connection: seen?.chat === chat ? seen.connection : "loading" };
 }

@@ -152,9 +152,9 @@ class State:
         reply: Json = loads(self.replies[turn.id].body)
         return reply
 
-    def messages(self, *, reply: bool = True) -> list[bytes]:
-        """The transcript, then the unfinished reply."""
-        bodies = self.transcript.bodies()
+    def messages(self, *, reply: bool = True, start: int = 0) -> list[bytes]:
+        """The transcript from a position on, then the unfinished reply."""
+        bodies = self.transcript.bodies(start)
         message = self.active.message() if reply and self.active else None
         if message:
             bodies.append(dumps(message))

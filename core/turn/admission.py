@@ -89,7 +89,7 @@ class Admission:
             case i.Fork():
                 return self._fork(input)
             case i.SetMessages():
-                self._set_messages(input.messages)
+                self._set_messages(input)
             case i.Import():
                 return self._import(input)
             case i.LateResult():
@@ -358,13 +358,14 @@ class Admission:
             part = slice(start, start + MESSAGES_IN_A_ROW)
             self._writer.write(r.Rewritten(self._clock.now, keep + start, tail[part], times=list(times[part])))
 
-    def _set_messages(self, wanted: list[str | Json]) -> None:
+    def _set_messages(self, wanted: i.SetMessages) -> None:
         """A client may remove or reorder messages, and write the user's. Any other message is the stored one."""
         state = self._state
         transcript = state.transcript
-        listed = {item if isinstance(item, str) else item["id"]: item for item in wanted}
+        listed = {item if isinstance(item, str) else item["id"]: item for item in wanted.messages}
         unfinished = {turn.message_id for turn in state.queue} | {state.active.id if state.active else None}
-        keep = 0
+        positions = [position for position in map(transcript.position, listed) if position is not None]
+        keep = min(positions, default=len(transcript)) if wanted.is_partial else 0
         tail: list[Json] = []
         for id, item in listed.items():
             position = transcript.position(id)

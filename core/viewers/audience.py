@@ -1,16 +1,16 @@
 """A conversation's open sockets, and what is on its way to them: live chunks, held-back ends and the message list."""
 
 from bisect import insort
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from math import inf
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from perdure.core.clock import Clock
 from perdure.core.codecs.codec import Chunk
 from perdure.core.commands import Send
 from perdure.core.gate import Gate
 from perdure.core.state.fold import State
-from perdure.core.state.turn import Turn
+from perdure.core.state.turn import Run, Turn
 from perdure.core.text import dumps, loads
 from perdure.core.viewers.loans import may_withhold, without_loans
 from perdure.core.viewers.sockets import Live, Socket, SocketState
@@ -20,6 +20,11 @@ SETTLE = 0.1
 """A tab applies chunks asynchronously, so a list right behind an end overtakes them."""
 CATCH_UP = 0.5
 """A tab that gets a replay and its end between two renders keeps showing the error of its lost connection."""
+CONFIRMED_BYTES_A_SECOND = 10_000
+"""The larger a reply, the longer a tab must have given no answer before the reply is sent to it again."""
+
+_ListForm: TypeAlias = tuple[int | None, bool, bool]
+"""Its limit, whether it has a snapshot, and whether it lacks the calls that are on loan."""
 
 
 class _HeldEnd(NamedTuple):
@@ -83,8 +88,9 @@ class Audience:
         latest = self._state.latest
         self.tell(viewers, "chat_recovering", recovering=recovering, id=latest.run.request if latest else None)
 
-    def send_chunks(self, viewers: Iterable[int], head: bytes, chunks: Iterable[Chunk]) -> None:
-        self.send(viewers, f.chunks(head, map(dumps, chunks)))
+    def send_chunks(self, viewers: Collection[int], head: bytes, chunks: Iterable[Chunk]) -> None:
+        if viewers:
+            self.send(viewers, f.chunks(head, map(dumps, chunks)))
 
     def send_reply(self, turn: Turn, start: int, stop: int) -> None:
         """Send a stretch of the reply to the live sockets."""
@@ -126,43 +132,85 @@ class Audience:
     def send_list(self, viewers: Iterable[int], *, connect: bool = False, without: Turn | None = None) -> None:
         """With `without`, that turn's reply is left out, since its chunks are about to follow from the start."""
         state = self._state
-        bodies = self._listed(without)
         queued = state.queued_messages()
-        as_messages = []
-        as_chunks = []
-        denied = []
+        alike: dict[_ListForm, list[int]] = {}
         for viewer in viewers:
+            socket = self.sockets[viewer]
+            socket.copy.note_list(has_queued=bool(queued))
             # The run of an unfinished turn brings a snapshot of its own.
-            if state.active is None and self.reads_snapshots(self.sockets[viewer]):
-                as_chunks.append(viewer)
-            elif state.active and self.sockets[viewer].tab.deny(state.active.run):
-                denied.append(viewer)
-            else:
-                as_messages.append(viewer)
-        if as_messages:
-            self.send(as_messages, [f.message_list(bodies, queued, connect=connect)])
-        if denied and state.active:
-            self.send(denied, [f.message_list(without_loans(state.active, bodies), queued, connect=connect)])
-        if as_chunks:
-            snapshot = state.codec.snapshot([*map(loads, bodies), *queued])
-            self.send(as_chunks, [f.message_list(bodies, queued, connect=connect, snapshot=snapshot)])
+            has_snapshot = state.active is None and self.reads_snapshots(socket)
+            is_denied = state.active is not None and socket.tab.deny(state.active.run)
+            alike.setdefault((socket.copy.limit, has_snapshot, is_denied), []).append(viewer)
+        for (limit, has_snapshot, is_denied), group in alike.items():
+            bodies = self._listed(without, limit)
+            if is_denied and state.active:
+                bodies = without_loans(state.active, bodies)
+            snapshot = state.codec.snapshot([*map(loads, bodies), *queued]) if has_snapshot else None
+            self.send(group, [f.message_list(bodies, queued, connect=connect, snapshot=snapshot)])
 
-    def _listed(self, without: Turn | None) -> list[bytes]:
+    def _listed(self, without: Turn | None, limit: int | None) -> list[bytes]:
         state = self._state
+        transcript = state.transcript
+        start = max(len(transcript) - limit, transcript.held_from) if limit else 0
         run = state.streaming
         would_be_replayed_twice = run is not None and bool(run.turn.reply.unsettled)
-        bodies = state.messages(reply=not would_be_replayed_twice and without is not state.active)
-        position = state.transcript.position(without.id) if without else None
-        if position is not None:
-            del bodies[position]
+        bodies = state.messages(reply=not would_be_replayed_twice and without is not state.active, start=start)
+        position = transcript.position(without.id) if without else None
+        if position is not None and position >= start:
+            del bodies[position - start]
         return bodies
 
-    def list_now(self) -> None:
+    def send_message(self, socket: Socket, turn: Turn) -> None:
+        """Replace the socket's copy of a reply."""
+        socket.copy.note_reply()
+        message = self._state.reply_of(turn)
+        if message:
+            self.send([socket.viewer], [f.message_updated(socket.tab.message(turn, message))])
+
+    def list_now(self, new_turn: str | None = None) -> None:
+        """If a `new_turn` is all that has changed, the tab that asked for it may need no list."""
+        for socket in self.sockets.values():
+            if new_turn is None or not socket.copy.has_question(new_turn):
+                socket.copy.fall_behind()
         self._list_at = self._clock.now
 
-    def list_after_ends(self) -> None:
+    def list_after_ends(self, sockets: Iterable[Socket]) -> None:
+        for socket in sockets:
+            socket.copy.fall_behind()
+        self._list_when_settled()
+
+    def correct_after_ends(self, sockets: Iterable[Socket], run: Run) -> None:
+        """Bring tabs to what is stored now that a run has ended, by its reply alone where that will do."""
+        reply_will_do = self._is_shown_last(run)
+        for socket in sockets:
+            if reply_will_do and socket.copy.has_reply(run.turn):
+                socket.copy.owe_reply(run.turn)
+            else:
+                socket.copy.fall_behind()
+        self._list_when_settled()
+
+    def confirm_later(self, socket: Socket, turn: Turn) -> None:
+        """A tab shows its own answer already. One message confirms all that it gives in a row, however many."""
+        socket.copy.owe_reply(turn)
+        copies = [other.copy for other in self.sockets.values()]
+        others_wait = any(copy.is_stale or (copy.to_correct and copy is not socket.copy) for copy in copies)
+        if self._list_at is None or not others_wait:
+            self._list_when_settled(turn.reply.size / CONFIRMED_BYTES_A_SECOND)
+
+    def _is_shown_last(self, run: Run) -> bool:
+        """Whether a tab that got a run's chunks is sure to hold its reply, and in the right place.
+
+        A tab drops an empty reply, and may drop the chunks of one that it stopped or that failed.
+        """
+        turn = run.turn
+        transcript = self._state.transcript
+        if run.ending is None or run.ending.outcome not in ("completed", "waiting"):
+            return False
+        return turn is self._state.active or transcript.position(turn.id) == len(transcript) - 1
+
+    def _list_when_settled(self, further: float = 0.0) -> None:
         last_end = self._ends[-1].due if self._ends else self._clock.now
-        self._list_at = last_end + SETTLE
+        self._list_at = last_end + SETTLE + further
         self._clock.wake(self._list_at)
 
     def cancel_list(self) -> None:
@@ -170,8 +218,13 @@ class Audience:
 
     def send_list_if_due(self, without: Turn | None = None) -> None:
         """This waits for the end of an event, so that one list covers all its changes."""
-        if self._list_at is not None and self._list_at <= self._clock.now:
-            self._list_at = None
-            self.send_ends()
-            if self.sockets:
-                self.send_list(self.sockets, without=without)
+        if self._list_at is None or self._clock.now < self._list_at:
+            return
+        self._list_at = None
+        self.send_ends()
+        stale = [viewer for viewer, socket in self.sockets.items() if socket.copy.is_stale]
+        if stale:
+            self.send_list(stale, without=without)
+        for socket in self.sockets.values():
+            if socket.copy.to_correct:
+                self.send_message(socket, socket.copy.to_correct)

@@ -60,25 +60,39 @@ class Broadcast:
 
     def _hear(self, change: Applied) -> None:
         seq, record, run, offset = change
+        sockets = self._audience.sockets.values()
         match record:
-            case r.Submitted() | r.Began() | r.Rewritten():
+            case r.Submitted():
+                self._note_sender(seq, record)
+                self._audience.list_now(record.turn)
+            case r.Began():
+                self._audience.list_now(record.turn)
+            case r.Rewritten():
                 self._audience.list_now()
             case r.Resumed() if run:
                 self._resume(run, offset)
             case r.Paused() | r.Ended() if run:
-                if run.ended_by == seq:  # or it had paused already
+                if run.ended_by == seq:
                     self._end(run)
-                self._audience.list_after_ends()
+                    self._audience.correct_after_ends(sockets, run)
+                else:  # it had paused already
+                    self._audience.list_after_ends(sockets)
             case r.Passed() if run:
                 self._end_unrun(run.request, Ending(record.outcome), run.turn.message_id)
                 self._audience.list_now()
             case r.Lent():
                 self._hand_out()
             case r.Receipt():
-                for socket in self._audience.sockets.values():
+                for socket in sockets:
                     self._answer_input(socket, seq, record)
             case r.Cleared():
                 self._clear()
+
+    def _note_sender(self, seq: int, submitted: r.Submitted) -> None:
+        for socket in self._audience.sockets.values():
+            submit = socket.requests.unanswered.get(submitted.turn)
+            if isinstance(submit, i.Submit):
+                socket.copy.note_send(submit, seq)
 
     # Chunks
 
@@ -116,13 +130,26 @@ class Broadcast:
                 audience.tell([socket.viewer], "stream_resume_none", probeId=socket.state.probe.id)
             if attached or not isinstance(socket.state, Greeted | Probing):
                 audience.move(socket, Live(head, attached))
-                listeners.append(socket.viewer)
-        needed = replay.replay(self._state, run, "message") if listeners else None
-        if needed:
-            begin = self._codec.begin(named(self._conversation, run))
-            audience.send_chunks(listeners, head, [*begin, *needed.snapshot])
-            audience.send_reply(run.turn, needed.start, needed.stop)
+                listeners.append(socket)
+        if listeners:
+            self._send_from_start(listeners, head, run)
         self._live = (run, Reached(run.turn.reply, run.extent))
+
+    def _send_from_start(self, listeners: list[Socket], head: bytes, run: Run) -> None:
+        turn = run.turn
+        may_skip_snapshot = turn.whole and not run.resumed
+        informed = {socket.viewer for socket in listeners if may_skip_snapshot and socket.copy.has_question(turn.id)}
+        others = [socket.viewer for socket in listeners if socket.viewer not in informed]
+        needed = replay.replay(self._state, run, "message" if others else "request")
+        if needed is None:
+            return
+        begin = self._codec.begin(named(self._conversation, run))
+        self._audience.send_chunks(others, head, [*begin, *needed.snapshot])
+        self._audience.send_chunks(informed, head, begin)
+        self._audience.send_reply(turn, needed.start, needed.stop)
+        if not run.resumed:
+            for socket in listeners:
+                socket.copy.follow(turn)
 
     def _retract(self, run: Run, retraction: Retraction) -> None:
         for socket in self._audience.sockets.values():
@@ -152,12 +179,18 @@ class Broadcast:
         if turn is None or turn.phase != "paused":
             return
         answers = [change.record for change in applied if change.seq > turn.run.ended_by]
-        if any(_changes_a_call(record, turn.id) for record in answers):
-            message = turn.message()
-            if message is None:
-                return
-            for socket in self._audience.sockets.values():
-                self._audience.send([socket.viewer], [f.message_updated(socket.tab.message(turn, message))])
+        changes = [record for record in answers if _changes_a_call(record, turn.id)]
+        if not changes:
+            return
+        # A tab keeps an output that it gave, whatever it is sent. A confirmation could only undo its next decision.
+        are_outputs = all(isinstance(record, r.CallSettled) and record.result.kind == "ok" for record in changes)
+        receipts = [record.input for record in answers if isinstance(record, r.Receipt)]
+        for socket in self._audience.sockets.values():
+            gave_them_all = receipts == [socket.requests.last_answered]
+            if not (gave_them_all and socket.copy.is_kept_by_client):
+                self._audience.send_message(socket, turn)
+            elif not are_outputs:
+                self._audience.confirm_later(socket, turn)
 
     def _resume(self, run: Run, offset: int) -> None:
         self._audience.cancel_list()
@@ -196,7 +229,7 @@ class Broadcast:
             if isinstance(socket.state, Live):
                 audience.send_chunks([socket.viewer], socket.state.head, socket.tab.release(turn))
             elif lacks_its_calls and not audience.reads_snapshots(socket):
-                audience.list_after_ends()
+                audience.list_after_ends([socket])
             elif lacks_its_calls and isinstance(socket.state, Idle) and socket.offer is None:
                 audience.send_ends()  # a tab ignores an offer of a run whose end it has not had
                 self._handshake.offer(socket, turn.run)
@@ -207,6 +240,8 @@ class Broadcast:
             self._audience.list_now()  # it may have listed what the server refuses
         elif isinstance(input, i.Clear):
             self._audience.send_list([socket.viewer])  # an older list may have crossed its frame
+        elif isinstance(input, i.Stop) and not self._state.active:
+            self._audience.list_after_ends([socket])  # the reply may have ended first, and the tab has not read it
         if not isinstance(input, i.Submit | i.Respond) or input.request is None:
             return
         if input.request not in socket.requests.own:
@@ -263,6 +298,8 @@ class Broadcast:
     def _clear(self) -> None:
         self._audience.send_ends()
         self._audience.cancel_list()
+        for socket in self._audience.sockets.values():
+            socket.copy.fall_behind()
         others = [viewer for viewer, socket in self._audience.sockets.items() if not socket.requests.clears]
         self._audience.tell(others, "chat_clear")
 

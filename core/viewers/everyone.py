@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from perdure.core import events as e
-from perdure.core import needs
 from perdure.core.clock import Clock
 from perdure.core.commands import Close
 from perdure.core.gate import Gate
@@ -79,9 +78,13 @@ class Viewers:
         return viewers
 
     def _lacks_the_new_branch(self, applied: Sequence[Applied]) -> bool:
-        """Another node may switch to messages that this one never loaded. Viewers that come back have them recalled."""
-        has_switched = any(isinstance(change.record, Rewritten) and change.record.rejoined for change in applied)
-        return has_switched and needs.branch(self._state) is not None
+        """Another node may go back to messages that this one never loaded. Viewers that return have them recalled."""
+        held_from = self._state.transcript.held_from
+        if not held_from:
+            return False
+        rewrites = [change.record for change in applied if isinstance(change.record, Rewritten)]
+        leaves_no_list = bool(self._audience.sockets) and any(rewrite.keep <= held_from for rewrite in rewrites)
+        return leaves_no_list or any(rewrite.rejoined for rewrite in rewrites)
 
     def _send_away(self, viewers: list[int]) -> None:
         for viewer in viewers:

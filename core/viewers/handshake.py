@@ -18,7 +18,10 @@ its place among the live sockets are then settled in one step, so there is no ga
     any        it acks the offer of a run that has ended      the replay     as before
 """
 
+from msgspec.structs import replace
+
 from perdure.core import inputs as i
+from perdure.core import needs
 from perdure.core.clock import Clock
 from perdure.core.codecs.codec import Ending
 from perdure.core.events import FrameReceived, SocketOpened
@@ -51,7 +54,8 @@ class Handshake:
 
     def open(self, event: SocketOpened) -> None:
         requests = Requests()
-        socket = Socket(event, requests, self._loans.enter(event.viewer, event.tab, requests.made))
+        tab = self._loans.enter(event.viewer, event.tab, requests.made)
+        socket = Socket(event, requests, tab, needs.list_limit(self._state, event))
         self._audience.add(socket)
         self._audience.tell([socket.viewer], "identity", name=self._conversation, agent=self._agent)
         # A tab fetches the history only when it mounts, so a reconnect is its chance to learn what it missed.
@@ -81,6 +85,9 @@ class Handshake:
             case None:
                 pass
             case _:
+                if isinstance(frame, i.SetMessages) and socket.copy.limit:
+                    socket.copy.widen(len(frame.messages))
+                    frame = replace(frame, is_partial=True)
                 socket.requests.send(frame)
                 return frame
         return None
@@ -217,7 +224,7 @@ class Handshake:
         self._replay(socket, run, head, continued=continues is not None)
         if run.ending:
             self._audience.end([socket], f.done(request, run.ending, asked=run.turn.message_id, replay=True))
-            self._audience.list_after_ends()
+            self._audience.correct_after_ends([socket], run)
             return
         self._audience.send([socket.viewer], [f.replay_complete(head)])
         if isinstance(socket.state, Probing):  # the ack crossed a probe, which this stream answers

@@ -10,6 +10,7 @@ from attrs import frozen
 from perdure.core import inputs as i
 from perdure.core.events import SocketOpened
 from perdure.core.state.turn import Run
+from perdure.core.viewers.copies import Copy
 from perdure.core.viewers.loans import Tab
 from perdure.core.wire.cloudflare import Probe
 
@@ -66,6 +67,8 @@ class Requests:
         """Its requests that have not ended."""
         self.made: deque[str] = deque(maxlen=REQUESTS_REMEMBERED)
         """The names that its latest sends and answers give to a run, if they begin one."""
+        self.last_answered: str | None = None
+        """The id of its latest input that has a receipt."""
         self.lost: Sequence[str] | None = None
         """The requests that its last probe asked for, or None before its first. It reads no stream of those."""
 
@@ -77,6 +80,8 @@ class Requests:
                 self.own.add(input.request)
 
     def answer(self, input_id: str) -> i.Input | None:
+        if input_id in self.unanswered:
+            self.last_answered = input_id
         return self.unanswered.pop(input_id, None)
 
     def end(self, request: str) -> None:
@@ -109,13 +114,14 @@ class Requests:
 
 
 class Socket:
-    def __init__(self, opened: SocketOpened, requests: Requests, tab: Tab) -> None:
+    def __init__(self, opened: SocketOpened, requests: Requests, tab: Tab, limit: int | None) -> None:
         self.viewer = opened.viewer
         self.caller = opened.caller
         self.vocabulary = opened.vocabulary
         self.opened_at = opened.now
         self.requests = requests
         self.tab = tab
+        self.copy = Copy(is_kept_by_client=opened.vocabulary is not None, limit=limit)
         self.state: SocketState = Idle()
         self.offer: Offer | None = None
         """An offer that it has not acked. This stands beside the state, as the next run may begin before the ack."""

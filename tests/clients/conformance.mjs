@@ -95,6 +95,14 @@ class Scene {
   }
 }
 
+/** The first tab sends a message, and all come to hold the history with its reply. */
+async function say(scene, tabs, message) {
+  const count = (await scene.stored("ui")).length;
+  tabs[0].send(message);
+  await eventually(async () => assert.equal((await scene.stored("ui")).length, count + 2));
+  await agree(tabs, () => scene.stored());
+}
+
 const asked = (tab) => eventually(() => assert(tab.asked() && !tab.busy(), "no approval is asked for"));
 
 async function decide(scene, tabs, approved) {
@@ -163,6 +171,54 @@ const scenarios = {
     tab.send("story");
     await scene.finishStory([tab]);
     assert.deepEqual(await scene.texts(), ["hello", "Hello there.", "story", STORY]);
+  },
+
+  async "turns that bring no list"(scene) {
+    const tabs = [await scene.open(), await scene.open()];
+    await say(scene, tabs, "hello");
+    const before = tabs.map(({ link }) => link.frames.length);
+    for (const message of ["count", "count", "count"]) await say(scene, tabs, message);
+    const [asker, watcher] = tabs.map(({ link }, index) => link.frames.slice(before[index]));
+    assert.deepEqual(asker.filter((frame) => frame.includes("Hello there.")), []);
+    assert.equal(watcher.filter((frame) => frame.includes("cf_agent_chat_messages")).length, 3);
+    await say(scene, tabs.toReversed(), "count");
+    await say(scene, tabs, "count");
+    tabs[0].send("pay");
+    await decide(scene, tabs, true);
+  },
+
+  async "a send that crosses a list"(scene) {
+    const tabs = [await scene.open(), await scene.open()];
+    await say(scene, tabs, "hello");
+    await say(scene, tabs, "count");
+    tabs[0].link.held = [];
+    tabs[1].chat().setMessages((messages) => messages);
+    await eventually(() => assert(tabs[0].link.held.some((frame) => frame.includes("cf_agent_chat_messages"))));
+    await say(scene, tabs, "count");
+  },
+
+  async "only the last messages"(scene) {
+    const whole = await scene.open();
+    for (let turn = 0; turn < 4; turn++) await say(scene, [whole], "count");
+    const tab = await scene.open({ limit: 4 });
+    const showsLast = (count) => agree([tab], async () => (await scene.stored()).slice(-count));
+    await showsLast(4);
+    tab.send("hello");
+    await shows(tab, "Hello there.");
+    await showsLast(tab.link ? 5 : 6); // a socket's list has the question as its fourth message
+    assert.equal((await scene.stored()).length, 10);
+    if (tab.setLimit) {
+      tab.setLimit(8);
+      await showsLast(8);
+      return;
+    }
+    const kept = (await scene.stored()).slice(0, -1);
+    tab.chat().setMessages((messages) => messages.slice(0, -1));
+    await agree([whole], () => kept);
+    tab.chat().setMessages(kept.slice(-8));
+    await sleep(300);
+    await showsLast(8);
+    assert.deepEqual(await scene.stored(), kept);
   },
 
   async "a reload mid-stream"(scene) {

@@ -5,7 +5,7 @@ import { useAgentChat } from "@cloudflare/ai-chat/react";
 import { toolDefinition } from "@tanstack/ai/client";
 import { ChatClient, fetchServerSentEvents } from "@tanstack/ai-client";
 import { useAgent } from "agents/react";
-import { createElement, Suspense, useEffect } from "react";
+import { createElement, Suspense, useEffect, useState } from "react";
 import { create } from "react-test-renderer";
 import assert from "node:assert/strict";
 
@@ -27,6 +27,30 @@ class LateProbes extends WebSocket {
 
 /** `locates` is true, or a function whose promise holds the answer back. */
 const whenLocated = (locates, answer) => (locates === true ? answer() : locates().then(answer));
+
+/** A socket that notes the frames that it gets, and can hold them back until the page has sent a message. */
+function watchedLink() {
+  const link = { frames: [], held: undefined };
+  link.Socket = class extends WebSocket {
+    constructor(...args) {
+      super(...args);
+      this.addEventListener("message", (event) => {
+        if (!link.held) return void link.frames.push(event.data);
+        link.held.push(event.data);
+        event.stopImmediatePropagation();
+      });
+    }
+
+    send(data) {
+      super.send(data);
+      if (!data.includes("cf_agent_use_chat_request")) return;
+      const held = link.held ?? [];
+      link.held = undefined;
+      queueMicrotask(() => held.forEach((data) => this.dispatchEvent(new MessageEvent("message", { data }))));
+    }
+  };
+  return link;
+}
 
 const replyParts = (messages) =>
   messages.slice(messages.findLastIndex((message) => message.role === "user") + 1).flatMap((m) => m.parts ?? [m]);
@@ -55,13 +79,15 @@ async function mountHook(useHook) {
   };
 }
 
-async function agentChat({ url, agent, conversation, late, locates = true, tools = [LOCATE] }) {
+async function agentChat({ url, agent, conversation, late, locates = true, tools = [LOCATE], limit }) {
   const { host, pathname } = new URL(`${url}/agents`);
   const socket = { host, prefix: pathname.slice(1), agent, name: conversation, minReconnectionDelay: RETRY_MS };
+  const link = watchedLink();
   let failure;
   const tab = await mountHook(() =>
     useAgentChat({
-      agent: useAgent({ ...socket, ...(late && { WebSocket: LateProbes }) }),
+      agent: useAgent({ ...socket, ...(limit && { query: { limit: `${limit}` } }), WebSocket: late ? LateProbes : link.Socket }),
+      prepareSendMessagesRequest: limit && (({ messages }) => ({ body: { messages: messages.slice(-2) } })),
       body: { clientTools: tools },
       onToolCall: ({ toolCall: { toolName, toolCallId }, addToolOutput }) => {
         if (locates && toolName === "locate") whenLocated(locates, () => addToolOutput({ toolCallId, output: PLACE }));
@@ -69,7 +95,7 @@ async function agentChat({ url, agent, conversation, late, locates = true, tools
       onTurnEnd: ({ error }) => (failure = error),
     }),
   );
-  return { ...tab, error: () => tab.error() ?? failure };
+  return { ...tab, link, error: () => tab.error() ?? failure };
 }
 
 /** The AI SDK shows a step's start only once the step has a part. */
@@ -123,11 +149,15 @@ async function aiSdkChat(version, { url, agent, conversation, locates = true }) 
   };
 }
 
-async function perdureChat(version, { url, agent, conversation, locates = true, options }) {
+async function perdureChat(version, { url, agent, conversation, locates = true, limit, options }) {
   const { usePerdureChat } = await sdk(version);
   const told = { calls: [], data: [], finishes: [], errors: [] };
+  let setLimit;
   const tab = await mountHook(() => {
+    const [shown, setShown] = useState(limit);
+    setLimit = setShown;
     const chat = usePerdureChat({
+      limit: shown,
       api: `${url}/api/${agent}/chat`,
       id: conversation,
       body: { clientTools: [LOCATE] },
@@ -143,7 +173,7 @@ async function perdureChat(version, { url, agent, conversation, locates = true, 
     return chat;
   });
   await eventually(() => assert(tab.chat().connection !== "loading" || tab.error()));
-  return { ...tab, told };
+  return { ...tab, told, setLimit };
 }
 
 /** A client holds the results of one step in the order of their arrival, and the store in that of their calls. */
@@ -203,11 +233,12 @@ async function bridgedChat(place) {
   const bridge = new PerdureBridge(`${place.url}/agents/${place.agent}/${place.conversation}`, options);
   const tab = tanstackTab(bridge, place);
   const stock = WebSocket;
-  if (place.late) globalThis.WebSocket = LateProbes;
+  const link = watchedLink();
+  globalThis.WebSocket = place.late ? LateProbes : link.Socket;
   tab.client.subscribe();
   globalThis.WebSocket = stock;
   await eventually(() => assert(bridge.counts.connections));
-  return { ...tab, bridge, errors, queued: () => queued, stop: () => bridge.stop() };
+  return { ...tab, link, bridge, errors, queued: () => queued, stop: () => bridge.stop() };
 }
 
 async function httpAgent({ url, agent: name, conversation, locates = true }) {

@@ -19,6 +19,9 @@ ALL = (*STOCK, *OURS)
 SOCKETS = ("useAgentChat", "bridge")
 SCENARIOS = {
     "two plain turns": ALL,
+    "turns that bring no list": SOCKETS,
+    "a send that crosses a list": ("useAgentChat",),
+    "only the last messages": ("useAgentChat", *OURS),
     "a reload mid-stream": ALL,
     "a reload after the end": ALL,
     "a late probe": SOCKETS,
