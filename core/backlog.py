@@ -84,7 +84,7 @@ class Backlog:
             case Ask() | Mail() if owned:
                 return needs.input(self._state, item.input)
             case e.SocketOpened():
-                return needs.branch(self._state)
+                return needs.socket(self._state, item)
             case e.StreamOpened():
                 return needs.stream(self._state, item)
         return None

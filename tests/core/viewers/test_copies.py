@@ -223,6 +223,7 @@ def test_a_socket_with_a_limit_recalls_and_is_sent_only_the_last_messages(cold):
     tab = StockTab(cold, limit=3)
     tab.read()
     assert tab.texts == ["m997", "m998", "m999"]
+    assert len(cold.core.state.transcript.in_memory) == 3
 
 
 @pytest.mark.parametrize(("listed", "left"), [([0, 2], ["m997", "m999"]), ([], ["m997", "m998", "m999"])])
@@ -231,3 +232,15 @@ def test_its_set_messages_leaves_the_earlier_history_alone(cold, listed, left):
     tab.read()
     tab.send("chat_messages", messages=[tab.messages[position] for position in listed])
     assert cold.history == [*(f"m{number}" for number in range(997)), *left]
+
+
+def test_it_is_sent_away_when_another_node_cuts_the_history_back_to_what_this_one_has_not_loaded(cold):
+    follower = Rig()
+    follower.rows = cold.rows.copy()
+    follower.marks = cold.marks
+    follower.core = type(cold.core)("agent", "chat", cold.policy)
+    follower.tell(e.Learned, [row for row in cold.rows if row.seq >= cold.base])
+    tab = StockTab(follower, limit=3)
+    cold.ask(i.Submit, "edit", text_message("m5", "changed"))
+    follower.tell(e.Learned, cold.rows)
+    assert follower.all(c.Close) == [c.Close(tab.viewer, "restart")]
