@@ -13,6 +13,8 @@ import msgspec
 Json: TypeAlias = dict[str, Any]
 
 _encode = msgspec.json.Encoder().encode
+_MOST_LONE_HALVES = 100_000
+"""Mending one takes 100 bytes of memory. A document with more is left invalid."""
 _LONE_HALF = re.compile(rb"\\u[dD](?i:[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..\\ud)[c-f]..)")
 
 
@@ -48,7 +50,8 @@ def _without_lone_halves(raw: bytes) -> bytes:
     """Escaped backslashes are set aside meanwhile, so that each one that is left begins an escape."""
     if b"\0" in raw:
         return raw  # it is not JSON anyway
-    return _LONE_HALF.sub(rb"\\ufffd", raw.replace(b"\\\\", b"\0")).replace(b"\0", b"\\\\")
+    mended = _LONE_HALF.sub(rb"\\ufffd", raw.replace(b"\\\\", b"\0"), _MOST_LONE_HALVES)
+    return mended.replace(b"\0", b"\\\\")
 
 
 def _mended(value: Any) -> Any:

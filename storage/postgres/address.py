@@ -5,6 +5,7 @@ dealt with here: translated, dropped if they only tune the link, or refused if t
 No error quotes a value that could be a password.
 """
 
+import logging
 import os
 import ssl
 from collections.abc import Mapping
@@ -13,6 +14,8 @@ from urllib.parse import unquote_plus
 from attrs import field, frozen
 
 from perdure.storage.store import StoreError
+
+logger = logging.getLogger("perdure.storage")
 
 TUNING = {
     "fallback_application_name",
@@ -29,7 +32,6 @@ TUNING = {
 """Ignored. The lease notices a dead link by itself."""
 
 UNSUPPORTED = {
-    "channel_binding": {"disable", "prefer"},
     "gssencmode": {"disable", "prefer"},
     "require_auth": set(),
     "requirepeer": set(),
@@ -69,9 +71,13 @@ def parse(url: str) -> Address:
     for pair in filter(None, query.split("&")):
         name, _, value = map(unquote_plus, pair.partition("="))
         parameters[name] = value
-        if name not in {"connect_timeout", *TUNING, *UNSUPPORTED}:
+        if name not in {"connect_timeout", "channel_binding", *TUNING, *UNSUPPORTED}:
             passed_on.append(pair)
     _refuse_unsupported(parameters)
+    if _requires_channel_binding(parameters):
+        logger.info("The Postgres driver has no channel binding, so the server is checked as by sslmode=verify-full.")
+        parameters["sslmode"] = "verify-full"
+        passed_on.append("sslmode=verify-full")  # the last one counts
     _refuse_missing_files(parameters)
     return Address(
         url=f"{start}?{'&'.join(passed_on)}" if passed_on else start,
@@ -89,6 +95,16 @@ def _refuse_unsupported(parameters: Mapping[str, str]) -> None:
             )
     if "ssl" in parameters:
         raise StoreError("A Postgres URL has no parameter `ssl`. Write sslmode=verify-full, or another sslmode.")
+
+
+def _requires_channel_binding(parameters: Mapping[str, str]) -> bool:
+    """It is asked for to keep an impostor out. Checking the certificate and the host's name does that too."""
+    wanted = parameters.get("channel_binding", "prefer")
+    if wanted not in ("disable", "prefer", "require"):
+        raise StoreError("The Postgres URL's channel_binding must be disable, prefer or require.")
+    if wanted == "require" and parameters.get("sslmode") == "disable":
+        raise StoreError("In a Postgres URL, channel_binding=require needs TLS. Remove sslmode=disable.")
+    return wanted == "require"
 
 
 def _refuse_missing_files(parameters: Mapping[str, str]) -> None:

@@ -78,9 +78,12 @@ async def connect(address: Address, **options: Any) -> Connection:
     )
 
 
-async def open_session(address: Address, settings: str = "") -> Connection:
+async def open_session(address: Address, settings: str = "", *, check: bool = False) -> Connection:
+    """With `check`, first make sure that the session is ours alone."""
     connection = await connect(address, max_cached_statement_lifetime=0)
     try:
+        if check and not await _is_direct(connection):
+            await _refuse_shared_sessions(address)
         await connection.execute(f"SET perdure.version = {known_version('postgres')}; {SETTINGS} {settings}")
     except BaseException:
         connection.terminate()
@@ -88,12 +91,15 @@ async def open_session(address: Address, settings: str = "") -> Connection:
     return connection
 
 
-async def refuse_shared_sessions(address: Address) -> None:
+async def _is_direct(connection: Connection) -> bool:
+    """A pooler makes up the process id that it greets with. This prepares no statement, which would outlast us."""
+    return await connection.execute(f"SELECT WHERE pg_backend_pid() = {connection.get_server_pid()}") == "SELECT 1"
+
+
+async def _refuse_shared_sessions(address: Address) -> None:
     """A pooler in transaction mode would hand our locks, settings and notifications to other clients."""
     probes = [await connect(address, statement_cache_size=0)]
     try:
-        if await probes[0].fetchval("SELECT pg_backend_pid()") == probes[0].get_server_pid():
-            return
         probes.append(await connect(address, statement_cache_size=0))
         pids = [await probe.fetchval("SELECT pg_backend_pid()") for probe in probes * 4]
         if pids[0] == pids[1] or pids != pids[:2] * 4:
@@ -129,6 +135,10 @@ class Pool:
                 connection.terminate()
                 raise
             self._idle.append(connection)
+
+    async def open_one(self, *, check: bool = False) -> None:
+        async with asyncio.timeout(self._patience):
+            self._idle.append(await open_session(self._address, check=check))
 
     async def fetch(self, sql: str, *arguments: object) -> list[Any]:
         async with self.connection() as connection:

@@ -27,7 +27,9 @@ from perdure.storage.store import Key
 logger = logging.getLogger("perdure.storage")
 
 WATCH = 0.025
-"""Seconds between looks at the other nodes. A death must be seen twice, as a shutdown drops connections one by one."""
+"""Seconds between looks at the other nodes."""
+SECOND_LOOK = 0.01
+"""A death must be seen twice, this far apart, as a shutdown of Postgres drops connections one by one."""
 HINT_GAP = 0.004
 """Seconds of rest after sending hints, in which the next ones gather."""
 HINT_BYTES = 7900
@@ -190,8 +192,10 @@ class Lease:
             await connection.execute("SELECT perdure.evict()")
             self._unsent.add(f"survey {EVERYONE}")
             self._bulletin.prompt()
-        self._suspects = dead
         pause = WATCH if peers else min(self.period / 5, 1.0)
+        if dead - self._suspects:
+            pause = SECOND_LOOK
+        self._suspects = dead
         self._watch_at = min(self._watch_at, time.monotonic() + pause)  # a hello may have come meanwhile
 
     async def _send_hints(self, connection: Connection) -> bool:

@@ -24,7 +24,7 @@ from perdure.storage.bulletin import Bulletin
 from perdure.storage.loops import asyncio_loop
 from perdure.storage.postgres import statements as sql
 from perdure.storage.postgres.address import Address, parse
-from perdure.storage.postgres.connections import FAILURES, Pool, distrust, explain, refuse_shared_sessions
+from perdure.storage.postgres.connections import FAILURES, Pool, distrust, explain
 from perdure.storage.postgres.group import Group, Owned
 from perdure.storage.postgres.lease import EVERYONE, Lease
 from perdure.storage.postgres.loops import GuestLoop, HostLoop
@@ -96,16 +96,22 @@ class PostgresStore:
 
     async def _open(self) -> None:
         try:
-            async with asyncio.timeout(self._patience):
-                await refuse_shared_sessions(self._address)
+            await self._queries.open_one(check=True)
         except ssl.SSLCertVerificationError as error:
             raise distrust(error) from None
-        await migrate(self._queries, observer=self._observer)
-        if not self._observer:
-            async with asyncio.timeout(self._patience):
-                await self._lease.start()
-            # An empty commit opens its connection and compiles its statements, so that the first turn need not.
-            await self._commits.fetch(sql.COMMIT, self._node, 0, *["{}"] * 6, b"", "[]")
+        if self._observer:
+            await migrate(self._queries, observer=True)
+            return
+        for outcome in await asyncio.gather(self._join(), self._commits.open_one(), return_exceptions=True):
+            if outcome is not None:
+                raise outcome
+        # An empty commit compiles its statements, so that the first turn need not.
+        await self._commits.fetch(sql.COMMIT, self._node, 0, *["{}"] * 6, b"", "[]")
+
+    async def _join(self) -> None:
+        await migrate(self._queries, observer=False)
+        async with asyncio.timeout(self._patience):
+            await self._lease.start()
 
     async def close(self) -> None:
         self._closed = True

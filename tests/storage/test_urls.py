@@ -135,7 +135,8 @@ async def test_settings_for_the_server_still_reach_it(postgres):
 @pytest.mark.parametrize(
     ("query", "cause"),
     [
-        ("sslmode=require&channel_binding=require", "channel_binding, which Perdure's driver, asyncpg, does not"),
+        ("sslmode=disable&channel_binding=require", "channel_binding=require needs TLS"),
+        ("channel_binding=required", "must be disable, prefer or require"),
         ("gssencmode=require", "asks for gssencmode"),
         ("connect_timeout=soon", "connect_timeout must be a whole number"),
         ("sslmode=require&sslrootcert=system", "needs sslmode=verify-full"),
@@ -193,7 +194,13 @@ def by_name(url):
 
 
 @pytest.mark.parametrize(
-    "query", ["sslmode=verify-full", "sslrootcert=system", "sslmode=verify-full&sslrootcert=system"]
+    "query",
+    [
+        "sslmode=verify-full",
+        "sslrootcert=system",
+        "sslmode=verify-full&sslrootcert=system",
+        "sslmode=require&channel_binding=require",
+    ],
 )
 async def test_the_systems_authorities_verify_the_certificate_and_the_name(postgres, secure, monkeypatch, query):
     url = f"{secure.create_database()}?{query}"
@@ -202,6 +209,12 @@ async def test_the_systems_authorities_verify_the_certificate_and_the_name(postg
     assert "not valid for '127.0.0.1'" in await refusal(url)
     await fill(by_name(url))
     assert await stored(by_name(url)) == kept(1)
+
+
+async def test_channel_binding_checks_the_name_against_roots_of_ones_own_too(postgres, secure):
+    url = f"{secure.create_database()}?channel_binding=require&sslmode=require&sslrootcert={postgres.folder}/server.crt"
+    assert "not valid for '127.0.0.1'" in await refusal(url)
+    await fill(by_name(url))
 
 
 @pytest.mark.parametrize("place", ["url", "environment", "home"])

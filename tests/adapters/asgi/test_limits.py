@@ -82,10 +82,17 @@ def test_so_is_a_body_of_many_members(capped):
     assert str(MAX_VALUES) in capped.http.post("/api/sdk/chat", content=content, headers=ANN).json()["error"]
 
 
+def test_so_is_a_body_of_half_characters(capped):
+    content = filled({"id": "ann", "messages": [data_message()]}, '"' + "\\ud800" * 5_000_000 + '"')
+    assert capped.http.post("/api/sdk/chat", content=content, headers=BOB).status_code == 400
+
+
 def test_so_is_a_frame_and_its_socket_goes_on(capped):
     with Tab(capped, "sdk", "ann-socket", query="?token=ann-1") as tab:
         tab.send("use_chat_request", id="large", init={"body": filled({"messages": [data_message()]})})
         assert str(MAX_VALUES) in tab.done("large")["body"]
+        tab.socket.send(filled({"type": "cf_agent_tool_result", "toolCallId": "c", "output": "FILL"}))
+        assert str(MAX_VALUES) in tab.until(lambda frame: frame["type"] == "cf_agent_error")["error"]
         assert tab.done(tab.ask("short"))["outcome"] == "completed"
 
 
