@@ -69,15 +69,15 @@ class _Init(Struct):
 
 class _Envelope(Struct, rename="camel"):
     type: str
-    id: Any = None
-    run_id: Any = None
+    id: Raw = Raw(b"null")
+    run_id: Raw = Raw(b"null")
+    init: Raw = Raw()
 
 
 class _Members(Struct, rename="camel"):
-    """The members of every chat frame. Each type reads its own."""
+    """The members of every chat frame but a request. Each type reads its own."""
 
     id: str | None = None
-    init: _Init | None = None
     messages: Raw = Raw()
     probe_id: str | None = None
     request_ids: list[str] | None = None
@@ -99,19 +99,23 @@ def parse_frame(data: str | bytes, id: str, caller: Any, speaks: str, reads: str
     try:
         if not isinstance(data, str):
             raise BadRequest("Frames must be text, not binary.")
-        check_frame(data)
         envelope = parse(data, _Envelope, "frame")
+        if envelope.type == "cf_agent_use_chat_request":  # it holds the whole history, so it is skimmed only once
+            request = check_id(parse(envelope.id, str, "request id"), "request id")
+            _check_vocabulary(speaks, reads)
+            init = parse(_needed(envelope.init or None, "init"), _Init, "`init`")
+            _, input = ai_sdk_request(init.body, id, request, caller)
+            return fitted(input, len(data))
+        check_frame(data)
         if envelope.type == "rpc":
-            return Rpc(envelope.id if isinstance(envelope.id, str | int) else None)
+            call = parse(envelope.id, object, "id")
+            return Rpc(call if isinstance(call, str | int) else None)
         if not _is_about_chat(envelope.type):
             return None
-        if envelope.type == "cf_agent_use_chat_request":
-            request = _request_id(envelope.id)
-        elif envelope.type == "tanstack-run":
-            request = _request_id(envelope.run_id or id)
-            reads = "ag-ui"
-        if request and reads and reads != speaks:
-            raise BadRequest(wrong_vocabulary(speaks, reads))
+        if envelope.type == "tanstack-run":
+            named = parse(envelope.run_id, object, "request id") or id
+            request = check_id(convert(named, str, "request id"), "request id")
+            _check_vocabulary(speaks, "ag-ui")
         members = parse(data, _Members, "frame")
         return fitted(_read(envelope.type, members, id, request or "", caller), len(data))
     except BadRequest as error:
@@ -137,15 +141,13 @@ def _is_about_chat(type: str) -> bool:
     return type.startswith(("cf_agent_", "tanstack-")) and type != "cf_agent_state"
 
 
-def _request_id(value: object) -> str:
-    return check_id(convert(value, str, "request id"), "request id")
+def _check_vocabulary(speaks: str, reads: str | None) -> None:
+    if reads and reads != speaks:
+        raise BadRequest(wrong_vocabulary(speaks, reads))
 
 
 def _read(type: str, frame: _Members, id: str, request: str, caller: Any) -> Frame | None:
     match type:
-        case "cf_agent_use_chat_request":
-            _, input = ai_sdk_request(_needed(frame.init, "init").body, id, request, caller)
-            return input
         case "tanstack-run" if frame.input:
             _, input = ag_ui_request(frame.input, id, caller, tanstack=True)
             return input
