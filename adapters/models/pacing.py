@@ -19,7 +19,7 @@ def rest_for(streams: int) -> float:
 
 
 class Sweeps:
-    """Tells one loop's committers that the providers' sockets have been read, and for how many streams.
+    """Tells one loop's committers that the providers' sockets have been read, and about how many streams flow.
 
     Those tokens have gathered in the kernel already, so they should not wait a second time.
     """

@@ -221,7 +221,8 @@ const modes = {
     const [w0, w1] = [t0 + 1500, t0 + n * step - 500]; // every conversation is due to be streaming
     const steady = tabs.reduce((a, t) => a + t.times.filter((x) => x >= w0 && x < w1).length, 0);
     yield { conns: tabs.length, tokens: n, exact: tabs.filter((t, i) => t.exact(n) && expected(n).startsWith(senders[i].text)).length, delivered: lag.length, wall,
-      tokensPerS: lag.length / wall, steadyTokensPerS: (steady * 1000) / (w1 - w0),
+      tokensPerS: lag.length / wall, tokensPerChunk: lag.length / tabs.reduce((a, t) => a + t.chunks, 0),
+      firstP99: pct(tabs.map((t) => t.times[0] - t.asked), 0.99), steadyTokensPerS: (steady * 1000) / (w1 - w0),
       lagP50: pct(lag, 0.5), lagP99: pct(lag, 0.99),
       driftP50: pct(drift, 0.5), driftP99: pct(drift, 0.99), cpuPer1k: ((v.cpu - u.cpu) * 1000) / lag.length,
       serverCores: (v.cpu - u.cpu) / wall, probeCores: (user + system) / 1e6 / wall,

@@ -5,11 +5,15 @@ sockets in two sets. An *eager* socket is served as soon as it is ready: it is c
 output. The *patient* ones are read together, in a *sweep*, and then left to rest for as long as the committer would
 rest with that many streams. If a rest ends and nothing has come, the next token starts a sweep at once.
 
+The patient sockets are dealt into a few *shifts*. With many streams, each sweep reads only one shift, and the shifts
+take turns. A sweep and its commit then hold up the event loop only briefly, so a turn that begins does not wait long.
+
 The task runs only while there are transfers. Connections stay open between them, and all models share them.
 """
 
 import asyncio
 import contextvars
+import itertools
 import math
 import selectors
 from typing import Protocol
@@ -18,12 +22,16 @@ import anyio
 import pycurl
 from anyio.lowlevel import RunVar
 
-from perdure.adapters.models.pacing import Sweeps, rest_for
+from perdure.adapters.models.pacing import REST_PER_STREAM, Sweeps, rest_for
 from perdure.adapters.telemetry import log_exception
 from perdure.storage.loops import asyncio_loop
 
 MAX_KEPT_CONNECTIONS = 4096
 """It limits reuse, and not how many streams run at once."""
+SHIFTS = 4
+MANY_STREAMS = 120
+MAX_ROUND = 0.064
+"""Seconds in which every shift has its turn."""
 
 _EVENTS = {
     pycurl.POLL_IN: selectors.EVENT_READ,
@@ -47,12 +55,14 @@ class Pump:
         """Each receiver adds itself when it has bytes to deliver."""
         self._receivers: dict[pycurl.Curl, Receiver] = {}
         self._eager = selectors.DefaultSelector()
-        self._patient = selectors.DefaultSelector()
+        self._shifts = [selectors.DefaultSelector() for _ in range(SHIFTS)]
+        self._shifts_to_fill = itertools.cycle(self._shifts)
+        self._shifts_to_read = itertools.cycle(self._shifts)
         self._selector_of: dict[int, selectors.BaseSelector] = {}
         self._timer = math.inf
         """When libcurl wants to be called, even if no socket is ready."""
         self._rest_ends = 0.0
-        """Infinite once a rest has ended with nothing to read. The eager selector then watches the patient one."""
+        """Infinite once a rest has ended with nothing to read. The eager selector then watches the shifts."""
         self._sleep: anyio.CancelScope | None = None
         self._task: object = None
         self._retired = False
@@ -136,9 +146,8 @@ class Pump:
 
     def _serve(self) -> None:
         for key, events in self._eager.select(0):
-            if key.fileobj is self._patient:
-                self._eager.unregister(self._patient)
-                self._rest_ends = 0.0
+            if key.fileobj in self._shifts:
+                self._stop_watching_shifts()
             else:
                 self._serve_eager(key.fd, events)
         now = anyio.current_time()
@@ -153,22 +162,42 @@ class Pump:
         # libcurl does not say whose socket this is, but if only one transfer got bytes, it is that one's.
         is_flowing = len(served) == 1 and served[0].can_wait
         if is_flowing and self._selector_of.get(socket) is self._eager:
-            key = self._eager.unregister(socket)
-            self._patient.register(socket, key.events)
-            self._selector_of[socket] = self._patient
+            shift = next(self._shifts_to_fill)
+            shift.register(socket, self._eager.unregister(socket).events)
+            self._selector_of[socket] = shift
 
     def _sweep(self, now: float) -> None:
-        ready = self._patient.select(0)
-        if not ready:
-            self._rest_ends = math.inf
-            self._eager.register(self._patient, selectors.EVENT_READ)
-            return
+        patient = sum(len(shift.get_map()) for shift in self._shifts)
+        if patient >= MANY_STREAMS:
+            streams = SHIFTS * self._read(next(self._shifts_to_read))
+            self._rest_ends = now + min(MAX_ROUND, REST_PER_STREAM * patient) / SHIFTS
+        else:
+            streams = sum(map(self._read, self._shifts))
+            self._rest_ends = now + rest_for(streams)
+            if not streams:
+                self._watch_shifts()
+        if streams:
+            self._deliver()
+            self._sweeps.announce(streams)
+
+    def _read(self, shift: selectors.BaseSelector) -> int:
+        """Returns how many of its sockets were ready."""
+        ready = shift.select(0)
         act = self._multi.socket_action
         for key, events in ready:
             act(key.fd, events)
-        self._deliver()
-        self._rest_ends = now + rest_for(len(ready))
-        self._sweeps.announce(len(ready))
+        return len(ready)
+
+    def _watch_shifts(self) -> None:
+        self._rest_ends = math.inf
+        for shift in self._shifts:
+            self._eager.register(shift, selectors.EVENT_READ)
+
+    def _stop_watching_shifts(self) -> None:
+        if self._rest_ends == math.inf:
+            self._rest_ends = 0.0
+            for shift in self._shifts:
+                self._eager.unregister(shift)
 
     def _ring(self) -> None:
         self._timer = math.inf
@@ -196,7 +225,8 @@ class Pump:
     def _close(self) -> None:
         self._multi.close()
         self._eager.close()
-        self._patient.close()
+        for shift in self._shifts:
+            shift.close()
 
     # What libcurl calls
 
