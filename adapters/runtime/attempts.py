@@ -215,24 +215,23 @@ class Attempts:
         add = feed.add
         async with aclosing(stream) as events:
             if isinstance(events, Stream):
-                events.divert(feed.add_text)
+                events.divert(feed.add_deltas)
             async for event in events:
                 if type(event) is str:
-                    full = bool(event) and add(event, len(event))
+                    if event and add(event, len(event)):
+                        await feed.wait()
                 elif type(event) is KeepAlive:
                     if self._now() >= kept_alive + min(KEEP_ALIVE_SECONDS, self._host.agent.policy.stall_timeout / 4):
                         kept_alive = self._now()
                         self._host.handle(e.KeptAlive(kept_alive, attempt))
-                    continue
                 else:
                     for inner in getattr(event, "events", None) or (event,):
                         if isinstance(inner, Finish):
                             finish = inner
                         elif isinstance(inner, ToolCall):
                             calls.append(inner)
-                    full = add(event, 0)
-                if full:
-                    await feed.wait()
+                    if add(event, 0):
+                        await feed.wait()
         return finish, calls
 
     def _failure(self, command: c.StartAttempt | c.Summarise, error: BaseException) -> e.Failed:

@@ -13,6 +13,7 @@ from perdure.adapters.models.pacing import Sweeps, rest_for
 from perdure.adapters.runtime.process import Process, persistently
 from perdure.core.events import Event, Produced
 from perdure.core.log import Append, Row
+from perdure.core.model import Reasoning, ToolInput
 from perdure.storage import Key, Write
 
 FULL_ITEMS = 4096
@@ -58,17 +59,20 @@ class Feed:
         self._size += size
         return len(items) >= FULL_ITEMS or self._size >= FULL_BYTES
 
-    def add_text(self, pieces: list[Any]) -> bool:
-        """Add them as one item, if they are all text and there is room. Returns whether it did."""
-        items = self._items
-        if self._size >= FULL_BYTES or len(items) >= FULL_ITEMS:
+    def add_deltas(self, events: list[Any]) -> bool:
+        """Add a model's events, if there is room and they only extend what it is saying. Returns whether it did."""
+        if self._size >= FULL_BYTES or len(self._items) >= FULL_ITEMS:
             return False
         try:
-            text = "".join(pieces)
-        except TypeError:
-            return False
-        if text:
-            self.add(text, len(text))
+            text = "".join(events)
+        except TypeError:  # not all text
+            if not all(isinstance(event, str | Reasoning | ToolInput) for event in events):
+                return False
+            for event in events:
+                self.add(event, 0)
+        else:
+            if text:
+                self.add(text, len(text))
         return True
 
     async def wait(self) -> None:

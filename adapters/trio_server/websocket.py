@@ -18,6 +18,18 @@ _PING = b"\x89\x00"
 _READ_BYTES = 2**16
 
 
+def _head(size: int) -> bytes:
+    """What goes before a text of this size, as RFC 6455 has it. A server's frames are not masked."""
+    if size < 126:
+        return b"\x81%c" % size
+    if size < 2**16:
+        return b"\x81\x7e" + size.to_bytes(2)
+    return b"\x81\x7f" + size.to_bytes(8)
+
+
+_SHORT_HEADS = [_head(size) for size in range(512)]
+
+
 async def serve_upgrade(app: ASGIApp, bridge: Bridge, link: Link, scope: Scope, keep_alive: float) -> None:
     try:
         async with trio.open_nursery() as nursery:
@@ -54,18 +66,12 @@ class _Session:
         await self._close(1000, "")
 
     def _write(self, frames: Sequence[bytes]) -> int:
-        """Text frames as RFC 6455 has them. A server's are not masked, so each is a length and its bytes."""
         if self._socket is None or self._socket.closed:
             return 0
         parts: list[bytes] = []
         for frame in frames:
             size = len(frame)
-            if size < 126:
-                parts += (b"\x81%c" % size, frame)
-            elif size < 2**16:
-                parts += (b"\x81\x7e" + size.to_bytes(2), frame)
-            else:
-                parts += (b"\x81\x7f" + size.to_bytes(8), frame)
+            parts += (_SHORT_HEADS[size] if size < len(_SHORT_HEADS) else _head(size), frame)
         return self._link.write(b"".join(parts))
 
     async def _receive(self) -> Message:

@@ -126,7 +126,9 @@ def on_loan(turn: Turn) -> list[str]:
 def may_withhold(turn: Turn, pieces: Iterable[Piece]) -> bool:
     """Whether tabs could differ in what they are shown of these chunks."""
     codec = turn.codec
-    return codec.clients_run_whole_calls and any(codec.sense(chunk)[1][0] == "tool" for _, chunk in pieces)
+    if not (turn.reply.calls and codec.clients_run_whole_calls):
+        return False
+    return any(codec.sense(chunk)[1][0] == "tool" for _, chunk in pieces)
 
 
 def for_a_new_page(state: State, bodies: list[bytes], now: float) -> list[bytes]:

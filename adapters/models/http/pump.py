@@ -1,4 +1,4 @@
-"""One task that drives every libcurl transfer of an event loop.
+"""Drives every libcurl transfer of an event loop.
 
 A token has to wait for the next commit anyway, so it may as well wait in the kernel. The pump therefore keeps its
 sockets in two sets. An *eager* socket is served as soon as it is ready: it is connecting, or has yet to bring its first
@@ -8,23 +8,21 @@ rest with that many streams. If a rest ends and nothing has come, the next token
 The patient sockets are dealt into a few *shifts*. With many streams, each sweep reads only one shift, and the shifts
 take turns. A sweep and its commit then hold up the event loop only briefly, so a turn that begins does not wait long.
 
-The task runs only while there are transfers. Connections stay open between them, and all models share them.
+The pump is idle while there are no transfers. Connections stay open between them, and all models share them.
 """
 
-import asyncio
-import contextvars
 import itertools
 import math
 import selectors
+from time import monotonic
 from typing import Protocol
 
-import anyio
 import pycurl
 from anyio.lowlevel import RunVar
 
+from perdure.adapters.models.http.watch import Watch, watch
 from perdure.adapters.models.pacing import REST_PER_STREAM, Sweeps, rest_for
 from perdure.adapters.telemetry import log_exception
-from perdure.storage.loops import asyncio_loop
 
 MAX_KEPT_CONNECTIONS = 4096
 """It limits reuse, and not how many streams run at once."""
@@ -63,12 +61,11 @@ class Pump:
         """When libcurl wants to be called, even if no socket is ready."""
         self._rest_ends = 0.0
         """Infinite once a rest has ended with nothing to read. The eager selector then watches the shifts."""
-        self._sleep: anyio.CancelScope | None = None
-        self._task: object = None
+        self._watch: Watch | None = None
         self._retired = False
         self._sweeps = Sweeps.current()
         self._multi = pycurl.CurlMulti()
-        self._multi.setopt(pycurl.M_SOCKETFUNCTION, self._watch)
+        self._multi.setopt(pycurl.M_SOCKETFUNCTION, self._set_interest)
         self._multi.setopt(pycurl.M_TIMERFUNCTION, self._set_timer)
         self._multi.setopt(pycurl.M_MAXCONNECTS, MAX_KEPT_CONNECTIONS)
 
@@ -86,14 +83,11 @@ class Pump:
         pump = _pump.get(None)
         if pump and not pump._retired:
             pump._retired = True
-            if pump._task is None:
-                pump._close()
+            pump._reschedule()
 
     def add(self, curl: pycurl.Curl, receiver: Receiver) -> None:
         self._multi.add_handle(curl)
         self._receivers[curl] = receiver
-        if self._task is None:
-            self._task = self._spawn()
         self._ring()
         self._reschedule()
 
@@ -108,41 +102,27 @@ class Pump:
             self._multi.remove_handle(curl)
             self._reschedule()
 
-    # The task
+    def _reschedule(self) -> None:
+        """Everything that may change the transfers or the deadlines ends with this."""
+        if self._receivers:
+            self._watch = self._watch or watch(self._eager.fileno(), self._wake)
+            self._watch.call_by(min(self._timer, self._rest_ends))
+            return
+        if self._watch:
+            self._watch.stop()
+            self._watch = None
+        if self._retired:
+            self._close()
 
-    def _spawn(self) -> object:
-        """It belongs to no one request, so it is in nobody's scope or context."""
-        if asyncio_loop():
-            return asyncio.create_task(self._run(), name="reading providers", context=contextvars.Context())
-        import trio
-
-        return trio.lowlevel.spawn_system_task(self._run, name="reading providers")
-
-    async def _run(self) -> None:
+    def _wake(self) -> None:
         try:
-            while self._receivers:
-                with anyio.CancelScope(deadline=min(self._timer, self._rest_ends)) as self._sleep:
-                    await anyio.wait_readable(self._eager.fileno())
-                self._sleep = None
-                self._serve()
+            self._serve()
         except Exception as error:
             log_exception("reading providers failed", error)
             self._retired = True
-        finally:
-            self._sleep = None
-            self._task = None
             for curl in list(self._receivers):
                 self._end(curl, pycurl.E_ABORTED_BY_CALLBACK)
-            if self._retired:
-                self._close()
-
-    def _reschedule(self) -> None:
-        if self._sleep is None:
-            return
-        if not self._receivers:
-            self._sleep.cancel()
-        elif self._timer < self._sleep.deadline:
-            self._sleep.deadline = self._timer
+        self._reschedule()
 
     def _serve(self) -> None:
         for key, events in self._eager.select(0):
@@ -150,7 +130,7 @@ class Pump:
                 self._stop_watching_shifts()
             else:
                 self._serve_eager(key.fd, events)
-        now = anyio.current_time()
+        now = monotonic()
         if now >= self._timer:
             self._ring()
         if now >= self._rest_ends:
@@ -218,8 +198,8 @@ class Pump:
         return news
 
     def _end(self, curl: pycurl.Curl, code: int) -> None:
-        receiver = self._receivers[curl]
-        self.remove(curl)
+        receiver = self._receivers.pop(curl)
+        self._multi.remove_handle(curl)
         receiver.end(code)
 
     def _close(self) -> None:
@@ -230,7 +210,7 @@ class Pump:
 
     # What libcurl calls
 
-    def _watch(self, wanted: int, socket: int, _multi: object, _data: object) -> None:
+    def _set_interest(self, wanted: int, socket: int, _multi: object, _data: object) -> None:
         selector = self._selector_of.pop(socket, None)
         if selector is not None:
             selector.unregister(socket)
@@ -239,7 +219,7 @@ class Pump:
             self._selector_of[socket] = self._eager
 
     def _set_timer(self, milliseconds: int) -> None:
-        self._timer = math.inf if milliseconds < 0 else anyio.current_time() + milliseconds / 1000
+        self._timer = math.inf if milliseconds < 0 else monotonic() + milliseconds / 1000
 
 
 _pump: RunVar[Pump] = RunVar("pump")

@@ -142,6 +142,7 @@ def _handle(target: Target, url: str, body: bytes | None) -> pycurl.Curl:
     # With a connection for each stream, a dropped one cuts one reply, and a slow reader holds up no other.
     curl.setopt(pycurl.HTTP_VERSION, pycurl.CURL_HTTP_VERSION_1_1)
     curl.setopt(pycurl.ACCEPT_ENCODING, "gzip, deflate")
+    curl.setopt(pycurl.UPLOAD_BUFFERSIZE, 2**14)  # each stream keeps it to its end
     curl.setopt(pycurl.CONNECTTIMEOUT, CONNECT_SECONDS)
     curl.setopt(pycurl.TCP_KEEPALIVE, True)
     curl.setopt(pycurl.NOSIGNAL, True)

@@ -25,7 +25,7 @@ from cryptography import x509
 
 from perdure.adapters import Runtime
 from perdure.adapters.models import Fallback, Pause, Reasoning
-from perdure.adapters.models.http import transfer
+from perdure.adapters.models.http import pump, transfer
 from tests.adapters.models.talk import agent_of, ask, collect, text, until_failure, user
 from tests.support.providers import KEY, FakeAnthropic, FakeChat, FakeResponses, Raw, Status
 from tests.support.server import Server
@@ -303,9 +303,13 @@ def test_each_token_is_shown_though_none_follows_it_and_a_stop_hangs_up(backend)
 @both_loops
 @pytest.mark.parametrize("wrapped", [False, True])
 def test_many_streams_each_keep_their_own_events_in_order(backend, wrapped):
+    streams = 40 if wrapped else pump.MANY_STREAMS + 20
+    all_flowing = threading.Event()
+    flowing = set()
+
     def answer(request):
         name = request.turns[-1][1]
-        return [f"{name} " * 8, Reasoning("Hm hm "), f"{name}! " * 8]
+        return [f"{name} ", Pause(0.1), f"{name} ", all_flowing, f"{name} " * 6, Reasoning("Hm hm "), f"{name}! " * 8]
 
     async def talk(fake):
         agent = agent_of(Fallback(fake.model(), fake.model()) if wrapped else fake.model())
@@ -313,18 +317,26 @@ def test_many_streams_each_keep_their_own_events_in_order(backend, wrapped):
 
         async def one(name):
             chat = runtime.chat(agent, name)
-            result = await chat.result(await chat.send(name))
+            request = await chat.send(name)
+            shown = ""
+            async for chunk in chat.follow(request):
+                shown += chunk.get("delta", "")
+                if shown.count(name) == 2:
+                    flowing.add(name)
+                if len(flowing) == streams:
+                    all_flowing.set()
+            result = await chat.result(request)
             said[name] = [part["text"] for part in result.message["parts"] if "text" in part]
 
         async with Runtime(agent, "sqlite://") as runtime, anyio.create_task_group() as tasks:
-            for number in range(40):
+            for number in range(streams):
                 tasks.start_soon(one, f"n{number}")
         return said
 
     with FakeChat(answer, rate=100, tls=certified()) as fake:
         said = anyio.run(talk, fake, backend=backend)
-    assert said == {f"n{n}": [f"n{n} " * 8, "Hm hm ", f"n{n}! " * 8] for n in range(40)}
-    assert len(fake.requests) == 40
+    assert said == {f"n{n}": [f"n{n} " * 8, "Hm hm ", f"n{n}! " * 8] for n in range(streams)}
+    assert len(fake.requests) == streams
 
 
 def test_tokens_come_over_https_under_uvicorn(trusted, tmp_path):
