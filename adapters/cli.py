@@ -20,6 +20,7 @@ from perdure.adapters.agent import Agent
 from perdure.adapters.asgi.access import is_loopback
 from perdure.adapters.asgi.app import App
 from perdure.adapters.collector import collect_seldom
+from perdure.adapters.metrics import FOLDER_VARIABLE
 from perdure.adapters.runtime.runtime import DEFAULT_STORE
 from perdure.adapters.telemetry import JsonLines, logger, root_of
 from perdure.adapters.trio_server.supervisor import Supervisor
@@ -82,7 +83,7 @@ def serve(
     if workers and worker is None:
         if workers > 1 and store.startswith("sqlite"):
             raise click.UsageError("A SQLite file serves one process. --workers needs --store postgresql://...")
-        _supervise(host, port, workers, "PROMETHEUS_MULTIPROC_DIR")
+        _supervise(host, port, workers, FOLDER_VARIABLE)
     agents = [agent for target in targets for agent in _load(target)]
     unguarded = [agent.name for agent in agents if agent.authorize is None and agent.user is None]
     if unguarded and not settings["open"] and (hosts or not is_loopback(host)):

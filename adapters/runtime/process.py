@@ -9,7 +9,8 @@ import anyio
 from anyio.abc import TaskGroup
 
 from perdure.adapters.mcp.connections import Connections
-from perdure.adapters.telemetry import Metrics, log, log_exception
+from perdure.adapters.metrics import Metrics
+from perdure.adapters.telemetry import log, log_exception
 from perdure.storage import Store, StoreUnavailable
 
 T = TypeVar("T")

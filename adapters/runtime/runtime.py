@@ -13,11 +13,11 @@ from perdure.adapters.chat import Chat
 from perdure.adapters.definition import Definition
 from perdure.adapters.directory import Order, Time, Totals
 from perdure.adapters.lifespan import open_lifespans
+from perdure.adapters.metrics import Metrics, import_library
 from perdure.adapters.runtime.detached import detached
 from perdure.adapters.runtime.node import Node
 from perdure.adapters.runtime.process import Process
 from perdure.adapters.subagents import descendants
-from perdure.adapters.telemetry import Metrics
 from perdure.adapters.tools import Tool
 from perdure.core.policy import check_seconds
 from perdure.core.wire.checks import check_id
@@ -26,7 +26,7 @@ from perdure.storage.loops import asyncio_loop
 from perdure.storage.urls import opener
 
 DEFAULT_STORE = "sqlite:///perdure.db"
-TOOL_WARMING_DELAY = 0.25
+LATE_WARMING_DELAY = 0.25
 
 OpenStore: TypeAlias = Callable[[], AbstractAsyncContextManager[Store]]
 """Opens a store of your own, in place of a URL."""
@@ -169,7 +169,7 @@ class Runtime:
                 warmers = self._warmers()
                 if warmers:
                     node.process.warm_up(warmers)
-                node.process.spawn("warming up", self._warm_tools_later)
+                node.process.spawn("warming up", self._warm_the_rest)
                 yield
                 await self.hand_over()
                 for close in self._model_methods("aclose"):
@@ -181,6 +181,7 @@ class Runtime:
 
     def warm(self) -> None:
         """Do now, with no event loop and no store, the slow things that starting would do. A failure waits for then."""
+        self.metrics.load()
         if isinstance(self._store, str):
             with suppress(StoreError):
                 opener(self._store)
@@ -195,9 +196,11 @@ class Runtime:
             warmers.append(lambda: [tool.schema for tool in tools])
         return warmers
 
-    async def _warm_tools_later(self) -> None:
-        """A first token needs only the tools' schemas. What checks their arguments is loaded once that has gone out."""
-        await anyio.sleep(TOOL_WARMING_DELAY)
+    async def _warm_the_rest(self) -> None:
+        """A first token needs neither the metrics nor what checks a tool's arguments, so they are loaded after it."""
+        await anyio.sleep(LATE_WARMING_DELAY)
+        await anyio.to_thread.run_sync(import_library, abandon_on_cancel=True)
+        self.metrics.load()
         for tool in self._tools():
             with suppress(Exception):  # building its schema has reported that
                 await anyio.to_thread.run_sync(tool.warm, abandon_on_cancel=True)

@@ -20,8 +20,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import TypeAlias
 
-from prometheus_client import multiprocess
-
+from perdure.adapters.metrics import FOLDER_VARIABLE, drop_gauges, import_library
 from perdure.adapters.telemetry import log
 from perdure.adapters.trio_server.worker import OUTDATED, SERVE, SERVE_AND_ANNOUNCE, SOCKET_VARIABLE
 
@@ -54,6 +53,7 @@ class Supervisor:
         self._add_worker(SERVE_AND_ANNOUNCE)
         self._fill_up()
         self._originals = set(self._workers)
+        import_library()  # now, and not at the first death
         while self._children or self._status is None:
             for number in _received(signals, until=min(self._workers_due, self._spare_due)):
                 if number != signal.SIGCHLD:
@@ -106,7 +106,8 @@ class Supervisor:
                 yield child
 
     def _bury(self, child: Child) -> None:
-        _drop_gauges(child.pid, self._environment)
+        if FOLDER_VARIABLE in self._environment:
+            drop_gauges(child.pid, self._environment[FOLDER_VARIABLE])
         if self._status is not None:
             return
         if child is self._spare:
@@ -160,9 +161,3 @@ def _received(signals: int, until: float) -> bytes:
     timeout = None if until == math.inf else max(0.0, until - time.monotonic())
     readable, _, _ = select.select([signals], [], [], timeout)
     return os.read(signals, 256) if readable else b""
-
-
-def _drop_gauges(pid: int, environment: Mapping[str, str]) -> None:
-    """A dead process's counters still count towards the sums, and its gauges must not."""
-    if "PROMETHEUS_MULTIPROC_DIR" in environment:
-        multiprocess.mark_process_dead(pid, environment["PROMETHEUS_MULTIPROC_DIR"])  # type: ignore[no-untyped-call]

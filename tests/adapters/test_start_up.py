@@ -36,6 +36,6 @@ def look_up(order: int): ...
 
 look_up.schema
 assert gc.isenabled()
-print(*{"pydantic", "jsonschema", "asyncpg", "openai", "httpx2", "mcp", "opentelemetry"} & set(sys.modules))
+print(*{"pydantic", "jsonschema", "asyncpg", "openai", "httpx2", "mcp", "prometheus_client"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == []
