@@ -3,13 +3,13 @@
 Run `python -m benchmarks.frameworks [--quick] [SOURCE ...]`.
 
 A scripted model streams the same tokens twice in this process. *Bare*, the framework's own streaming API is read and
-its text thrown away. *Through*, the same agent runs as a producer in a `Runtime` on SQLite, with no viewer. *Added* is
+its text thrown away. *Through*, the same agent runs as a producer in a `Runtime` on SQLite, with one viewer. *Added* is
 the difference, so it covers the producer, the core, the commits, and each turn's start and end.
 
 The source `plain` is an async generator of text with no framework. What is added there, any agent pays for being
 stored. *Own* is what a framework's producer adds beyond that.
 
-There are two loads. Paced, a commit holds about one token of each stream. Flat out, the model only yields to the event
+There are two loads. Paced, a commit holds about one token of each stream. Flat out, one model only yields to the event
 loop between tokens, so commits weigh little. Rounds alternate, and each figure is the least of its rounds. The
 collector is set as `perdure serve` sets it.
 """
@@ -43,8 +43,8 @@ class Load(NamedTuple):
             yield f"w{number} "
 
 
-FULL = (Load(streams=100, tokens=500, rate=50, rounds=3), Load(streams=20, tokens=1000, rate=inf, rounds=3))
-QUICK = (Load(streams=30, tokens=200, rate=100, rounds=2), Load(streams=4, tokens=1000, rate=inf, rounds=3))
+FULL = (Load(streams=100, tokens=500, rate=50, rounds=3), Load(streams=1, tokens=2000, rate=inf, rounds=15))
+QUICK = (Load(streams=30, tokens=200, rate=100, rounds=2), Load(streams=1, tokens=2000, rate=inf, rounds=4))
 
 
 class Source(NamedTuple):

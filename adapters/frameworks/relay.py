@@ -66,25 +66,28 @@ class Relay:
         """At first, the calls that a person has just approved."""
         self.shown: list[OpenCall] = []
         """Every call of this attempt."""
+        self.before_result: Callable[[], None] = lambda: None
+        """No recovery withdraws a result, or what was written before it."""
         self._response: FromModel | None = None
         self._steps = 0
         self._events: list[ModelEvent] = []
         self._chunks: list[Json | _Save] = []
         self._saves: list[_Save] = []
-        self._ready = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._ready: asyncio.Future[None] = self._loop.create_future()
         self._takers: list[asyncio.Future[None]] = []
         self._running: set[asyncio.Event] = set()
         self._is_over = False
 
     async def chunks(self, work: Callable[[], Coroutine[Any, Any, None]]) -> AsyncGenerator[Json, None]:
         """Run the framework, and yield what it writes."""
-        task = asyncio.get_running_loop().create_task(self._finish(work))
-        task.add_done_callback(lambda _: self._ready.set())
+        task = self._loop.create_task(self._finish(work))
+        task.add_done_callback(lambda _: self._wake())
         takers: list[asyncio.Future[None]] = []
         try:
             while True:
-                await self._ready.wait()
-                self._ready.clear()
+                await self._ready
+                self._ready = self._loop.create_future()
                 done = task.done()
                 self._write_events()
                 chunks = self._chunks
@@ -121,16 +124,16 @@ class Relay:
         if self._response is None:
             self._begin_response()
         self._events.append(event)
-        self._ready.set()
+        self._wake()
         return len(self._events) >= BACKLOG
 
     async def taken(self) -> None:
         """Wait until all that was written has been yielded. The wait is cancelled if the attempt is over."""
-        taker = asyncio.get_running_loop().create_future()
+        taker = self._loop.create_future()
         self._takers.append(taker)
         if self._is_over:
             taker.cancel()
-        self._ready.set()
+        self._wake()
         await taker
 
     async def begin_request(self, model: str) -> Callable[[Finish], None]:
@@ -144,14 +147,16 @@ class Relay:
 
     async def save(self, state: Json, *, ends_step: bool) -> None:
         """As `Turn.save`, right after what has been written so far, whatever is written in the meantime."""
-        if self._is_over:
-            return
-        self._write_events()
+        await self.begin_save(state, ends_step=ends_step).wait()
+
+    def begin_save(self, state: Json, *, ends_step: bool) -> asyncio.Event:
         save = _Save(state, ends_step)
-        self._chunks.append(save)
-        self._saves.append(save)
-        self._ready.set()
-        await save.done.wait()
+        if self._is_over:
+            save.done.set()
+        else:
+            self._saves.append(save)
+            self._write([save])
+        return save.done
 
     def add_data(self, name: str, value: Any, id: object = None, *, transient: bool = False) -> None:
         part_id = None if id is None else mend(str(id))
@@ -266,12 +271,17 @@ class Relay:
     def _settle(self, call: OpenCall, chunks: list[Json]) -> None:
         if call in self.open:
             self.open.remove(call)
+            self.before_result()
             self._write(chunks)
 
-    def _write(self, chunks: list[Json]) -> None:
+    def _write(self, chunks: Sequence[Json | _Save]) -> None:
         self._write_events()
         self._chunks += chunks
-        self._ready.set()
+        self._wake()
+
+    def _wake(self) -> None:
+        if not self._ready.done():
+            self._ready.set_result(None)
 
     def _write_events(self) -> None:
         if self._events and self._response:

@@ -9,6 +9,7 @@ A turn's first attempt begins at `START`, with the history as input. Later ones 
 | `responses.py`, `watch.py` | What the graph says and asks of its models, as the reply |
 | `tools.py`, `interrupts.py` | Its calls, through the ledger, and its questions to a person |
 | `saver.py`, `packing.py`, `progress.py` | The turn's checkpoints: where they are kept, in what form, and when |
+| `speech.py` | What finished nodes have said, in case a recovery withdraws it |
 | `threads.py` | Erases a conversation from the app's own checkpointer |
 """
 

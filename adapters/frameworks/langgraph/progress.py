@@ -1,11 +1,10 @@
 """Decides when what a graph has finished is committed, so that its checkpoint and the reply always agree.
 
-A recovery runs the unfinished tasks again and withdraws what they said. It must not withdraw what a finished task
-said, for nothing would say that again. The reply can only be cut at one place, so:
+A recovery runs the unfinished tasks again and withdraws what they said. The reply can only be cut at one place, so:
 
 - With no unfinished task in the reply, a save ends the step, and the reply so far stands.
-- With one, tasks that finished in silence are saved, and the step goes on.
-- A task that finished and spoke waits for the others, unless a tool starts: its result makes the reply stand anyway.
+- With one, the step goes on. The save then holds what the finished tasks have said in it, as `speech.py` explains.
+- A tool's start ends the step even so, since its result would make the reply stand anyway.
 """
 
 import asyncio
@@ -15,9 +14,11 @@ from typing import Any
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.config import get_stream_writer
 
+from perdure.adapters.frameworks.langgraph.packing import Packer
 from perdure.adapters.frameworks.langgraph.responses import Responses
 from perdure.adapters.frameworks.langgraph.saver import Listener, TurnSaver
 from perdure.adapters.frameworks.relay import Relay
+from perdure.adapters.models.model import ContinuationRefused
 from perdure.adapters.telemetry import log_exception
 from perdure.core.text import Json
 
@@ -47,19 +48,24 @@ class Progress:
         self._written: set[str] = set()
         self._heard: set[str] = set()
         """A task is finished once the saver has its writes and the stream has told of its end, in either order."""
-        self._has_finished_speech = False
+        self._speech = responses.speech
+        self._saved_speech: list[Any] = []
         self._saved_calls = 0
         self._markers: set[CaughtUp] = set()
         self._saving = asyncio.Lock()
         self._is_over = False
         self._abandoned = False
+        relay.before_result = self._before_result
 
     def begin_afresh(self, nodes: Collection[str]) -> None:
         self._opening = {"nodes": sorted(nodes)}
 
-    def note_speech(self) -> None:
-        """The reply got something of which the stream does not name the task."""
-        self._has_finished_speech = True
+    def say_again(self, save: Json, packer: Packer) -> None:
+        """Go on from the turn's last save."""
+        self._saved_speech = save.get("said", [])
+        if self._saved_speech and self._relay.turn.prefix:
+            raise ContinuationRefused("the cut text is that of several nodes")
+        self._responses.say_again(map(packer.unpack, self._saved_speech))
 
     async def task_ended(self, task: str) -> None:
         self._responses.refuse_splice()
@@ -87,10 +93,21 @@ class Progress:
         async with self._saving:
             if self._is_over or self._abandoned:
                 return
+            if ends_step:
+                self._responses.stand()
+            self._speech.pack_finished(self.saver.pack)
             save = self._news()
             if save:
-                self._has_finished_speech &= not ends_step
                 await self._relay.save({_KEY: save}, ends_step=ends_step and not self._abandoned)
+
+    def _before_result(self) -> None:
+        """What is about to stand must not be said again."""
+        self._responses.stand()
+        still_unshown = self._speech.packed
+        said = [each for each in self._saved_speech if each in still_unshown]
+        if said != self._saved_speech and not (self._is_over or self._abandoned):
+            self._saved_speech = said
+            self._relay.begin_save({_KEY: {"entries": [], "blobs": {}, "calls": {}, "said": said}}, ends_step=True)
 
     def _news(self) -> Json | None:
         fault = self.saver.fault
@@ -102,9 +119,11 @@ class Progress:
         calls = self._relay.shown[self._saved_calls :]
         self._saved_calls += len(calls)
         ready = self.saver.take_ready()
-        if not (calls or ready["entries"] or ready["blobs"]):
+        said = self._speech.packed
+        if not (calls or ready["entries"] or ready["blobs"] or said != self._saved_speech):
             return None
-        save = self._opening | ready | {"calls": {call.id: call.framework_id for call in calls}}
+        self._saved_speech = said
+        save = self._opening | ready | {"calls": {call.id: call.framework_id for call in calls}, "said": said}
         self._opening = {}
         return save
 
@@ -116,9 +135,9 @@ class Progress:
         if self._is_over or task not in self._heard or task not in self._written:
             return
         self._written.remove(task)
-        self._retire([place for place in self._responses.speakers if task in place])
+        self._speech.speakers -= {place for place in self._speech.speakers if task in place}
         self.saver.release(task)
-        await self._save_if_safe()
+        await self.save(ends_step=not self._speech.speakers)
 
     async def _caught_up(self, namespace: str) -> None:
         if namespace:  # the root graph yields all that it has before it makes a checkpoint
@@ -126,15 +145,5 @@ class Progress:
 
     async def _checkpointed(self, namespace: str) -> None:
         inside = f"{namespace}|" if namespace else ""
-        self._retire([place for place in self._responses.speakers if place.startswith(inside)])
-        await self._save_if_safe()
-
-    def _retire(self, speakers: Collection[str]) -> None:
-        self._responses.speakers.difference_update(speakers)
-        self._has_finished_speech |= bool(speakers)
-
-    async def _save_if_safe(self) -> None:
-        if not self._responses.speakers:
-            await self.save(ends_step=True)
-        elif not self._has_finished_speech:
-            await self.save(ends_step=False)
+        self._speech.speakers -= {place for place in self._speech.speakers if place.startswith(inside)}
+        await self.save(ends_step=not self._speech.speakers)

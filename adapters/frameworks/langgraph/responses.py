@@ -1,36 +1,25 @@
 """A graph's messages as steps of the reply. Those of parallel nodes are shown one after another."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from attrs import frozen
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, ToolMessage, convert_to_messages
-from langchain_core.messages.ai import add_ai_message_chunks
 
 from perdure.adapters.frameworks.langgraph.messages import FAILED, events_of, output_of, was_cut, whole_calls
+from perdure.adapters.frameworks.langgraph.speech import Response, Speech
 from perdure.adapters.frameworks.langgraph.watch import PLACE, Watch
 from perdure.adapters.frameworks.relay import NO_FINISH_REASON, Relay
 from perdure.adapters.models.calls import PendingCall, PendingCalls
 from perdure.adapters.models.model import ModelError
-
-
-@frozen
-class _Response:
-    origin: object
-    """The stream's metadata, one object for each model call. A message's id may change from chunk to chunk."""
-    pieces: list[AIMessage]
-
-    @property
-    def ended(self) -> bool:
-        last = self.pieces[-1]
-        return not isinstance(last, AIMessageChunk) or last.chunk_position == "last"
+from perdure.adapters.runtime.invocation import as_json
+from perdure.core.text import Json
 
 
 class Responses:
     def __init__(self, relay: Relay, watch: Watch) -> None:
         self._relay = relay
         self._watch = watch
-        self._responses: list[_Response] = []
+        self._responses: list[Response] = []
         """Those under way. The first is relayed, and the others wait for it to end."""
         self._calls = PendingCalls()
         self._streamed: dict[int, PendingCall] = {}
@@ -38,30 +27,52 @@ class Responses:
         """What a subgraph's nodes wrote in shorthand. It comes again, as a message, from the node around them."""
         self.known_ids: set[str | None] = set()
         """Of messages that clients have from earlier attempts and turns."""
-        self.speakers: set[str] = set()
-        """The places of the tasks that have said something and not finished."""
+        self.speech = Speech()
 
     def take(self, message: BaseMessage, origin: Mapping[str, Any]) -> bool:
         """Returns whether the graph must be held up."""
+        if type(message) is AIMessageChunk:  # nearly always, and `isinstance` is slow on LangChain's classes
+            for response in self._responses:
+                if response.origin is origin and not response.ended:
+                    return self._add_piece(response, message, is_last=message.chunk_position == "last")
         if "lc_tool_call_id" in origin:  # a tool's own model
             return False
         if isinstance(message, ToolMessage):
             self._show_result(message)
-        if not isinstance(message, AIMessage) or self._was_shown(message, origin.get(PLACE, "")):
+        place = origin.get(PLACE, "")
+        if not isinstance(message, AIMessage) or self._was_shown(message, place):
             return False
-        self.speakers.add(origin.get(PLACE, ""))
-        response = next((r for r in self._responses if r.origin is origin and not r.ended), None)
-        if response is None:
-            self.refuse_splice()
-            response = _Response(origin, [])
-            self._responses.append(response)
-        response.pieces.append(message)
-        if response is not self._responses[0]:
-            return False
-        full = self._write(message)
-        while self._responses and self._responses[0].ended:
-            self._end_response()
-        return full
+        self.speech.speakers.add(place)
+        under_way = (response for response in self._responses if response.origin is origin and not response.ended)
+        is_last = not isinstance(message, AIMessageChunk) or message.chunk_position == "last"
+        return self._add_piece(next(under_way, None) or self._begin(origin, place), message, is_last=is_last)
+
+    def take_custom(self, value: Any) -> None:
+        """What a node gave its stream writer."""
+        kind = value.get("type") if isinstance(value, dict) else None
+        if not (isinstance(kind, str) and kind.startswith("data-") and "data" in value):
+            kind = "data-custom"
+            value = {"data": value}
+        part = {
+            "name": kind.removeprefix("data-"),
+            "value": as_json(value["data"]),
+            "id": None if value.get("id") is None else str(value["id"]),
+            "transient": bool(value.get("transient")),
+        }
+        self._show_data(part)
+
+    def say_again(self, said: Iterable[AIMessage | Json]) -> None:
+        """Show what finished tasks had said, and a recovery has withdrawn."""
+        for each in said:
+            if isinstance(each, dict):
+                self._show_data(each)
+            else:
+                self._add_piece(self._begin({}, ""), each, is_last=True)
+
+    def stand(self) -> None:
+        """No recovery will withdraw what has been shown."""
+        streaming = [response for response in self._responses[:1] if response.place in self.speech.speakers]
+        self.speech.stand(unshown=[*streaming, *self._responses[1:]])
 
     def take_shorthand(self, task: str) -> None:
         """The stream leaves out a message that a node gives as a tuple or a dict."""
@@ -88,6 +99,27 @@ class Responses:
         while self._responses:
             self._end_response()
 
+    def _begin(self, origin: Mapping[str, Any], place: str) -> Response:
+        self.refuse_splice()
+        response = Response(origin, place)
+        self._responses.append(response)
+        self.speech.add_response(response)
+        return response
+
+    def _add_piece(self, response: Response, message: AIMessage, *, is_last: bool) -> bool:
+        response.pieces.append(message)
+        response.ended = is_last
+        if response is not self._responses[0]:
+            return False
+        full = self._write(message)
+        while is_last and self._responses and self._responses[0].ended:
+            self._end_response()
+        return full
+
+    def _show_data(self, part: Json) -> None:
+        self._relay.add_data(**part)
+        self.speech.add_data(part)
+
     def _was_shown(self, message: AIMessage, place: str) -> bool:
         if isinstance(message, AIMessageChunk):
             return False
@@ -109,7 +141,7 @@ class Responses:
         full = False
         for event in events_of(message):
             full = self._relay.add(event)
-        for piece in message.tool_call_chunks if isinstance(message, AIMessageChunk) else ():
+        for piece in getattr(message, "tool_call_chunks", ()):
             index = piece["index"] or 0
             id = piece["id"]
             call = self._streamed.get(index)
@@ -120,12 +152,11 @@ class Responses:
         return full
 
     def _end_response(self) -> None:
-        pieces = self._responses.pop(0).pieces
-        whole = pieces[0]
-        if isinstance(whole, AIMessageChunk) and was_cut(pieces):
+        response = self._responses.pop(0)
+        first = response.pieces[0]
+        if isinstance(first, AIMessageChunk) and was_cut(response.pieces):
             raise ModelError(NO_FINISH_REASON, transient=True)
-        if self._calls.all and isinstance(whole, AIMessageChunk):
-            whole = add_ai_message_chunks(whole, *(chunk for chunk in pieces[1:] if isinstance(chunk, AIMessageChunk)))
+        whole = response.whole() if self._calls.all else first  # joining the pieces is dear, and only calls need it
         self._relay.end_response(whole_calls(whole, self._calls))
         self._calls = PendingCalls()
         self._streamed = {}

@@ -100,7 +100,9 @@ class GraphRun:
         resumes = bool(saves or answers)
         current.set(GraphTools(relay, self._progress, framework_ids if resumes else None))
         relay.adopt(framework_ids)
-        if not saves:
+        if saves:
+            self._progress.say_again(saves[-1], packer)
+        else:
             self._progress.begin_afresh(self._graph.nodes)
         if resumes:
             return Command(resume=answers) if answers else None
@@ -134,17 +136,8 @@ class GraphRun:
         elif isinstance(data, CaughtUp):
             data.set()
         else:
-            self._show_custom(data)
+            self._responses.take_custom(data)
             await self._relay.taken()
-
-    def _show_custom(self, value: Any) -> None:
-        kind = value.get("type") if isinstance(value, dict) else None
-        if isinstance(kind, str) and kind.startswith("data-") and "data" in value:
-            name = kind.removeprefix("data-")
-            self._relay.add_data(name, value["data"], value.get("id"), transient=bool(value.get("transient")))
-        else:
-            self._relay.add_data("custom", value)
-        self._progress.note_speech()
 
     async def _end(self) -> None:
         self._responses.end()

@@ -115,6 +115,12 @@ class TurnSaver(BaseCheckpointSaver[Any]):
         for task in list(self._log.held):
             self.release(task)
 
+    def pack(self, value: Any) -> Any:
+        """None if it cannot be serialised, which is a fault."""
+        with self._packing() as packer:
+            return packer.pack(value)
+        return None
+
     def take_ready(self) -> Json:
         entries = self._log.ready
         self._log.ready = []

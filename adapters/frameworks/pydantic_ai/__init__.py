@@ -62,7 +62,7 @@ async def _run(agent: AbstractAgent[Any, Any], relay: Relay, given: dict[str, An
     approved = [call.id for call in relay.open]
     relaying = _Relaying(relay)
     # An agent adds its system prompt only to an empty history, and ours never holds it.
-    ours = [relaying, ReinjectSystemPrompt(), _Pausing(relay)]
+    ours = [relaying, _Reinjecting(), _Pausing(relay)]
     messages = model_messages(history(turn, approved))
     try:
         await agent.run(
@@ -98,8 +98,20 @@ class _Paused(Exception):
     """Ends a run that waits for a person, whatever the agent's output type allows."""
 
 
+class _BlindToEvents(AbstractCapability[Any]):
+    def wrap_run_event_stream(
+        self, ctx: RunContext[Any], *, stream: AsyncIterable[m.AgentStreamEvent]
+    ) -> AsyncIterable[m.AgentStreamEvent]:
+        """The default passes every token through a generator of its own."""
+        return stream
+
+
+class _Reinjecting(_BlindToEvents, ReinjectSystemPrompt[Any]):
+    pass
+
+
 @dataclass
-class _Pausing(AbstractCapability[Any]):
+class _Pausing(_BlindToEvents):
     """Comes last, so that it gets only the calls that the agent's own handlers leave."""
 
     relay: Relay

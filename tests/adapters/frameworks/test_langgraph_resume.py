@@ -8,11 +8,12 @@ import threading
 import pytest
 from langchain_core.messages import AIMessage
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.config import get_stream_writer
 from langgraph.graph import START, MessagesState, StateGraph
 
 from perdure.adapters.frameworks.langgraph import langgraph_producer
-from perdure.adapters.models import Pause
-from tests.adapters.frameworks.scripted import ask, calls_of, chat_model, on_asyncio, running
+from perdure.adapters.models import Call, Pause
+from tests.adapters.frameworks.scripted import ask, calls_of, chat_model, langgraph_agent, on_asyncio, running
 from tests.adapters.frameworks.test_langgraph import Counted, chain
 from tests.support.server import Server, until
 from tests.support.tab import Tab
@@ -80,14 +81,114 @@ async def test_a_subgraph_that_wants_no_checkpoints_runs(node, tmp_path):
         assert (await ask(runtime)).text == "Inner. 1 2"
 
 
-@pytest.mark.parametrize("answers", [(), ([Pause(0.05), "Sibling. "],)])
+def side_by_side(**nodes):
+    graph = StateGraph(Counted)
+    for name, node in nodes.items():
+        graph.add_node(name, node).add_edge(START, name)
+    return graph.compile()
+
+
+def hangs_until(finished, runs, times=1):
+    """A node that is cut in mid-text once the others have finished."""
+
+    async def write(state):
+        runs.append("write")
+        is_cut = runs.count("write") <= times
+        answer = [Pause(0.01), "Half ", Pause(600)] if is_cut else ["Whole. "]
+        response = asyncio.create_task(chat_model(lambda seen: answer).ainvoke(state["messages"]))
+        try:
+            if is_cut:
+                await asyncio.sleep(0.1)
+                await finished.wait()
+                await asyncio.sleep(0.3)
+                raise OSError
+            return {"messages": [await response]}
+        finally:
+            response.cancel()
+
+    return write
+
+
+def then_sets(node, finished):
+    async def run(state):
+        result = await node(state)
+        finished.set()
+        return result
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("answers", "settings", "cuts"),
+    [
+        ((), {}, 1),
+        (([Pause(0.05), "Sibling. "],), {}, 1),  # it waits behind the cut text, and was never shown
+        ((["Sibling. ", Pause(0.05)],), {}, 1),
+        ((["Sibling. ", Pause(0.05)],), {}, 2),
+        ((["Sibling. ", Pause(0.05)],), {"vocabulary": "ag-ui"}, 1),
+        ((["Sibling. ", Pause(0.05)],), {"vocabulary": "pi"}, 1),
+        ((["Sibling. ", Pause(0.05)],), {"continuation": "anchor"}, 1),
+    ],
+)
 @on_asyncio
-async def test_a_sibling_of_the_cut_node_is_in_the_reply_once(answers, node, runs, tmp_path):
-    graph = StateGraph(Counted).add_node("sibling", node("sibling", *answers)).add_edge(START, "sibling")
-    graph.add_node("write", node("write", breaks("Half"), ["Whole. "])).add_edge(START, "write")
-    async with running(langgraph_producer(graph.compile()), tmp_path) as runtime:
-        assert sorted((await ask(runtime)).text.split()) == ["Sibling."] * len(answers) + ["Whole."]
-    assert answers or runs.count("sibling") == 1
+async def test_a_finished_sibling_of_the_cut_node_runs_once_and_is_in_the_reply_once(
+    answers, settings, cuts, node, runs, tmp_path
+):
+    finished = asyncio.Event()
+    sibling = then_sets(node("sibling", *answers), finished)
+    graph = side_by_side(sibling=sibling, write=hangs_until(finished, runs, cuts))
+    async with running(langgraph_producer(graph), tmp_path, **settings) as runtime:
+        assert (await ask(runtime)).text.split() == ["Sibling."] * len(answers) + ["Whole."]
+    assert (runs.count("sibling"), runs.count("write")) == (1, cuts + 1)
+
+
+@on_asyncio
+async def test_a_finished_siblings_data_part_is_shown_again(runs, tmp_path):
+    finished = asyncio.Event()
+
+    async def sibling(state):
+        runs.append("sibling")
+        await asyncio.sleep(0.05)
+        for done in range(3):
+            get_stream_writer()({"type": "data-progress", "id": "p", "data": done})
+        return {"count": 1}
+
+    graph = side_by_side(sibling=then_sets(sibling, finished), write=hangs_until(finished, runs))
+    async with running(langgraph_producer(graph), tmp_path) as runtime:
+        result = await ask(runtime)
+    assert [part["data"] for part in result.message["parts"] if "data" in part] == [2]
+    assert (result.text, runs.count("sibling")) == ("Whole. ", 1)
+
+
+@on_asyncio
+async def test_a_siblings_text_that_a_result_made_stand_is_not_said_again(node, runs, tmp_path):
+    started = asyncio.Event()
+    spoke = asyncio.Event()
+    returned = asyncio.Event()
+
+    async def slow():
+        started.set()
+        await spoke.wait()
+        await asyncio.sleep(0.2)
+        returned.set()
+        return "done"
+
+    async def sibling(state):
+        await started.wait()
+        return await node("sibling", ["Sibling. ", Pause(0.1)])(state)
+
+    async def write(state):
+        await started.wait()
+        await asyncio.sleep(0.03)
+        return await cut(state)
+
+    cut = hangs_until(returned, runs)
+    worker = langgraph_agent(lambda seen: ["Worked. "] if seen.results else [Call("slow")], [slow])
+    graph = side_by_side(worker=worker, sibling=then_sets(sibling, spoke), write=write)
+    async with running(langgraph_producer(graph), tmp_path) as runtime:
+        text = (await ask(runtime)).text
+    assert [text.count(word) for word in ("Sibling.", "Worked.", "Whole.")] == [1, 1, 1]
+    assert runs.count("sibling") == 1
 
 
 @on_asyncio
