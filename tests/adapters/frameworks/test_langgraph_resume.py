@@ -245,7 +245,9 @@ def test_a_restart_repeats_no_finished_node_and_no_answered_question(how, checkp
     with Server("tests.adapters.frameworks.pipeline:agent", f"sqlite:///{tmp_path}/db", env=env) as server:
         with Tab(server, "desk", "c") as tab:
             tab.ask("Write to Ada")
-            (question,) = until(lambda: [c for m in server.messages("desk", "c") for c in calls_of(m)], "the question")
+            while not any(chunk["type"] == "finish" for chunk in tab.chunks):
+                tab.receive()
+            (question,) = [chunk for chunk in tab.chunks if chunk["type"] == "tool-input-available"]
             answer = {"toolCallId": question["toolCallId"], "toolName": "interrupt", "output": "yes"}
             tab.send("tool_result", autoContinue=True, **answer)
             until(lambda: "write" in log.read_text(), "the last node")
