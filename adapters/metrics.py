@@ -64,6 +64,7 @@ class Metrics:
         self.viewers = self._gauge("viewers", "Open sockets and streams.", "livesum")
         self.rooms = self._gauge("conversations_loaded", "Conversations in memory.", "livesum")
         self.store_up = self._gauge("store_up", "0 while the store is out of reach or takes no writes.", "livemin")
+        self.store_up.set(1)  # a spare has no store yet, and must not count as a worker that has lost it
         if FOLDER_VARIABLE in os.environ:
             self.load()  # a worker's counts must outlive it, however soon it dies
 

@@ -23,11 +23,14 @@ class Worker:
     def __init__(self, descriptor: int) -> None:
         self.listener = socket.socket(fileno=descriptor)
         self.listener.set_inheritable(False)
+        self._pipe = os.dup(0)
+        with open(os.devnull) as nothing:  # or the app, or a process that it starts, could read the call
+            os.dup2(nothing.fileno(), 0)
         self._call: Future[bytes] = Future()
         threading.Thread(target=self._obey, name="perdure-worker", daemon=True).start()
 
     def _obey(self) -> None:
-        for call in iter(lambda: os.read(0, 1), b""):
+        for call in iter(lambda: os.read(self._pipe, 1), b""):
             self._call.set_result(call)
         os._exit(ORPHANED)
 

@@ -70,12 +70,16 @@ def server(tmp_path):
 def test_the_spare_opens_no_lifespan_until_it_takes_over_a_killed_workers_turn_and_port(server, tmp_path):
     worker, *_ = who(server)
     spare = waiting_spare(tmp_path)
+    assert "perdure_store_up 1.0" in server.http.get("/metrics").text
     with Tab(server, "app", "c") as tab:
         tab.ask("count")
         tab.until(lambda _: tab.text)
         os.kill(worker, signal.SIGKILL)
     assert who(server)[0] == spare  # with no retry
-    until(lambda: server.messages("app", "c")[-1]["parts"][-1].get("text") == "One two.", "the turn to finish")
+    until(
+        lambda: server.messages("app", "c", headers={"connection": "close"})[-1]["parts"][-1].get("text") == "One two.",
+        "the turn to finish",
+    )
     assert server.kill(signal.SIGTERM) == 0
     assert not any(Path(f"/proc/{pid}").exists() for pid in has_done(tmp_path, "warm"))
 
