@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
-from attrs import define
+from msgspec import Struct
 
 from perdure.core.codecs import Partial
 from perdure.core.context.squeeze import Fold
@@ -17,51 +17,44 @@ from perdure.core.state.turn import Turn
 from perdure.core.text import Json
 
 
-@define
-class Route:
+class Route(Struct):
     """This process is not the owner. Claim the conversation and ask again, or post the input to its inbox."""
 
     input: Input
 
 
-@define
-class Acknowledge:
+class Acknowledge(Struct):
     receipt: Receipt
 
 
-@define
-class Release:
+class Release(Struct):
     """The conversation is handed over: give up its lease."""
 
     leave_for: float = 0.0
     """For this many seconds, claim it again only for an input, so that another node has its chance."""
 
 
-@define
-class WakeAt:
+class WakeAt(Struct):
     """Report a `Tick` at this time. It replaces any earlier request."""
 
     time: float
 
 
-@define
-class Send:
+class Send(Struct):
     """Each frame is one WebSocket text message, or the next bytes of a stream."""
 
     viewers: Sequence[int]
     frames: Sequence[bytes]
 
 
-@define
-class Close:
+class Close(Struct):
     """`done` is a clean end. After `restart` the client must see a broken link, so that it comes back."""
 
     viewer: int
     how: Literal["done", "restart"]
 
 
-@define
-class StartAttempt:
+class StartAttempt(Struct):
     """Call the model or producer. Report `Produced` any number of times, then `Finished` or `Failed`."""
 
     attempt: str
@@ -87,8 +80,7 @@ class StartAttempt:
     """What the producer saved on earlier attempts."""
 
 
-@define
-class Summarise:
+class Summarise(Struct):
     """Ask for a summary, and report `Summarised` or `Failed`. `CancelAttempt` stops it."""
 
     attempt: str
@@ -96,16 +88,14 @@ class Summarise:
     fold: Fold
 
 
-@define
-class CancelAttempt:
+class CancelAttempt(Struct):
     attempt: str
     abandon: Json | None = None
     """If the provider still works on a response that nobody will read: its cursor."""
     stalled: bool = False
 
 
-@define
-class AskRecovery:
+class AskRecovery(Struct):
     """Run the `on_recovery` hook and report `RecoveryChosen`."""
 
     question: str
@@ -115,8 +105,7 @@ class AskRecovery:
     partial: Partial
 
 
-@define
-class RunTool:
+class RunTool(Struct):
     """Run the call, or with `reconcile` only look for its result. `ticket` is set for a producer's side effect."""
 
     key: CallKey
@@ -130,19 +119,16 @@ class RunTool:
     started_before: bool = False
 
 
-@define
-class CancelTool:
+class CancelTool(Struct):
     key: CallKey
 
 
-@define
-class SettleEffect:
+class SettleEffect(Struct):
     ticket: int
     result: Result
 
 
-@define
-class Deliver:
+class Deliver(Struct):
     """Tell the app that a turn has ended, and report `Delivered`. After a failure or a crash this comes again."""
 
     debt: str
@@ -152,8 +138,7 @@ class Deliver:
     """The reply as JSON. None if it is empty, or if the conversation has been cleared since."""
 
 
-@define
-class Forward:
+class Forward(Struct):
     """Have a conversation take an input, and report `Delivered` once it has. With no address, it is this one."""
 
     debt: str
@@ -161,23 +146,20 @@ class Forward:
     to: Address | None
 
 
-@define
-class Erase:
+class Erase(Struct):
     """Have the agent erase what it keeps of the conversation, and report `Delivered`."""
 
     debt: str
 
 
-@define
-class Watch:
+class Watch(Struct):
     """Report a child's progress as `ToolYielded`, for as long as `Conversation.watches` this key."""
 
     key: CallKey
     child: Address
 
 
-@define
-class DeliveryGivenUp:
+class DeliveryGivenUp(Struct):
     """For logs and metrics."""
 
     turn: str
@@ -185,24 +167,21 @@ class DeliveryGivenUp:
     kind: str
 
 
-@define
-class TurnRecovering:
+class TurnRecovering(Struct):
     """For logs and metrics."""
 
     turn: str
     cause: Cause
 
 
-@define
-class OutcomeUnknown:
+class OutcomeUnknown(Struct):
     """For logs and metrics."""
 
     key: CallKey
     name: str
 
 
-@define
-class TurnEnded:
+class TurnEnded(Struct):
     """For logs and metrics. A crash can lose it, so what must be heard comes as `Deliver`."""
 
     turn: Turn

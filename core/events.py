@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
-from attrs import Factory, define
+from msgspec import Struct, field
 
 from perdure.core.inputs import Input, Report
 from perdure.core.log import Mark, Recall, Row
@@ -20,16 +20,14 @@ Holds: TypeAlias = Literal["request", "message", "unknown"]
 # The store
 
 
-@define
-class Learned:
+class Learned(Struct):
     """Rows that were read from the store. Those already known are passed over."""
 
     now: float
     rows: Sequence[Row]
 
 
-@define
-class Acquired:
+class Acquired(Struct):
     """This process is now the conversation's only writer. `rows` completes the log."""
 
     now: float
@@ -37,16 +35,14 @@ class Acquired:
     inbox: Sequence[bytes] = ()
 
 
-@define
-class Posted:
+class Posted(Struct):
     """Inputs that other nodes left in the inbox."""
 
     now: float
     inbox: Sequence[bytes]
 
 
-@define
-class Recalled:
+class Recalled(Struct):
     """What the store had for a `Recall`."""
 
     now: float
@@ -55,14 +51,12 @@ class Recalled:
     marks: Sequence[Mark] = ()
 
 
-@define
-class Committed:
+class Committed(Struct):
     now: float
     seq: int
 
 
-@define
-class Fenced:
+class Fenced(Struct):
     """Another process has the conversation. It forgets all it knew, and must learn the log again from the start."""
 
     now: float
@@ -71,13 +65,11 @@ class Fenced:
 # The process
 
 
-@define
-class Tick:
+class Tick(Struct):
     now: float
 
 
-@define
-class Drain:
+class Drain(Struct):
     """Hand the conversation over once its running tools have ended, or with `force` at once."""
 
     now: float
@@ -86,8 +78,7 @@ class Drain:
     """If set, the response under way may finish first. This is the time at which `force` will follow."""
 
 
-@define
-class Asked:
+class Asked(Struct):
     now: float
     input: Input
 
@@ -95,8 +86,7 @@ class Asked:
 # Viewers. The adapter numbers them.
 
 
-@define
-class SocketOpened:
+class SocketOpened(Struct):
     now: float
     viewer: int
     caller: Any = None
@@ -110,8 +100,7 @@ class SocketOpened:
     """If set, its lists have only so many of the last messages."""
 
 
-@define
-class FrameReceived:
+class FrameReceived(Struct):
     now: float
     viewer: int
     data: str | bytes
@@ -119,8 +108,7 @@ class FrameReceived:
     """A fresh unique id, for the input that the frame may hold."""
 
 
-@define
-class StreamOpened:
+class StreamOpened(Struct):
     """A viewer that follows one run to its end, and sends nothing."""
 
     now: float
@@ -138,8 +126,7 @@ class StreamOpened:
     """As for a socket. The client that asked for the run goes by its request."""
 
 
-@define
-class ViewerLeft:
+class ViewerLeft(Struct):
     now: float
     viewer: int
     for_good: bool = False
@@ -149,8 +136,7 @@ class ViewerLeft:
 # Attempts
 
 
-@define
-class Prepared:
+class Prepared(Struct):
     """The attempt's settings are known."""
 
     now: float
@@ -160,8 +146,7 @@ class Prepared:
     model: str = ""
 
 
-@define
-class SaveWanted:
+class SaveWanted(Struct):
     """A producer's `Turn.save`."""
 
     now: float
@@ -170,16 +155,14 @@ class SaveWanted:
     ends_step: bool
 
 
-@define
-class KeptAlive:
+class KeptAlive(Struct):
     """The provider is still there, though it has nothing to show."""
 
     now: float
     attempt: str
 
 
-@define
-class RequestBegan:
+class RequestBegan(Struct):
     """A producer is about to call a model. It tells its requests apart by `ticket`."""
 
     now: float
@@ -188,16 +171,14 @@ class RequestBegan:
     model: str
 
 
-@define
-class RequestEnded:
+class RequestEnded(Struct):
     now: float
     attempt: str
     ticket: int
     finish: Finish
 
 
-@define
-class Produced:
+class Produced(Struct):
     """Model events, or a producer's chunks: each a dict, a line from `Codec.encode`, or a `str` of plain text."""
 
     now: float
@@ -205,18 +186,16 @@ class Produced:
     items: Sequence[Any]
 
 
-@define
-class Finished:
+class Finished(Struct):
     """The attempt ended well. Each of a model's calls comes with the terms on which it may run."""
 
     now: float
     attempt: str
-    finish: Finish = Factory(Finish)
+    finish: Finish = field(default_factory=Finish)
     calls: Sequence[tuple[ToolCall, Call]] = ()
 
 
-@define
-class Failed:
+class Failed(Struct):
     """The attempt ended badly. Clients may be shown `reason`."""
 
     now: float
@@ -229,18 +208,16 @@ class Failed:
     detail: ProviderDetail | None = None
 
 
-@define
-class Summarised:
+class Summarised(Struct):
     """The answer to `Summarise`."""
 
     now: float
     attempt: str
     text: str
-    finish: Finish = Factory(Finish)
+    finish: Finish = field(default_factory=Finish)
 
 
-@define
-class RecoveryChosen:
+class RecoveryChosen(Struct):
     """The answer to `AskRecovery`. None keeps the turn's own policy."""
 
     now: float
@@ -252,8 +229,7 @@ class RecoveryChosen:
 # Tools
 
 
-@define
-class EffectWanted:
+class EffectWanted(Struct):
     """A producer asks to run a side effect. `call.arguments` is canonical JSON."""
 
     now: float
@@ -262,8 +238,7 @@ class EffectWanted:
     call: Call
 
 
-@define
-class InnerCallWanted:
+class InnerCallWanted(Struct):
     """The running call `key` asks to run a step of its own. `call.occurrence` counts its likes in this run."""
 
     now: float
@@ -272,8 +247,7 @@ class InnerCallWanted:
     call: Call
 
 
-@define
-class ToolEmitted:
+class ToolEmitted(Struct):
     """A running call adds a source, a file or a data part to the reply."""
 
     now: float
@@ -281,8 +255,7 @@ class ToolEmitted:
     part: Json
 
 
-@define
-class ToolDeferred:
+class ToolDeferred(Struct):
     """In place of `ToolEnded`: the result will come as a `Resolve`, or from a `child` that is given `task`."""
 
     now: float
@@ -294,8 +267,7 @@ class ToolDeferred:
     trace: str = ""
 
 
-@define
-class Traced:
+class Traced(Struct):
     """A turn that had no trace has been given one, by its `traceparent`."""
 
     now: float
@@ -303,15 +275,13 @@ class Traced:
     trace: str
 
 
-@define
-class ToolYielded:
+class ToolYielded(Struct):
     now: float
     key: CallKey
     output: Any
 
 
-@define
-class ToolEnded:
+class ToolEnded(Struct):
     """Each `RunTool` gets exactly one that is `final`. Before it may come one for a thread that timed out."""
 
     now: float
@@ -323,8 +293,7 @@ class ToolEnded:
 # The outbox
 
 
-@define
-class Delivered:
+class Delivered(Struct):
     """The answer to `Deliver`. Without `ok`, it is tried again later."""
 
     now: float

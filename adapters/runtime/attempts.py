@@ -7,7 +7,8 @@ from functools import partial
 from typing import Any, Literal
 
 import anyio
-from attrs import Factory, define, evolve
+from attrs import Factory, define
+from msgspec.structs import replace
 
 from perdure.adapters.hooks import Turn
 from perdure.adapters.models.fallback import announced_stream
@@ -193,7 +194,7 @@ class Attempts:
             await announce(name_of(model))
             raise ContinuationRefused("the turn's model has changed")
         schemas = [tool.schema for tool in settings.tools.values()]
-        request = model_request(evolve(command, reply=step.reply), step.history, settings.instructions, schemas)
+        request = model_request(replace(command, reply=step.reply), step.history, settings.instructions, schemas)
         if hasattr(model, "stalled"):
             running.on_stall = partial(model.stalled, request)
         stream = await announced_stream(model, request, announce)

@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from attrs import Factory, define, evolve
+from attrs import Factory, define
+from msgspec.structs import replace
 
 from perdure.core import Conversation
 from perdure.core import commands as c
@@ -217,7 +218,7 @@ class Pair:
 
     def _start_tool(self, node: Node, command: c.RunTool) -> None:
         self.at.audit.calls.tool_started(command.key.turn, command.call.id, command.idempotency_key)
-        node.tools.append(ToolRun(evolve(command, turn=None)))
+        node.tools.append(ToolRun(replace(command, turn=None)))
         limit = self._scenario.limit
         if limit and len(node.tools) > limit:
             raise Violation(0, f"more than {limit} tools run at once")

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from hashlib import sha256
 from typing import Any, NamedTuple
 
-from attrs import evolve
 from msgspec.structs import replace
 from pytest import MonkeyPatch
 
@@ -203,7 +202,7 @@ def shutdown_taken_for_a_stop(patch: MonkeyPatch) -> None:
 @breaks(5, lambda scenario: scenario.shared and scenario.policy.source == "model")
 def shutdown_that_cuts_the_response(patch: MonkeyPatch) -> None:
     drain = Handover.drain
-    patch.setattr(Handover, "drain", lambda self, event: drain(self, evolve(event, until=None)))
+    patch.setattr(Handover, "drain", lambda self, event: drain(self, replace(event, until=None)))
 
 
 @breaks(2, _changes_its_vocabulary)
@@ -229,7 +228,7 @@ def failed_hook_taken_for_done(patch: MonkeyPatch) -> None:
     delivered = Outbox.delivered
 
     def hopeful(self: Outbox, event: e.Delivered, *, owned: bool) -> None:
-        delivered(self, evolve(event, ok=True), owned=owned)
+        delivered(self, replace(event, ok=True), owned=owned)
 
     patch.setattr(Outbox, "delivered", hopeful)
 
