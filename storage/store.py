@@ -129,6 +129,12 @@ class Store(Protocol):
         Those that another live node owns are left out.
         """
 
+    def presume(self, key: Key) -> Claim | None:
+        """Claim a conversation that seems to be new, with no call. None if this store has nothing to gain by that.
+
+        The first commit creates it. If any node has claimed it before then, that write is stale.
+        """
+
     async def commit(self, writes: Sequence[Write]) -> set[Key]:
         """Durably apply at most one write per conversation, in one transaction.
 

@@ -230,6 +230,14 @@ DECLARE
     target record;
 BEGIN
     PERFORM perdure.sign(node);
+    -- A presumed conversation is made here. If its name is taken, no row has the write's id, so the write is stale.
+    IF changes @? '$[*].creates' THEN
+        INSERT INTO perdure.conversations (id, agent, name, owner, epoch) OVERRIDING SYSTEM VALUE
+        SELECT id, creates[1], creates[2], node, 1 FROM jsonb_to_recordset(changes) AS (id bigint, creates text[])
+        WHERE creates IS NOT NULL
+        ORDER BY creates[1] COLLATE "default", creates[2] COLLATE "default"  -- as in `claim`, so the two cannot deadlock
+        ON CONFLICT DO NOTHING;
+    END IF;
     -- The lock is the fence: it waits for a claim in progress, and then checks the epoch that the claim left.
     -- A failover to a lagging replica keeps the epoch and loses rows, so a write must also follow on from the log.
     WITH fenced AS MATERIALIZED (

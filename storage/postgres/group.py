@@ -13,7 +13,7 @@ from attrs import Factory, define
 from perdure.core.log import Append, Row, Status, Usage
 from perdure.storage import payloads
 from perdure.storage.postgres.statements import array
-from perdure.storage.store import storable
+from perdure.storage.store import Key, storable
 
 NO_ROWS = [Row(0, False, b"")]
 """Stands in for the rows of a write that has none, so that its epoch is still checked."""
@@ -28,6 +28,8 @@ class Owned:
     digests: set[bytes] = Factory(set)
     """Payloads that the store is known to hold, which need not be sent again."""
     erased_below: int = 0
+    creates: Key | None = None
+    """Its key, from when it is presumed until its first commit."""
 
     def erasing(self, below: int) -> None:
         self.erased_below = max(self.erased_below, below)
@@ -42,6 +44,7 @@ class Change(msgspec.Struct, omit_defaults=True):
     id: int
     last: int | None = None
     """The `seq` of the write's last row."""
+    creates: Key | None = None
     status: Status | None = None
     floor: int | None = None
     base: int | None = None
@@ -66,20 +69,24 @@ class Group:
         self._unsent: list[tuple[Change, bytes, memoryview]] = []
         self.cuts: list[tuple[Owned, dict[int, bytes]]] = []
         """For each write that has payloads."""
+        self.created: list[Owned] = []
 
     def add(self, owned: Owned, append: Append) -> None:
         rows = append.rows
-        if not append.only_adds_rows or payloads.any_large(rows):
+        if owned.creates or not append.only_adds_rows or payloads.any_large(rows):
             rows = self._add_change(owned, append)
         self._writes.append((owned.id, owned.epoch, rows or NO_ROWS))
 
     def _add_change(self, owned: Owned, append: Append) -> list[Row]:
         """Returns the write's rows, without their payloads."""
         cut = payloads.cut(append.rows)
-        if append.only_adds_rows and not cut.cuts:
+        if append.only_adds_rows and not (cut.cuts or owned.creates):
             return cut.rows
         change = _describe(owned.id, append)
         self._changes.append(change)
+        if owned.creates:
+            change.creates = owned.creates
+            self.created.append(owned)
         if change.erased_below:
             owned.erasing(change.erased_below)
         if cut.cuts:

@@ -9,6 +9,7 @@ asyncpg needs asyncio, so every statement runs through `_run`: on the caller's l
 
 import asyncio
 import math
+import secrets
 import ssl
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Mapping, Sequence
@@ -49,6 +50,8 @@ from perdure.storage.store import (
 
 T = TypeVar("T")
 
+FIRST_EPOCH = 1
+
 
 @asynccontextmanager
 async def open_postgres(url: str, lease: float, observer: bool) -> AsyncIterator[Store]:
@@ -75,6 +78,8 @@ class PostgresStore:
         self._bulletin = Bulletin(self._survey)
         self._lease = Lease(address, lease, self._bulletin, self._drop_idle)
         self._calls = count(1)
+        # Far above the database's own ids. One that another node has used too only makes the write stale.
+        self._new_ids = count(2**61 + secrets.randbits(61))
         self._running: set[asyncio.Task[Any]] = set()
         self._closed = False
         self._failing_since = math.inf
@@ -206,6 +211,10 @@ class PostgresStore:
                 self._owned[key] = owned
         return claims
 
+    def presume(self, key: Key) -> Claim:
+        self._owned[key] = Owned(next(self._new_ids), FIRST_EPOCH, creates=key)
+        return Claim(FIRST_EPOCH, rows=[], inbox=[])
+
     async def _fetch_whole(self, keys: Sequence[Key], fetch: Callable[[], Coroutine[Any, Any, list[Any]]]) -> list[Any]:
         """Fetch results of the shape that `statements` describes, and put the payloads back into their bodies.
 
@@ -254,6 +263,8 @@ class PostgresStore:
         self._failing_since = math.inf
         if lost:
             self._forget({key: epoch for key, epoch, _ in writes if key in lost})
+        for owned in group.created:
+            owned.creates = None
         for owned, cuts in group.cuts:
             owned.stored(cuts)
         return stale | lost

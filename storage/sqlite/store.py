@@ -122,6 +122,9 @@ class SqliteStore:
                 await self._run(lambda: self._writer.disown(after))
             raise
 
+    def presume(self, key: Key) -> None:
+        return None
+
     async def commit(self, writes: Sequence[Write]) -> set[Key]:
         writes = list(writes)
         try:
