@@ -5,6 +5,7 @@ Run `python -m benchmarks.rebuild [--quick] [CHUNKS ...]`.
 The rows are what the core stores for a producer that is cut after its last chunk. Each chunk is committed alone, as on
 an idle server. The core packs each 64 small rows into one, merging their deltas, so the two sides do not read the same
 bytes: the peer stores one body for each chunk, and is given those. The cost of packing is paid while streaming.
+The rows since the last packing, up to 64 of them, are as the size leaves them, and weigh most in a short reply.
 
 Timed: making a `Conversation`, folding the rows into its state, and folding the reply into its parts. The peer's
 `toRecoveryPartial` does the last of these. Not timed, on either side: the read from the store, and what follows the

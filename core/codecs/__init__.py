@@ -1,4 +1,8 @@
-"""Vocabularies of chunks. This package is the only place that knows them."""
+"""Vocabularies of chunks. This package is the only place that knows them.
+
+`codec.py` says what a vocabulary must do, and `draft.py` is the message that all of them fold into. Each vocabulary's
+folder has its `codec`, its `fold`, the `shapes` that its clients demand, and the `adopter` for a producer's chunks.
+"""
 
 from perdure.core.codecs.ag_ui.codec import AGUICodec
 from perdure.core.codecs.ai_sdk.codec import AISDKCodec

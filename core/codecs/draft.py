@@ -19,7 +19,7 @@ from typing import Any, TypeAlias, TypeGuard
 import msgspec
 from attrs import frozen
 
-from perdure.core.text import Json, loads
+from perdure.core.text import Json, dumps, loads
 
 Lane: TypeAlias = tuple[str, str]
 """Something that opens, streams and closes: its kind (`text`, `reasoning`, `tool`, or the codec's own) and its id.
@@ -37,7 +37,6 @@ _Stream: TypeAlias = tuple[Json, str, list[str]]
 """An open lane: its part, the field that grows, and the pieces that are not yet joined to that field."""
 
 _decode = msgspec.json.Decoder().decode
-_canonical = msgspec.json.Encoder(order="sorted").encode
 
 _SETTLED = 5
 _RANKS = {
@@ -144,7 +143,7 @@ class Draft:
 
     def has_whole(self, part: Json) -> bool:
         """Whether the message has this very source, file or data part, in constant time."""
-        if part.get("id") is not None:
+        if isinstance(part.get("id"), str):
             return self.recall((part["type"], part["id"])) == part
         for new in self._parts[self._indexed :]:
             if stands_alone(new) and new.get("id") is None:
@@ -334,6 +333,10 @@ def fold_with(folders: Mapping[str, Folder], other: Folder, draft: Draft, chunks
 
 def ignore(draft: Draft, chunk: Json) -> None:
     """The folder for chunks that leave the message as it is."""
+
+
+def _canonical(part: Json) -> bytes:
+    return msgspec.json.encode(loads(dumps(part)), order="sorted")  # `dumps` mends what cannot be encoded
 
 
 def _join(part: Json, field: str, pieces: list[str]) -> None:

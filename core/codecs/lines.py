@@ -1,7 +1,7 @@
-"""Chunks from lines of JSON, with runs of deltas merged before they are parsed.
+"""A producer's chunks from lines of JSON, with runs of deltas merged before they are parsed.
 
-Nearly every line of a reply is a delta that differs from its neighbour only in its text. Splicing those texts as bytes
-costs a fraction of building an object for each. Such a line is a head, a text and a tail:
+Nearly every line is a delta that differs from its neighbour only in its text. Splicing those texts as bytes costs a
+fraction of building and checking an object for each. Such a line is a head, a text and a tail:
 
     {"type":"text-delta","id":"a","delta":"Hello"}
     |---------------- head ---------------|     |tail

@@ -34,7 +34,9 @@ from perdure.core.text import dumps
 MAX_DELTA_CHARS = 2**16
 """Merged deltas go out in pieces of this size, so that no replay frame passes a client's message limit."""
 ENTRY_BYTES = 128
-"""What each chunk, gap or run of deltas adds to a reply's size, beyond its own bytes."""
+"""What each chunk or run of deltas adds to a reply's size, beyond its own bytes."""
+GAP_BYTES = 32
+"""Enough to end endless updates, and little enough for a thousand calls to report their progress for minutes."""
 
 PROSE = ("text", "reasoning")
 _FRAMING = (Role.STEP_START, Role.STEP_END)
@@ -79,6 +81,7 @@ class Reply:
         """The last run of deltas. More can merge into it while it is the last entry."""
         self._draft: Draft | None = None
         self._drafted = 0
+        self._gaps = 0
         self._bytes = 0
         self._measured = 0
         self._encoded: tuple[int, int, list[Piece], list[bytes]] = (0, 0, [], [])
@@ -106,7 +109,7 @@ class Reply:
                 self._bytes += len(dumps(entry))
             self._measured = end
             index += 1
-        return self._bytes + ENTRY_BYTES * len(self._entries)
+        return self._bytes + GAP_BYTES * self._gaps + ENTRY_BYTES * (len(self._entries) - self._gaps)
 
     # Growing
 
@@ -118,7 +121,7 @@ class Reply:
         ends = self._ends
         open_lanes = self.open_lanes
         for line in lines:
-            if isinstance(line, int):
+            if not isinstance(line, dict):
                 self._add_gaps(line)
                 continue
             role, lane, text = sense(line)
@@ -323,6 +326,7 @@ class Reply:
 
     def _add_gaps(self, count: int) -> None:
         if count:
+            self._gaps += count
             self._entries += [None] * count
             self._ends += range(self.offset + 1, self.offset + count + 1)
             self.offset += count
@@ -350,6 +354,7 @@ class Reply:
             if end <= self._measured:
                 self._bytes -= len(dumps(self._entries[index]))
             self._entries[index] = None
+            self._gaps += 1
             self.updates.remove(end)
             self.outdated.append(end)
 

@@ -202,7 +202,7 @@ FAILED = f"The reply passed its limit of {LIMIT} bytes."
 
 def until_it_fails(rig, act):
     """How many times it took."""
-    for times in range(1, 2000):
+    for times in range(1, 4000):
         act(times)
         if rig.outcome:
             assert (rig.outcome, rig.turn.run.ending.reason) == ("failed", FAILED)
@@ -225,13 +225,13 @@ def test_endless_data_parts_end_the_turn(vocabulary):
 @each_vocabulary
 def test_endless_versions_of_one_part_end_the_turn(vocabulary):
     rig, codec = producing(vocabulary, max_reply_bytes=LIMIT)
-    assert 700 < until_it_fails(rig, lambda n: rig.say(*codec.data("row", f"{n:1000}", "id"))) < 800
+    assert 3000 < until_it_fails(rig, lambda n: rig.say(*codec.data("row", f"{n:1000}", "id"))) < 3125
 
 
 @each_vocabulary
 def test_a_tool_that_yields_for_ever_is_stopped(vocabulary):
     rig, key = running_a_tool(vocabulary, max_reply_bytes=LIMIT)
-    assert 700 < until_it_fails(rig, lambda n: rig.tell(e.ToolYielded, key, n)) < 800
+    assert 3000 < until_it_fails(rig, lambda n: rig.tell(e.ToolYielded, key, n)) < 3125
     assert rig.all(c.CancelTool) == [c.CancelTool(key)]
 
 
@@ -260,3 +260,12 @@ def test_a_crash_does_not_renew_the_limit(vocabulary):
             rig.wait(5)
 
     assert until_it_fails(rig, save_a_part_and_crash) == 10
+
+
+@each_vocabulary
+def test_a_part_that_a_tool_emits_again_is_shown_once(vocabulary):
+    rig, key = running_a_tool(vocabulary)
+    parts = [{"type": "data-a", "data": {"x": 1, "y": 2}}, {"type": "data-b", "id": "b", "data": 1}]
+    for part in [*parts, {"data": {"y": 2, "x": 1}, "type": "data-a"}, parts[1]]:
+        rig.tell(e.ToolEmitted, key, part)
+    assert [part for part in map(rig.policy.codec.part_in, rig.turn.reply.chunks()) if part] == parts
