@@ -135,9 +135,17 @@ async function aiSdkChat(version, { url, agent, conversation, locates = true }) 
       const answer = () => chat.addToolOutput({ tool: toolName, toolCallId, output: PLACE });
       if (locates && toolName === "locate") whenLocated(locates, answer);
     },
-    sendAutomaticallyWhen: (state) =>
-      ai.lastAssistantMessageIsCompleteWithToolCalls(state) ||
-      ai.lastAssistantMessageIsCompleteWithApprovalResponses(state),
+    sendAutomaticallyWhen: ({ messages }) => {
+      const reply = messages.at(-1);
+      if (!reply) return false;
+      const asking = reply.parts.filter(ai.isToolUIPart).map((call) => call.callProviderMetadata?.perdure?.parentCallId);
+      const parts = reply.parts.filter((part) => !ai.isToolUIPart(part) || !asking.includes(part.toolCallId));
+      const state = { messages: [{ ...reply, parts }] };
+      return (
+        ai.lastAssistantMessageIsCompleteWithToolCalls(state) ||
+        ai.lastAssistantMessageIsCompleteWithApprovalResponses(state)
+      );
+    },
   });
   const tab = await mountHook(() => useChat({ chat, resume: true }));
   return {
