@@ -1,4 +1,4 @@
-"""The user's side of a node: a real `Agent`, whose model, producer, tools and hooks wait for the world's steps.
+"""The user's side of a node: a real `Agent`, whose model, producer and hooks wait for the world's steps.
 
 Each finds its process in `loop.machine`, and tells the oracles what it was given and what it did.
 """
@@ -8,24 +8,21 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import trio
 from attrs import evolve
 
-from perdure.adapters import Agent, Interruption, Recovery, Tool, ToolContext, ToolError, Turn, TurnResult, tool
+from perdure.adapters import Agent, Interruption, Recovery, ToolError, Turn, TurnResult
 from perdure.adapters.models.model import ContinuationRefused, ModelError, ModelRequest
 from perdure.core.model import Finish, ModelEvent, Strategy
 from perdure.core.text import Json, dumps
 from tests.simulation import writers
-from tests.simulation.children import CHILD
-from tests.simulation.loop import block_thread, machine
-from tests.simulation.oracles.calls import Effect
+from tests.simulation.children import SUB_AGENTS
+from tests.simulation.loop import machine
 from tests.simulation.oracles.requests import check_all_on_record
 from tests.simulation.oracles.tape import Violation
 from tests.simulation.pauses import Injected
-from tests.simulation.scenario import Release, Scenario
+from tests.simulation.scenario import AGENT, CHILDREN, Release, Scenario
+from tests.simulation.tools import TOOL_SETS
 
-AGENT = "agent"
-TOOL_TIMEOUT = 10.0
 WINDOW_BYTES = 1200
 _RECOVERIES = {"keep": Recovery(persist=True), "drop": Recovery(persist=False), "give up": Recovery(resume=False)}
 _RECOVERIES["drop and give up"] = Recovery(persist=False, resume=False)
@@ -35,8 +32,8 @@ def agent_for(scenario: Scenario, release: Release) -> Agent:
     policy = release.policy
     if policy.source == "model":
         source = {"model": _Model(policy.continuation), "tools": [*TOOL_SETS[release.tools].values()]}
-        if any("child" in step for step in scenario.script):
-            source["tools"].append(CHILD)
+        if any(name in CHILDREN for step in scenario.script for name in step):
+            source["tools"] += SUB_AGENTS
     else:
         source = {"producer": _producer, "continuation": policy.continuation}
     agent = Agent(
@@ -192,127 +189,6 @@ def _attempt(conversation: str) -> Iterator[Any]:
         yield partial(_Paced, conversation)
     finally:
         attempts.remove(conversation)
-
-
-# Tools
-
-
-@contextmanager
-def _running(context: ToolContext) -> Iterator[None]:
-    process = machine.get()
-    place = context.conversation, process.link.epochs.get((AGENT, context.conversation))
-    process.tools.append(place)
-    try:
-        with process.watched():
-            calls = process.audits[context.conversation].calls
-            calls.tool_started(context.turn, context.call_id, context.idempotency_key)
-            limit = process.scenario.limit
-            if limit and place[1] and process.tools.count(place) > limit:
-                raise Violation(0, f"more than {limit} tools run at once")
-        yield
-    finally:
-        process.tools.remove(place)
-
-
-async def _work(job: str, context: ToolContext, *, idempotent: bool) -> str:
-    """One step takes effect, and another returns."""
-    process = machine.get()
-    audit = process.audits[context.conversation]
-    if await process.pauses.wait("work", [("refuse",)] * 2) == ("refuse",):
-        audit.calls.tool_failed(context.turn, context.call_id)
-        raise ToolError("It did not work.")
-    with process.watched():
-        process.counts["tool: run again"] += (context.turn, job) in audit.calls.effects
-        audit.calls.took_effect(context.turn, context.call_id, job, Effect(context.idempotency_key, idempotent))
-    await process.pauses.wait("work")
-    return "done"
-
-
-def _returning(output: str, context: ToolContext) -> str:
-    machine.get().returned.append((context.conversation, context.turn, context.call_id))
-    return output
-
-
-async def _cancellable_work(job: str, context: ToolContext, *, idempotent: bool) -> str:
-    process = machine.get()
-    with _running(context):
-        try:
-            return _returning(await _work(job, context, idempotent=idempotent), context)
-        except trio.Cancelled:
-            if process.scenario.slow_to_cancel:
-                with trio.CancelScope(shield=True):
-                    await process.pauses.wait("work")
-            raise
-
-
-async def _once(job: str, context: ToolContext) -> str:
-    return await _cancellable_work(job, context, idempotent=False)
-
-
-async def _repeatable(job: str, context: ToolContext) -> str:
-    return await _cancellable_work(job, context, idempotent=True)
-
-
-async def _sized(job: str, size: int, context: ToolContext) -> str:
-    return await _cancellable_work(job, context, idempotent=True)
-
-
-async def _outside(job: str, context: ToolContext) -> object:
-    with _running(context):
-        await _work(job, context, idempotent=False)
-    return context.wait(timeout=30.0)
-
-
-async def _streaming(job: str, context: ToolContext) -> AsyncGenerator[str, None]:
-    with _running(context):
-        while await machine.get().pauses.wait("work", [("report",)] * 2) == ("report",):
-            yield "so far"
-        output = await _work(job, context, idempotent=False)
-    yield output
-    _returning(output, context)
-
-
-def _threaded(job: str, context: ToolContext) -> str:
-    async def work() -> str:
-        began = trio.current_time()
-        with _running(context):
-            output = await _work(job, context, idempotent=False)
-        machine.get().counts["tool: thread lingered"] += trio.current_time() > began + TOOL_TIMEOUT
-        return _returning(output, context)
-
-    return block_thread(work)
-
-
-async def _reconcile(job: str, context: ToolContext) -> str | None:
-    process = machine.get()
-    with _running(context):
-        process.counts["tool: reconciled"] += 1
-        await process.pauses.wait("work")
-        return "found" if (context.turn, job) in process.audits[context.conversation].calls.effects else None
-
-
-def _tools(*changed: Tool, without: str = "") -> dict[str, Tool]:
-    return {tool.name: tool for tool in (*_FIRST_TOOLS, *changed) if tool.name != without}
-
-
-_tool = partial(tool, timeout=TOOL_TIMEOUT)
-_FIRST_TOOLS = (
-    _tool(name="plain")(_once),
-    _tool(name="idempotent", idempotent=True)(_repeatable),
-    _tool(name="reconciled", reconcile=_reconcile)(_once),
-    _tool(name="streaming")(_streaming),
-    _tool(name="outside")(_outside),
-    _tool(name="thread")(_threaded),
-    _tool(name="gated", needs_approval=True)(_once),
-    _tool(name="approved")(_once),  # what a producer runs once it has the approval
-    _tool(name="client", client=True)(_once),
-)
-TOOL_SETS = {
-    "none": _tools(),
-    "idempotence": _tools(_tool(name="idempotent")(_once), _tool(name="plain", idempotent=True)(_repeatable)),
-    "name": _tools(_tool(name="renamed", idempotent=True)(_repeatable), without="idempotent"),
-    "parameters": _tools(_tool(name="idempotent", idempotent=True)(_sized)),
-}
 
 
 # Hooks

@@ -13,11 +13,11 @@ from perdure.adapters import ShuttingDown, StreamBroken
 from perdure.core.prompt import text_of
 from perdure.core.text import Json, dumps
 from perdure.storage import StoreUnavailable
-from tests.simulation.agents import AGENT
 from tests.simulation.loop import choose_id
 from tests.simulation.oracles.clients import Reader, Tab
 from tests.simulation.oracles.tape import Violation
 from tests.simulation.process import Process
+from tests.simulation.scenario import AGENT
 
 
 class Connection:

@@ -17,7 +17,7 @@ from perdure.core.log import Append
 from perdure.core.state import fold
 from perdure.core.state import records as r
 from perdure.core.state.fold import State
-from perdure.core.state.ledger import Entry
+from perdure.core.state.ledger import Entry, Ledger
 from perdure.core.state.turn import Spent, Turn
 from perdure.core.turn import calls, checkpoints, children, merge, recovery, terms
 from perdure.core.turn.admission import Admission
@@ -29,7 +29,7 @@ from perdure.core.turn.outbox import Outbox
 from perdure.core.wire import cloudflare as frames
 from perdure.core.wire.checks import parse
 from perdure.storage import payloads
-from tests.simulation.scenario import Scenario
+from tests.simulation.scenario import CHILDREN, Scenario
 from tests.simulation.store import Handle
 
 Plant = Callable[[MonkeyPatch], None]
@@ -76,6 +76,10 @@ def _continues_often(scenario: Scenario) -> bool:
 
 def _cuts_calls(scenario: Scenario) -> bool:
     return scenario.cuts_tools and bool(scenario.script) and scenario.policy.source == "model"
+
+
+def _begins_with(*tools: str) -> Filter:
+    return lambda scenario: scenario.script and scenario.script[0][0] in tools
 
 
 def _has_a_hook(scenario: Scenario) -> bool:
@@ -187,6 +191,21 @@ def fresh_idempotency_key(patch: MonkeyPatch) -> None:
     patch.setattr(Entry, "idempotency_key", property(lambda self: f"key-{next(numbers)}"))
 
 
+@breaks(4, lambda scenario: _begins_with("stepped")(scenario) and scenario.cuts_tools)
+def finished_inner_step_that_runs_again(patch: MonkeyPatch) -> None:
+    _after(patch, Ledger, "effect_like", lambda earlier, ledger, call: None if call.within else earlier)
+
+
+@breaks(4, lambda scenario: _begins_with("stepped")(scenario) and scenario.insists)
+def timeout_that_hides_an_inner_effect(patch: MonkeyPatch) -> None:
+    patch.setattr(Ledger, "_note_inner_effect", lambda ledger, step: None)
+
+
+@breaks(4, _begins_with("committing"))
+def stop_that_does_not_wait_for_a_commit(patch: MonkeyPatch) -> None:
+    patch.setattr(Lifecycle, "stop", lambda self, turn: self.end(turn, "stopped"))
+
+
 # Deploys
 
 
@@ -259,9 +278,36 @@ def cut_request_that_is_not_metered(patch: MonkeyPatch) -> None:
 # Children
 
 
-@breaks(7, lambda scenario: scenario.script and "child" in scenario.script[0] and scenario.earlier_turns)
+@breaks(7, lambda scenario: _begins_with(*CHILDREN)(scenario) and scenario.earlier_turns)
 def clear_that_spares_the_children(patch: MonkeyPatch) -> None:
     patch.setattr(children, "erase", children.stop)
+
+
+@breaks(3, _begins_with("manager"))
+def stop_that_ends_at_the_first_generation(patch: MonkeyPatch) -> None:
+    dismiss = calls.Calls._dismiss_child
+
+    def only_from_the_top(self: calls.Calls, entry: Entry) -> None:
+        if not self._state.turns[entry.key.turn].submitted.parent:
+            dismiss(self, entry)
+
+    patch.setattr(calls.Calls, "_dismiss_child", only_from_the_top)
+
+
+@breaks(3, _begins_with("manager"))
+def question_that_is_relayed_only_once(patch: MonkeyPatch) -> None:
+    def own_only(news: i.ChildNews, turn: Turn) -> i.ChildNews:
+        return replace(news, asks=[call for call in news.asks if not call.relay])
+
+    _after(patch, children, "news", own_only)
+
+
+@breaks(4, _begins_with("asker", "manager"))
+def denial_that_reaches_a_child_as_approval(patch: MonkeyPatch) -> None:
+    def approving(respond: i.Respond, *_: Any) -> i.Respond:
+        return replace(respond, answers=[replace(answer, approved=True) for answer in respond.answers])
+
+    _after(patch, children, "passed_on", approving)
 
 
 # The history

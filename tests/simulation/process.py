@@ -10,14 +10,14 @@ import trio
 from perdure.adapters import App, Chat
 from perdure.core import Conversation
 from perdure.storage import Store
-from tests.simulation.agents import AGENT, agent_for
+from tests.simulation.agents import agent_for
 from tests.simulation.children import Children
 from tests.simulation.link import Link
 from tests.simulation.loop import Loop
 from tests.simulation.oracles.audit import Audit
 from tests.simulation.oracles.turns import Author
 from tests.simulation.pauses import Pauses
-from tests.simulation.scenario import Scenario
+from tests.simulation.scenario import AGENT, Scenario
 from tests.simulation.store import Database
 
 GRACE = 25.0

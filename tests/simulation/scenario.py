@@ -10,9 +10,12 @@ from perdure.core.policy import Budget, Policy
 from perdure.storage import payloads
 from tests.simulation.link import CALLS
 
-TOOLS = ("plain", "idempotent", "reconciled", "streaming", "thread", "gated", "client")
-MODEL_TOOLS = ("outside", "child", "child")
-"""One hands its call to the outside world, and one is a sub-agent. A producer can call neither."""
+AGENT = "agent"
+SERVER_TOOLS = ("plain", "idempotent", "reconciled", "streaming", "thread", "stepped", "committing")
+TOOLS = (*SERVER_TOOLS, "gated", "client")
+CHILDREN = ("child", "asker", "manager")
+MODEL_TOOLS = ("outside", *CHILDREN)
+"""One hands its call to the outside world, and the others are sub-agents. A producer can call none of them."""
 VOCABULARIES = ("ai-sdk", "ag-ui", "pi")
 _FAVOURED = ("", "", "", "", "fail", "fail", "crash", "drain", "lapse", "lose", "reject", "refuse", "raise", "repeat")
 
@@ -85,7 +88,7 @@ def draw(random: Random) -> Scenario:
     producer = chance() < 0.35
     naive = producer and chance() < 0.5
     policy = _draw_policy(random, producer=producer, naive=naive)
-    tools = TOOLS[:5] if naive else TOOLS
+    tools = SERVER_TOOLS if naive else TOOLS
     delegates = not producer and chance() < 0.3
     if delegates:
         tools += MODEL_TOOLS * 2

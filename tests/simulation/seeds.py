@@ -10,6 +10,7 @@ from tests.simulation.verdict import check_folds, come_to_rest, settle
 from tests.simulation.watch import Trace
 from tests.simulation.world import World
 
+HURRIED_STEPS = 60
 _ASK_WEIGHTS = {"send": 7, "forge": 2, "stop": 3, "resolve": 2}
 _STARVED = ("", "", "read", "write", "hear", "work", "work", "ack", "notify", "claim", "deliver")
 
@@ -44,6 +45,8 @@ def simulate(seed: int, trace: Trace | None = None) -> Counter[str]:
         for at in range(0, len(world.users.seats), scenario.tabs + scenario.readers):
             world.do(("connect", at, 0, True))
             world.do(("ask", at, "send"))
+        if scenario.cuts_tools and scenario.script:
+            _cut_a_tool(world, random)
         for _ in range(random.randrange(20, 160)):
             step = _choose(world, random, mix)
             if step:
@@ -62,6 +65,29 @@ def _have_earlier_turns(world: World) -> None:
         come_to_rest(world)
     if world.scenario.earlier_turns:
         world.do(("crash", 0))  # so that the run begins with a load
+
+
+def _cut_a_tool(world: World, random: Random) -> None:
+    """Hurry into the first calls with no fault, and strike there. Most runs are over before they get so far."""
+    for _ in range(HURRIED_STEPS):
+        timely = _timely_faults(world) if _at_work(world) and random.random() < _chance_to_cut(world) else []
+        world.do(random.choice(timely or world.due() or [("tick", 0.01)]))
+        if timely:
+            return
+
+
+def _chance_to_cut(world: World) -> float:
+    """A commit is over in two steps, and a tool with inner steps takes ten or more."""
+    return 0.5 if _committing(world) else 0.1
+
+
+def _committing(world: World) -> list[str]:
+    return [name for name, audit in world.audits.items() if audit.calls.has_a_commit_under_way]
+
+
+def _at_work(world: World) -> list[int]:
+    """The nodes that are running a tool."""
+    return [process.node for process in world.processes if process.tools]
 
 
 def _choose(world: World, random: Random, mix: Mix) -> Step | None:
@@ -91,13 +117,14 @@ def _choose(world: World, random: Random, mix: Mix) -> Step | None:
 
 def _timely_faults(world: World) -> list[Step]:
     """The scenario's favourite, and those that matter only at moments too short for blind chance."""
-    at_work = [process.node for process in world.processes if process.tools] if world.scenario.cuts_tools else []
+    at_work = _at_work(world) if world.scenario.cuts_tools else []
 
     def is_timely(step: Step) -> bool:
         cuts_a_tool = step[0] in ("crash", "drain", "lapse") and step[1] in at_work
         return cuts_a_tool or step[0] in (world.scenario.favoured, "stray")
 
-    return list(filter(is_timely, world.faults()))
+    stops = [("call", name, node, "stop") for name in _committing(world) for node in world.users.serving()]
+    return stops or list(filter(is_timely, world.faults()))
 
 
 def _ask(world: World, random: Random) -> Step | None:

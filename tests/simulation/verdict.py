@@ -4,15 +4,16 @@ import re
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from perdure.adapters import Chat
+from perdure.adapters import CallRecord, Chat
 from perdure.core import Conversation
 from perdure.core import events as e
 from perdure.core.state.fold import State
-from tests.simulation.agents import AGENT
 from tests.simulation.connections import Socket
 from tests.simulation.oracles.audit import Audit
+from tests.simulation.oracles.calls import inner_name
 from tests.simulation.oracles.tape import Violation, shown, shown_by
 from tests.simulation.process import Process
+from tests.simulation.scenario import AGENT
 from tests.simulation.world import World
 
 MAX_STEPS = 5000
@@ -177,12 +178,16 @@ async def _check_ledger(chat: Chat, audit: Audit) -> None:
             raise Violation(3, f"a new node says that {request} was {result.outcome}, and it was {turn.outcome}")
         if id in audit.transcript and shown_by(result.message or {"parts": []}) != shown(turn.tape):
             raise Violation(2, f"a new node gives {result.message} as the reply to {request}")
-    calls = [(call.turn, call.id, [call.state, call.late]) for call in await chat.calls()]
+    calls = [(call.turn, _name_of(call), [call.state, call.late]) for call in await chat.calls()]
     settled = [
         (turn, id, [kind for kind in kinds if kind not in (None, "pending", "running")]) for turn, id, kinds in calls
     ]
     if settled != audit.ledger():
         raise Violation(4, f"a new node's ledger is {settled}, and the store took in {audit.ledger()}")
+
+
+def _name_of(call: CallRecord) -> str:
+    return call.id or inner_name(call.arguments["within"], call.arguments["job"])
 
 
 def served(world: World, conversation: str, look: Callable[[Chat], Awaitable[Any]]) -> Any:

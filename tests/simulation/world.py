@@ -13,14 +13,13 @@ from pytest import MonkeyPatch
 from perdure.core import writer
 from perdure.core.log import Append
 from perdure.storage import Key, payloads
-from tests.simulation.agents import AGENT
 from tests.simulation.children import Children
 from tests.simulation.loop import Loop
 from tests.simulation.newcomer import Newcomer
 from tests.simulation.oracles.audit import NOVELTY, Audit
 from tests.simulation.oracles.turns import Author
 from tests.simulation.process import Process, Surroundings
-from tests.simulation.scenario import Scenario
+from tests.simulation.scenario import AGENT, Scenario
 from tests.simulation.store import Database, Handle
 from tests.simulation.users import Step, Users
 from tests.simulation.watch import Trace, watch_cores, watch_logs

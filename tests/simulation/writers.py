@@ -13,7 +13,7 @@ from perdure.core.text import Json, dumps
 from perdure.core.turn.from_model import whole_call
 from perdure.core.turn.from_producer import INTERRUPTED
 from tests.simulation.oracles.tape import is_settled
-from tests.simulation.scenario import Release, Scenario
+from tests.simulation.scenario import CHILDREN, Release, Scenario
 
 _WORDING = re.compile(r"is v(\d+)")
 
@@ -106,7 +106,7 @@ def _call_for(brief: Brief, job: str) -> tuple[str, Json]:
     """The tool and the arguments. A job is a place in the script, and stays the same when it is asked for again."""
     step, position = map(int, job.split("."))
     tool = brief.scenario.script[step][position]
-    if tool == "child":
+    if tool in CHILDREN:
         return tool, {"task": job}
     if tool == "idempotent" and brief.release.tools == "name":
         return "renamed", {"job": job}

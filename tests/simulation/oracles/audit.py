@@ -127,8 +127,11 @@ class Audit:
                 self.calls.plan(self.active, self._current(row).steps, row["calls"])
             case "effectrequested":
                 self.calls.request(self.active, row["call"])
+            case "relayed":
+                self.calls.relay(self.active, row["call"])
             case "decided" | "deferred" | "callstarted" | "callsettled":
                 self.calls.apply(row, counts)
+                self._note_a_cut_commit(row)
             case "paused":
                 counts["turn: waited for a person"] += 1
                 self._pause()
@@ -141,6 +144,10 @@ class Audit:
                 self._rewrite(row)
             case "cleared":
                 self._clear()
+            case "owed" if row["id"] == f"{self.active}-second-stop":
+                self._current(row).stopping = True
+                self._changes.append(Change(5, ("stop",), f"{self.active} began to stop"))
+                self.outbox.apply(row, counts)
             case "owed" | "tried" | "done":
                 self.outbox.apply(row, counts)
             case "checkpointed":
@@ -152,6 +159,11 @@ class Audit:
                 self._has_novelty = True
                 if self.active:
                     self.turns[self.active].foreign = True
+
+    def _note_a_cut_commit(self, row: Json) -> None:
+        was_stopped = "it was stopped" in row.get("result", {}).get("error", "")
+        if was_stopped and self.calls.is_exactly_once(tuple(row["key"])):
+            self.turns[row["key"][0]].cut_a_commit = True
 
     def _current(self, row: Json) -> StoredTurn:
         if self.active is None:
@@ -169,7 +181,7 @@ class Audit:
                 raise Violation(7, f"the input {id} was applied twice")
             if meant not in change.allowed:
                 raise Violation(change.guarantee, f"{change.what} for the input {id}, which was a {meant}")
-        if meant == "stop" and not is_repeat and named in self.runs and not self.turn_of(named).outcome:
+        if meant == "stop" and not is_repeat and named in self.runs and self.turn_of(named).goes_on:
             raise Violation(5, f"{named} goes on after its stop was stored")
         if meant in SWITCHES and self._changes:
             counts["history: branch rejoined"] += 1
@@ -220,8 +232,10 @@ class Audit:
     def _end(self, row: Json, author: Author) -> None:
         id = row.get("turn", self.active)
         self.turns[id].outcome = row["outcome"]
-        if row["outcome"] == "stopped":
+        if row["outcome"] == "stopped" and not self.turns[id].stopping:
             self._changes.append(Change(5, ("stop", "forge", *CUTS), f"{id} was stopped"))
+            if self.turns[id].cut_a_commit:
+                self._changes.append(Change(4, ("forge", *CUTS), f"{id} ended without the result of a commit"))
         if row["is"] == "passed":
             return
         if author.hooked:

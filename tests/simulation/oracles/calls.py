@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from perdure.core.text import Json
+from perdure.core.text import Json, loads
 from tests.simulation.oracles.tape import Violation
 
 Key = tuple[str, int, int]
@@ -24,6 +24,11 @@ class Effect(NamedTuple):
     idempotent: bool
 
 
+def inner_name(within: str, job: str) -> str:
+    """An inner step has no id, so the oracles name it after its tool's idempotency key and its job."""
+    return f"{within}/{job}"
+
+
 class Calls:
     def __init__(self) -> None:
         self.questions: dict[Key, Question] = {}
@@ -31,6 +36,11 @@ class Calls:
         """The id of each call that waits for `resolve`."""
         self.effects: dict[tuple[str, str], Effect] = {}
         """For each job of each turn that took effect."""
+        self.commits: dict[str, bool] = {}
+        """For each idempotency key of an exactly-once call: whether it wrote, or never can."""
+        self._exactly_once: list[Key] = []
+        self._relays: dict[Key, Key] = {}
+        """For each question of a child, the call of that child."""
         self._names: dict[Key, Named] = {}
         self._results: dict[Key, list[str]] = {}
         self._unapproved: list[Named] = []
@@ -46,15 +56,32 @@ class Calls:
 
     def plan(self, turn: str, step: int, calls: list[Json]) -> None:
         for position, call in enumerate(calls):
-            self._names[turn, step, position] = turn, call["id"]
-            if "approval" in call:
-                self._unapproved.append((turn, call["id"]))
-            if "approval" in call or call.get("runner") == "client":
-                self.questions[turn, step, position] = Question(call["id"], "approval" in call)
+            self._enter((turn, step, position), call)
 
     def request(self, turn: str, call: Json) -> None:
-        position = sum(other == turn for other, _, _ in self._names)
-        self._names[turn, 0, position] = turn, call["id"]
+        if "within" in call:
+            call = call | {"id": inner_name(call["within"], loads(call["arguments"])["job"])}
+        self._enter((turn, 0, self._count_of(turn)), call)
+
+    def relay(self, turn: str, call: Json) -> None:
+        key = (turn, -1, self._count_of(turn))
+        via, _ = call["relay"]
+        if tuple(via) in self._relays.values():
+            raise Violation(4, f"the one question of the child of {via} was asked twice")
+        self._relays[key] = tuple(via)
+        self._enter(key, call)
+
+    def _count_of(self, turn: str) -> int:
+        return sum(other == turn for other, _, _ in self._names)
+
+    def _enter(self, key: Key, call: Json) -> None:
+        self._names[key] = key[0], call["id"]
+        if "has_effect" in call:
+            self._exactly_once.append(key)
+        if "approval" in call:
+            self._unapproved.append(self._names[key])
+        if "approval" in call or call.get("runner") == "client":
+            self.questions[key] = Question(call["id"], "approval" in call)
 
     def apply(self, row: Json, counts: Counter[str]) -> None:
         key = tuple(row["key"])
@@ -84,13 +111,33 @@ class Calls:
         results.append(result["kind"])
         call = self._names[key]
         was_planned_by_a_step = key[1] > 0
-        if was_planned_by_a_step and call in self._acted and call not in self._failed and _denies_an_effect(result):
+        may_be_cut_short = key not in self._exactly_once
+        denies = _denies_an_effect(result, may_be_cut_short)
+        if was_planned_by_a_step and call in self._acted and call not in self._failed and denies:
             raise Violation(4, f"{key} took effect, and the model is told {result}")
 
     def named(self, key: Key) -> Named:
         return self._names[key]
 
+    @property
+    def has_a_commit_under_way(self) -> bool:
+        return any(key not in self._results and self._names[key] in self._first_keys for key in self._exactly_once)
+
+    def is_exactly_once(self, key: Key) -> bool:
+        return key in self._exactly_once
+
+    def asks_through(self, via: Key) -> bool:
+        """Whether a person is being asked a question of this call's child."""
+        return any(self._relays.get(key) == via for key in self.questions)
+
+    def approved_through(self, via: Key) -> bool:
+        return any(self._names[key] not in self._unapproved for key, other in self._relays.items() if other == via)
+
     # The tools
+
+    def step_returned(self, turn: str, name: str, output: object) -> None:
+        if output != "done" or not self.has_true_result(turn, name):
+            raise Violation(4, f"the inner step {name} gave {output!r}, which is not a result that is stored")
 
     def tool_started(self, turn: str, id: str, idempotency_key: str) -> None:
         call = turn, id
@@ -127,6 +174,6 @@ class Calls:
         return "ok" in kinds or "error" in kinds
 
 
-def _denies_an_effect(result: Json) -> bool:
-    cut_short = result.get("error") in ("The call timed out.", "The call was stopped.")
+def _denies_an_effect(result: Json, may_be_cut_short: bool) -> bool:
+    cut_short = may_be_cut_short and result.get("error") in ("The call timed out.", "The call was stopped.")
     return result["kind"] in ("not-run", "denied") or (result["kind"] == "error" and not cut_short)

@@ -33,6 +33,9 @@ class StoredTurn:
         self.withdrawn: list[str] = []
         """Its text before each withdrawal."""
         self.outcome = ""
+        self.stopping = False
+        """A stop is stored, and waits for the result of an exactly-once call."""
+        self.cut_a_commit = False
         self.cleared = False
         self.expired = False
         self.steps = 0
@@ -57,6 +60,10 @@ class StoredTurn:
     def codec(self) -> Codec:
         return codec_for(self.vocabulary)
 
+    @property
+    def goes_on(self) -> bool:
+        return not (self.outcome or self.stopping)
+
     def add_output(self, offset: int, lines: list[bytes]) -> None:
         del self.tape[offset:]
         for line in lines:
@@ -68,6 +75,8 @@ class StoredTurn:
     def apply(self, policy: Policy, author: Author, row: Json, counts: Counter[str]) -> None:
         if self.foreign and row["is"] in ("attempted", "callstarted"):
             raise Violation(4, "a turn went on past a record that its node cannot read")
+        if self.stopping and _is_more_work(row):
+            raise Violation(5, f"{row} was stored after a stop")
         match row["is"]:
             case "requesting" | "metered":
                 self._requests.apply(row, counts)
@@ -162,3 +171,13 @@ class StoredTurn:
             raise Violation(2, f"the reply is not one answer: {texts}")
         if sum("toolCallId" in part for part in message["parts"]) != len(shown_by(message)[1]):
             raise Violation(4, f"a call is left with no result: {message}")
+
+
+def _is_more_work(row: Json) -> bool:
+    """A turn that is stopping may only ask what became of its calls, and end as stopped."""
+    match row["is"]:
+        case "callstarted":
+            return not row.get("reconciling")
+        case "ended":
+            return row["outcome"] != "stopped"
+    return row["is"] in ("attempted", "planned", "paused")
