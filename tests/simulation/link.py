@@ -33,6 +33,7 @@ class Link(Handle):
         self.outages = 0
         self.epochs: dict[Key, int] = {}
         """The claims that the node has heard of."""
+        self.presumed: set[Key] = set()
         self.changed: dict[Key, None] = {}
         self.refusals = 0
         self.survey_at = 0.0
@@ -115,9 +116,17 @@ class LinkedStore:
         self._link.epochs |= {key: claim.epoch for key, claim in claims.items()}
         return claims
 
+    def presume(self, key: Key) -> Claim | None:
+        if not self.shared:
+            return None
+        self._link.presumed.add(key)
+        self._link.epochs[key] = 1
+        return Claim(1, [], [])
+
     async def commit(self, writes: Sequence[Write]) -> set[Key]:
         has_rows = any(write.append.rows for write in writes)
-        return await self._link.call("write", lambda: self._link.commit(writes), refusable=has_rows)
+        creates = [write.key for write in writes if write.key in self._link.presumed]
+        return await self._link.call("write", lambda: self._link.commit(writes, creates), refusable=has_rows)
 
     async def release(self, epochs: Mapping[Key, int]) -> None:
         self._forget([key for key, epoch in epochs.items() if self._link.epochs.get(key) == epoch])
@@ -144,3 +153,4 @@ class LinkedStore:
     def _forget(self, keys: Collection[Key]) -> None:
         for key in keys:
             self._link.epochs.pop(key, None)
+            self._link.presumed.discard(key)

@@ -145,7 +145,8 @@ class Handle:
                 self._database.on_claim(self, key)
         return claims
 
-    def commit(self, writes: Sequence[Write]) -> set[Key]:
+    def commit(self, writes: Sequence[Write], creates: Collection[Key] = ()) -> set[Key]:
+        self.claim({key: 0 for key in creates if self._database.log(key).epoch == 0})
         stale = set()
         for key, epoch, append in writes:
             log = self._database.log(key)
