@@ -234,7 +234,7 @@ class Audit:
         self.turns[id].outcome = row["outcome"]
         if row["outcome"] == "stopped" and not self.turns[id].stopping:
             self._changes.append(Change(5, ("stop", "forge", *CUTS), f"{id} was stopped"))
-            if self.turns[id].cut_a_commit:
+            if self.turns[id].cut_a_commit and not self.turns[id].foreign:
                 self._changes.append(Change(4, ("forge", *CUTS), f"{id} ended without the result of a commit"))
         if row["is"] == "passed":
             return
