@@ -3,7 +3,8 @@
 Perdure's tokens come over HTTPS from a provider in another process, under default settings. So do those of "Peer,
 HTTPS". "Peer, Raw" makes its tokens in its own process, with no HTTP and no SDK, and is the one to beat.
 
-It needs Linux, two cores, Node 22 and Postgres. It writes `results.md` and `results.svg`.
+It needs Linux, two cores, Node 22 and Postgres. It writes `results.md` and `results.svg`. With no row named it runs
+them all, and `rebuild` only at its small sizes.
 """
 
 import subprocess
@@ -64,6 +65,11 @@ def load_table(loads: dict[str, Figures]) -> str:
     return table(["Run", "Median lag, ms", "p99 lag, ms", "Server's CPU", "Probe's", "Provider's", "Postgres's"], lines)
 
 
+def rebuild_table(*, quick: bool) -> str:
+    command = [sys.executable, "-m", "benchmarks.rebuild", *(["--quick"] if quick else [])]
+    return f"```\n{subprocess.run(command, cwd=sides.ROOT, stdout=subprocess.PIPE, text=True).stdout}```\n"
+
+
 def chart(results: dict[Row, Figures], path: Path) -> None:
     from benchmarks.chart import draw
 
@@ -101,8 +107,7 @@ def main(rows: tuple[str, ...], out: Path) -> None:
     if bench.loads:
         tables.append(load_table(bench.loads))
     if REBUILD in rows or not rows:
-        command = [sys.executable, "-m", "benchmarks.rebuild"]
-        tables.append(subprocess.run(command, cwd=sides.ROOT, stdout=subprocess.PIPE, text=True).stdout)
+        tables.append(rebuild_table(quick=not rows))
     click.echo("\n".join(tables))
     out.mkdir(parents=True, exist_ok=True)
     (out / "results.md").write_text("\n".join(tables))

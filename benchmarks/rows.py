@@ -10,8 +10,8 @@ from benchmarks.sides import HTTPS_AGENT, PERDURE, PORT, RAW, SQLITE, SQLITE_STO
 PEER_HTTPS = "Peer, HTTPS"
 ON_POSTGRES = "Perdure, Postgres"
 COLUMNS = (RAW.name, PEER_HTTPS, SQLITE.name, ON_POSTGRES)
-LADDER = (10, 25, 50, 75, 100, 125, 150, 200, 250, 300, 400, 500, 600, 700, 800, 1000)
-FIRST_RUNG = {RAW.name: 150, PEER_HTTPS: 25, SQLITE.name: 400, ON_POSTGRES: 400}
+LADDER = (10, 25, 50, 75, 100, 125, 150, 200, 250, 300, 375, 450, 525, 600, 700, 800, 1000)
+FIRST_RUNG = {RAW.name: 150, PEER_HTTPS: 25, SQLITE.name: 300, ON_POSTGRES: 300}
 """Where each side's search begins. It only saves time."""
 LAG_LIMIT_MS = 100
 
@@ -160,7 +160,7 @@ ROWS = {
     "cpu-anthropic": Row("CPU a token at 300 streams, Anthropic", "µs", partial(cpu, "Anthropic"), 2),
     "held": Row("Streams held at p99 lag under 100 ms", "", held, 3, more_is_better=True),
     "memory": Row("Peak memory at 300 streams", "MB", memory, 5),
-    "flat": Row("One stream flat out", "tokens/s", figure("tokensPerS", "flat", tokens=10_000, runs=3), 4, True),
+    "flat": Row("One stream flat out", "tokens/s", figure("tokensPerS", "flat", tokens=5000, budget=120), 4, True),
     "join": Row("Late join at 50,000 chunks", "ms", durable_figure("ms", "join", tokens=50_000), 20),
     "first-token": Row("First token on an idle server", "ms", figure("firstTurnMs", "ttft", runs=21), 1),
     "start": Row("Process start to first token", "ms", figure("firstTokenMs", "startup", runs=7), 1 / 1.5),

@@ -43,7 +43,8 @@ Step: TypeAlias = Item | Sequence[Item]
 Script: TypeAlias = Item | Sequence[Step] | Callable[[ModelRequest], Step | Awaitable[Step]]
 
 _CJK = "\u3000-\u30ff\u3400-\u9fff\uac00-\ud7af\uff00-\uffef"
-_TOKEN = re.compile(rf"\s*(?:[^\s{_CJK}]+|\S)\s*|\s+")
+_TOKEN = rf"\s*(?:[^\s{_CJK}]+|\S)\s*|\s+"
+"""It is slow to compile, so that waits until a script runs."""
 
 
 class ScriptedModel:
@@ -78,7 +79,7 @@ class ScriptedModel:
             if isinstance(item, str | Reasoning):
                 text = item if isinstance(item, str) else item.text
                 plain = isinstance(item, str) and not checkpoints
-                for match in _TOKEN.finditer(text):
+                for match in re.finditer(_TOKEN, text):
                     if due > now:
                         now = await reach(due)
                     due += interval
