@@ -13,6 +13,7 @@ Key: TypeAlias = tuple[str, str]
 
 CLOSED = "The store is closed. Use it inside `async with open_store(...)`."
 READ_ONLY = "This store was opened as an observer, which can only read."
+DUE_AT_ONCE = 1000
 MOST_TOKENS = 2**31 - 1
 
 
@@ -54,6 +55,8 @@ class News:
     """This node owns these, and their inbox is not empty."""
     orphans: set[Key] = Factory(set)
     """These are running, have mail or are due, and have no live owner."""
+    only_due: set[Key] = Factory(set)
+    """The orphans that are due, and neither run nor have mail. At most `DUE_AT_ONCE` come, the longest due first."""
 
 
 @frozen

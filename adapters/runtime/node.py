@@ -7,6 +7,7 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from contextlib import asynccontextmanager, suppress
 from functools import partial
+from itertools import islice
 from typing import NoReturn
 
 import anyio
@@ -19,7 +20,7 @@ from perdure.adapters.runtime.process import Process, ShuttingDown, persistently
 from perdure.adapters.runtime.room import Room
 from perdure.adapters.telemetry import log, log_exception
 from perdure.core import events as e
-from perdure.storage import Key, StoreUnavailable
+from perdure.storage import Key, News, StoreUnavailable
 
 RECHECK_SECONDS = 1.0
 """Notices are only hints, so conversations with viewers are read again this often."""
@@ -30,6 +31,11 @@ HANDOVER_SECONDS = 5.0
 HANDOVER_POLL_SECONDS = 0.005
 COLD_DELAY = 0.25
 """A node that is still importing leaves orphans to the others for this long, since they can go on at once."""
+MOST_AT_WORK = 2000
+FEWEST_DUE = 20
+"""With so many conversations in use, a node takes only this many of those that are due, from each survey."""
+MOST_ROOMS = 5000
+"""Past this, a room that is not in use is dropped without waiting for it to be idle."""
 
 
 class Node:
@@ -117,7 +123,8 @@ class Node:
     async def _tidy(self, idle: float, retention: float) -> NoReturn:
         while True:
             await anyio.sleep(min(idle, retention, 10.0) / 2)
-            self._drop_rooms(unused_since=self.process.now() - idle)
+            is_crowded = len(self.rooms) > MOST_ROOMS
+            self._drop_rooms(unused_since=self.process.now() - (0 if is_crowded else idle))
             with suppress(StoreUnavailable):
                 await self._store.expire(retention)
 
@@ -136,10 +143,17 @@ class Node:
         while True:
             news = await persistently(lambda: self._store.news(self._agents))
             if news.orphans:
-                self.process.spawn("adopting", self._adopt, news.orphans)
+                self.process.spawn("adopting", self._adopt, self._those_to_adopt(news))
             with suppress(StoreUnavailable):  # both are reported or checked again
                 await self._follow(news.changed)
                 await self._fetch_mail(news.mail)
+
+    def _those_to_adopt(self, news: News) -> set[Key]:
+        """After an outage any number of timers may be due. Those that are left out here are reported again."""
+        if len(news.only_due) <= FEWEST_DUE:
+            return news.orphans
+        vacancies = MOST_AT_WORK - sum(map(_is_in_use, self.rooms.values()))
+        return (news.orphans - news.only_due) | set(islice(news.only_due, max(FEWEST_DUE, vacancies)))
 
     async def _follow(self, changed: Collection[Key]) -> None:
         rooms = [self.rooms[key] for key in changed if key in self.rooms]

@@ -69,21 +69,25 @@ SELECT k.agent, k.name, i.body FROM unnest($1::text[], $2::text[]) k (agent, nam
 LATERAL (SELECT position, body FROM perdure.inbox i WHERE (i.agent, i.name) = (k.agent, k.name) OFFSET 0) i
 ORDER BY i.position
 """
+_UNKNOWN = "(owner IS DISTINCT FROM $1 OR id NOT IN (SELECT unnest($3::text::bigint[])))"
+_UNOWNED = "(owner IS NULL OR owner <> ALL (ARRAY(SELECT id FROM perdure.nodes WHERE id <> $1)))"
 # Whatever needs an owner at the time $4 and has none but, perhaps, this node. $3 spares it those that it knows about.
-SURVEY = """
-SELECT agent, name, owner = $1, mail FROM (
-    SELECT agent, name, owner, false AS mail FROM (
-        SELECT id, agent, name, owner FROM perdure.conversations WHERE status = 'running' AND agent = ANY ($2)
-        UNION ALL
-        SELECT * FROM (SELECT id, agent, name, owner FROM perdure.conversations WHERE due_at <= $4 OFFSET 0) due
-        WHERE agent = ANY ($2)
-    ) busy
-    WHERE owner IS DISTINCT FROM $1 OR id NOT IN (SELECT unnest($3::text::bigint[]))
+# Of those that are due, it gives the first $5.
+SURVEY = f"""
+SELECT agent, name, owner = $1, why FROM (
+    SELECT agent, name, owner, 'running' AS why FROM perdure.conversations
+    WHERE status = 'running' AND agent = ANY ($2) AND {_UNKNOWN}
+    UNION ALL (
+        SELECT agent, name, owner, 'due' FROM (
+            SELECT id, agent, name, owner FROM perdure.conversations WHERE due_at <= $4 ORDER BY due_at OFFSET 0
+        ) due
+        WHERE agent = ANY ($2) AND {_UNKNOWN} AND {_UNOWNED} LIMIT $5
+    )
     UNION ALL
-    SELECT agent, name, (SELECT owner FROM perdure.conversations c WHERE (c.agent, c.name) = (i.agent, i.name)), true
+    SELECT agent, name, (SELECT owner FROM perdure.conversations c WHERE (c.agent, c.name) = (i.agent, i.name)), 'mail'
     FROM (SELECT DISTINCT agent, name FROM perdure.inbox WHERE agent = ANY ($2)) i
 ) wanted
-WHERE owner IS NULL OR owner <> ALL (ARRAY(SELECT id FROM perdure.nodes WHERE id <> $1))
+WHERE {_UNOWNED}
 """
 UNSERVED = """
 SELECT agent, count(*) FROM (

@@ -32,6 +32,7 @@ from perdure.storage.postgres.loops import GuestLoop, HostLoop
 from perdure.storage.postgres.schema import migrate
 from perdure.storage.store import (
     CLOSED,
+    DUE_AT_ONCE,
     READ_ONLY,
     Claim,
     Found,
@@ -311,16 +312,17 @@ class PostgresStore:
     async def _survey(self, agents: Collection[str]) -> News:
         known = dict(self._owned)
         ids = sql.array([owned.id for owned in known.values()])
-        results = await self._run(self._queries.fetch(sql.SURVEY, self._node, [*agents], ids, time.time()))
+        results = await self._run(self._queries.fetch(sql.SURVEY, self._node, [*agents], ids, time.time(), DUE_AT_ONCE))
         news = News()
-        for agent, name, ours, mail in results:
+        for agent, name, ours, why in results:
             key = (agent, name)
             owned = self._owned.get(key)
             taken_away = not ours and owned is known.get(key)  # and not claimed again since the survey began
             if owned is None or taken_away:
                 news.orphans.add(key)
-            elif mail:
+            elif why == "mail":
                 news.mail.add(key)
+        news.only_due = news.orphans - {(agent, name) for agent, name, _, why in results if why != "due"}
         return news
 
     async def unserved(self, agents: Collection[str]) -> dict[str, int]:

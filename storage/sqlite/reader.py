@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from perdure.core.log import Mark, Row, Span
+from perdure.core.text import dumps
 from perdure.storage import payloads
 from perdure.storage.sqlite.database import Database
 from perdure.storage.sqlite.journal import Journal
@@ -96,10 +97,19 @@ class Reader:
     def with_mail(self) -> set[Key]:
         return self._keys("inbox")
 
-    def running_or_due(self, now: float) -> set[Key]:
-        running = self._keys("conversations INDEXED BY running WHERE status = 'running'")
-        due = self._keys("conversations INDEXED BY due WHERE due_at <= ?", now)
-        return running | due
+    def running(self) -> set[Key]:
+        return self._keys("conversations INDEXED BY running WHERE status = 'running'")
+
+    def due(self, now: float) -> set[Key]:
+        return self._keys("conversations INDEXED BY due WHERE due_at <= ?", now)
+
+    def longest_due(self, now: float, agents: Collection[str], limit: int) -> list[Key]:
+        source = """(
+            SELECT agent, name, due_at FROM conversations INDEXED BY due
+            WHERE due_at <= ? AND agent IN (SELECT value FROM json_each(?)) ORDER BY due_at LIMIT ?
+        )"""
+        rows = self._database.select("due_at, agent, name", source, now, dumps([*agents]).decode(), limit)
+        return [(agent, name) for _, agent, name in sorted(rows)]
 
     def _keys(self, source: str, *parameters: object) -> set[Key]:
         return {(agent, name) for agent, name in self._database.select("agent, name", source, *parameters)}

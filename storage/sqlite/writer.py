@@ -22,7 +22,7 @@ from perdure.storage.sqlite.database import Database
 from perdure.storage.sqlite.direct import Direct, apply
 from perdure.storage.sqlite.journal import Entry, Journal
 from perdure.storage.sqlite.reader import BY_KEY, Reader
-from perdure.storage.store import Claim, Key, News, Write
+from perdure.storage.store import DUE_AT_ONCE, Claim, Key, News, Write
 
 POST = "INSERT OR IGNORE INTO inbox (agent, name, id, body) SELECT * FROM {given}"
 
@@ -141,17 +141,18 @@ class Writer:
         if self._wal_holds_erased:  # an observer was in the way
             self._wal_holds_erased = not self._database.empty_wal()
         with_mail = self.reader.with_mail()
+        urgent = {key for key in with_mail | self.reader.running() if key[0] in agents and key not in self._owned}
+        due = self.reader.longest_due(time.time(), agents, DUE_AT_ONCE + len(self._owned))
+        only_due = set([key for key in due if key not in self._owned and key not in urgent][:DUE_AT_ONCE])
         return News(
             mail={key for key in with_mail if key[0] in agents and key in self._owned},
-            orphans={key for key in self._orphans(with_mail) if key[0] in agents},
+            orphans=urgent | only_due,
+            only_due=only_due,
         )
 
     def unserved(self, agents: Collection[str]) -> dict[str, int]:
-        orphans = self._orphans(self.reader.with_mail())
-        return dict(Counter(agent for agent, _ in orphans if agent not in agents))
-
-    def _orphans(self, with_mail: set[Key]) -> set[Key]:
-        return (with_mail | self.reader.running_or_due(time.time())).difference(self._owned)
+        wanted = self.reader.with_mail() | self.reader.running() | self.reader.due(time.time())
+        return dict(Counter(agent for agent, _ in wanted.difference(self._owned) if agent not in agents))
 
     def sweep(self, before: float) -> int | None:
         return expiry.sweep(self._database, self._journal, before)

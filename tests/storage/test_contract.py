@@ -11,6 +11,7 @@ import pytest
 
 from perdure.core.log import Append, Mark, Row, Span
 from perdure.storage import Found, StoreError, Write, bulletin, open_store
+from perdure.storage.store import DUE_AT_ONCE
 from tests.storage.writes import A, B, C, begin, chunks, hear, kept, log, own, write
 
 
@@ -121,6 +122,18 @@ async def test_a_conversation_is_an_orphan_from_its_due_time_whatever_its_status
     news = await hear(store, "orphans", ("agent", "soon"))
     assert time.time() >= soon
     assert news.orphans == {("agent", "past"), ("agent", "soon")}
+
+
+async def test_of_many_that_are_due_the_longest_due_are_reported(store):
+    keys = [("agent", f"c{number}") for number in range(DUE_AT_ONCE + 1)]
+    dues = {key: float(place) for place, key in enumerate([("other", "first"), *keys, A], start=1)}
+    claims = await store.claim(dict.fromkeys(dues, 0))
+    appends = {key: Append(kept(1), due=due, status="running" if key == A else "idle") for key, due in dues.items()}
+    await store.commit([Write(key, claims[key].epoch, append) for key, append in appends.items()])
+    await store.release({key: claim.epoch for key, claim in claims.items()})
+    news = await hear(store, "orphans", A)
+    assert news.only_due == set(keys[:DUE_AT_ONCE])
+    assert news.orphans == {A, *keys[:DUE_AT_ONCE]}
 
 
 async def test_orphans_of_other_agents_are_counted(store):

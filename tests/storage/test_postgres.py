@@ -385,7 +385,7 @@ def test_finding_work_marks_lists_and_usage_does_not_read_a_whole_table(postgres
             postgres.sql(url, "ANALYZE")
         session = await open_session(address.parse(url))
         pages = [
-            await pages_read(session, statements.SURVEY, 0, ["agent"], "{}", 2.0),
+            await pages_read(session, statements.SURVEY, 0, ["agent"], "{}", 2.0, 1000),
             await pages_read(session, statements.UNSERVED, [], 2.0),
             await pages_read(session, statements.FIND, *A, [b"777".hex()], [b"777".hex()]),
             await pages_read(session, statements.BELONGING_TO, "7", "", "", 10),
