@@ -92,7 +92,7 @@ class Conversation:
         return changes_nothing(self.state, input)
 
     def watches(self, key: r.CallKey) -> bool:
-        return self.owned and key in self._lifecycle.waits.watched
+        return self.owned and self._lifecycle.waits.watches(key)
 
     def standing(self, submitted: r.Submitted) -> c.StartAttempt:
         """A turn as an attempt would find it now, for an adapter that must choose its settings before a tool runs."""

@@ -1,6 +1,10 @@
 """What a conversation owes, and when each debt is next due."""
 
+from bisect import bisect_left, insort
+from collections.abc import Iterator
+from itertools import count
 from math import inf
+from typing import TypeAlias
 
 from msgspec.structs import replace
 
@@ -12,6 +16,9 @@ ERASE = "erase"
 LATER = "later-"
 """Begins the id of a debt that holds a send for later."""
 
+_Place: TypeAlias = tuple[float, int, str]
+"""A debt's due time, a number that keeps equals in the order of their records, and its id."""
+
 
 class Debts:
     def __init__(self) -> None:
@@ -19,11 +26,17 @@ class Debts:
         """Each debt as it stands after its tries so far."""
         self.rows: dict[str, int] = {}
         """For each debt that outlived its turn, the `seq` of the row that holds the turn's account."""
+        self._in_order: list[_Place] = []
+        self._places: dict[str, _Place] = {}
+        self._numbers = count()
 
     @property
     def due(self) -> float:
         """When the conversation next needs an owner for them. Infinity if it owes nothing."""
-        return min((debt.due for debt in self.open.values()), default=inf)
+        return self._in_order[0][0] if self._in_order else inf
+
+    def earliest_first(self) -> Iterator[r.Owed]:
+        return (self.open[id] for _, _, id in self._in_order)
 
     @property
     def holds_a_send(self) -> bool:
@@ -36,12 +49,23 @@ class Debts:
 
     def apply(self, seq: int, record: r.OutboxRecord) -> None:
         if isinstance(record, r.Owed):
-            self.open[record.id] = record
+            self._put(record)
             if record.account:
                 self.rows[record.id] = seq
         elif isinstance(record, r.Done):
+            self._unplace(record.id)
             self.open.pop(record.id, None)
             self.rows.pop(record.id, None)
         elif record.id in self.open:
             debt = self.open[record.id]
-            self.open[record.id] = replace(debt, due=record.due, tries=debt.tries + 1)
+            self._put(replace(debt, due=record.due, tries=debt.tries + 1))
+
+    def _put(self, debt: r.Owed) -> None:
+        self._unplace(debt.id)
+        self.open[debt.id] = debt
+        self._places[debt.id] = (debt.due, next(self._numbers), debt.id)
+        insort(self._in_order, self._places[debt.id])
+
+    def _unplace(self, id: str) -> None:
+        if id in self._places:
+            del self._in_order[bisect_left(self._in_order, self._places.pop(id))]

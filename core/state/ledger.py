@@ -118,6 +118,9 @@ class Ledger:
         self.by_id: dict[str, Entry] = {}
         """The calls that clients are asked about or a step planned, by the ids that clients know."""
         self.children = 0
+        self.set_to_work: list[CallKey] = []
+        """A child's call is added each time that the child is started, or has all the answers that it waited for."""
+        self._relays: dict[CallKey, dict[str, Entry]] = {}
         self.effects: dict[tuple[object, ...], Entry] = {}
         """The latest entry for each side effect."""
         self.started_for: set[Literal["model", "producer"]] = set()
@@ -133,8 +136,7 @@ class Ledger:
 
     def relays_of(self, key: CallKey) -> dict[str, Entry]:
         """The calls that a child has waited on, by the ids that they have there."""
-        relays = [(entry.call.relay, entry) for entry in self.entries.values()]
-        return {relay.id: entry for relay, entry in relays if relay and relay.via == key}
+        return self._relays.get(key, {})
 
     # For the fold
 
@@ -143,7 +145,9 @@ class Ledger:
         if entry:
             entry.deferred = deferred
             entry.waits = not deferred.child
-            self.children += bool(deferred.child)
+            if deferred.child:
+                self.children += 1
+                self.set_to_work.append(deferred.key)
 
     def hear(self, key: CallKey, number: int, *, waits: bool) -> None:
         if key in self.entries:
@@ -151,7 +155,9 @@ class Ledger:
             self.entries[key].waits = waits
 
     def relay(self, call: Call) -> None:
-        self._enter(CallKey(self._turn, -1, len(self.entries)), call)
+        assert call.relay
+        entry = self._enter(CallKey(self._turn, -1, len(self.entries)), call)
+        self._relays.setdefault(call.relay.via, {})[call.relay.id] = entry
 
     def _answered(self, entry: Entry) -> None:
         """A child goes back to work once the last of its questions has an answer."""
@@ -159,6 +165,7 @@ class Ledger:
         others = self.relays_of(relay.via).values() if relay else ()
         if relay and not any(other.awaits_decision or other.awaits_output for other in others):
             self.entries[relay.via].waits = False
+            self.set_to_work.append(relay.via)
 
     def plan(self, calls: list[Call]) -> None:
         self.steps += 1

@@ -15,7 +15,7 @@ from perdure.core.context.trims import RELAY_MARK
 from perdure.core.gate import Gate
 from perdure.core.state import records as r
 from perdure.core.state.ledger import Entry
-from perdure.core.state.turn import Turn
+from perdure.core.state.turn import Run, Turn
 from perdure.core.text import dumps
 from perdure.core.turn import children, results
 from perdure.core.turn.calls import Calls
@@ -35,8 +35,9 @@ class Waits:
         self._clock = clock
         self._calls = calls
         self._outbox = outbox
-        self.watched: set[r.CallKey] = set()
-        """The calls whose children's progress is wanted."""
+        self._watched_run: Run | None = None
+        self._watched = 0
+        """How much of the ledger's `set_to_work` has been dealt with in that run."""
 
     def defer(self, event: e.ToolDeferred) -> None:
         turn = self._state.active
@@ -58,13 +59,19 @@ class Waits:
         """Have the progress of each child that is at work shown, for as long as the run streams."""
         run = self._state.streaming
         if run is None or not run.turn.ledger.children:
-            self.watched = set()
             return
-        at_work = {key: entry for key, entry in run.turn.ledger.open.items() if entry.child and not entry.waits}
-        for key, entry in at_work.items():
-            if key not in self.watched:
-                self._gate.emit(Watch(key, children.address(entry)))
-        self.watched = set(at_work)
+        ledger = run.turn.ledger
+        start = self._watched if run is self._watched_run else 0
+        self._watched_run = run
+        self._watched = len(ledger.set_to_work)
+        for key in dict.fromkeys(ledger.set_to_work[start:]):
+            if self.watches(key):
+                self._gate.emit(Watch(key, children.address(ledger.entries[key])))
+
+    def watches(self, key: r.CallKey) -> bool:
+        run = self._state.streaming
+        entry = run.turn.ledger.open.get(key) if run else None
+        return entry is not None and not entry.waits
 
     # Inputs
 
