@@ -16,9 +16,10 @@ from perdure.core.log import Append, Row
 from perdure.core.model import Reasoning, ToolInput
 from perdure.storage import Key, Write
 
-FULL_ITEMS = 4096
 FULL_BYTES = 2**20
 """A producer waits when it is this far ahead of the store."""
+ITEM_BYTES = 256
+"""What each item counts for, beyond its own size."""
 REFUSALS = 3
 """A write that the store refuses is given up only after this many tries, since it may hold a tool's result."""
 
@@ -39,14 +40,14 @@ class Author(Protocol):
 class Feed:
     """What one attempt has produced and the core has not yet seen."""
 
-    __slots__ = ("_attempt", "_committer", "_drained", "_handle", "_items", "_size", "_started")
+    __slots__ = ("_attempt", "_committer", "_drained", "_handle", "_items", "_room", "_started")
 
     def __init__(self, committer: "Committer", attempt: str, handle: Callable[[Event], None]) -> None:
         self._committer = committer
         self._attempt = attempt
         self._handle = handle
         self._items: list[Any] = []
-        self._size = 0
+        self._room = FULL_BYTES
         self._started = False
         self._drained: anyio.Event | None = None
 
@@ -56,12 +57,12 @@ class Feed:
         if not items:
             self._committer.notice(self, urgent=not self._started)
         items.append(item)
-        self._size += size
-        return len(items) >= FULL_ITEMS or self._size >= FULL_BYTES
+        self._room -= size + ITEM_BYTES
+        return self._room <= 0
 
     def add_deltas(self, events: list[Any]) -> bool:
         """Add a model's events, if there is room and they only extend what it is saying. Returns whether it did."""
-        if self._size >= FULL_BYTES or len(self._items) >= FULL_ITEMS:
+        if self._room <= 0:
             return False
         try:
             text = "".join(events)
@@ -85,7 +86,7 @@ class Feed:
         if not items:
             return
         self._items = []
-        self._size = 0
+        self._room = FULL_BYTES
         self._started = True
         self._handle(Produced(now, self._attempt, items))
         if self._drained:

@@ -6,7 +6,7 @@ response's end, when its terms are known.
 """
 
 import re
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from hashlib import blake2b
 from itertools import groupby
 from string import ascii_letters, digits
@@ -34,6 +34,15 @@ def own_call_id(seed: str) -> str:
 def whole_call(codec: Codec, id: str, name: str, input: Any, parent: str) -> list[Chunk]:
     arguments = codec.delta(("tool", id), dumps(input).decode())
     return [*codec.call_start(id, name, parent), arguments, *codec.call_end(id, name, input)]
+
+
+def _merged(kind: type, events: Iterable[Any]) -> Iterable[m.ModelEvent]:
+    """Events of one kind, with pieces of text or of reasoning as one."""
+    if kind is str:
+        return ["".join(events)]
+    if kind is m.Reasoning:
+        return [m.Reasoning("".join([event.text for event in events if event.text]))]
+    return events
 
 
 class InvalidEvent(Exception):
@@ -74,8 +83,8 @@ class FromModel:
         try:
             self._stream(chunks, "text", "".join(events))  # type: ignore[arg-type]
         except TypeError:  # not all text
-            for is_text, group in groupby(self._unwrapped(events), lambda event: isinstance(event, str)):
-                for event in ["".join(group)] if is_text else group:  # type: ignore[arg-type]
+            for kind, group in groupby(self._unwrapped(events), type):
+                for event in _merged(kind, group):
                     self._write(chunks, event)
         return chunks
 
