@@ -4,7 +4,6 @@ Order is kept: a stop must not overtake the send that it is meant for. For a sho
 that is asked of a long one, nothing needs recalling and an item leaves in the event that brought it.
 """
 
-from collections import deque
 from typing import TypeAlias
 
 from attrs import frozen
@@ -46,18 +45,18 @@ class Backlog:
     def __init__(self, state: State, gate: Gate) -> None:
         self._state = state
         self._gate = gate
-        self.items: deque[Item] = deque()
+        self.items: list[Item] = []
         self._recalling: set[Recall] = set()
 
     @property
     def holds_takeover(self) -> bool:
-        return any(isinstance(item, TakeOver) for item in self.items)
+        return TakeOver in map(type, self.items)
 
     def add(self, item: Item) -> None:
         self.items.append(item)
 
     def add_first(self, item: Item) -> None:
-        self.items.appendleft(item)
+        self.items.insert(0, item)
 
     def take(self, *, owned: bool) -> Item | None:
         """The next item, if the state has all that it needs."""
@@ -67,7 +66,7 @@ class Backlog:
         if recall:
             self.recall(recall)
             return None
-        return self.items.popleft()
+        return self.items.pop(0)
 
     def recall(self, recall: Recall) -> None:
         if recall not in self._recalling:

@@ -4,7 +4,6 @@ A record changes the state at once, so decisions never wait for the store. Only 
 here. That is why nothing is shown, acknowledged or started before it is stored.
 """
 
-from collections import deque
 from typing import TypeVar
 
 from perdure.core.commands import Command
@@ -17,7 +16,7 @@ class Gate:
         self.committed = 0
         self._fresh: list[Command] = []
         """The commands of the event that is being handled."""
-        self._held: deque[tuple[int, list[Command]]] = deque()
+        self._held: list[tuple[int, list[Command]]] = []
         """Those of earlier events, each batch with the `seq` that it waits for."""
 
     def emit(self, command: Command) -> None:
@@ -38,7 +37,7 @@ class Gate:
         released: list[Command] = []
         held = self._held
         while held and held[0][0] <= seq:
-            released += held.popleft()[1]
+            released += held.pop(0)[1]
         return released
 
     def holds(self, kind: type[Command]) -> bool:

@@ -3,7 +3,6 @@
 Whether this process or another acts on an input, its receipt appears in the log, and that is what acknowledges it.
 """
 
-from collections import deque
 from collections.abc import Iterable
 
 from perdure.core.commands import Acknowledge
@@ -18,7 +17,7 @@ class Receipts:
         self._gate = gate
         self.awaited = dict.fromkeys(awaited)
         """The inputs that have no receipt yet."""
-        self._acted_on: deque[tuple[int, Input]] = deque()
+        self._acted_on: list[tuple[int, Input]] = []
 
     def expect(self, input: Input) -> None:
         self.awaited[input.id] = None
@@ -36,7 +35,7 @@ class Receipts:
 
     def confirm(self, seq: int) -> None:
         while self._acted_on and self._acted_on[0][0] <= seq:
-            self._acted_on.popleft()
+            self._acted_on.pop(0)
 
     def unstored(self) -> list[Input]:
         return [input for _, input in self._acted_on]

@@ -7,7 +7,6 @@ compares generations afterwards, since what they saw before may never have been 
 
 import itertools
 import logging
-from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, contextmanager
 from functools import partial
@@ -92,7 +91,7 @@ class Room:
         self._viewer_numbers = itertools.count(1)
         self.spans = Spans(agent.name, lambda: self.core, self.handle, process.now, with_content=agent.trace_content)
         self._attempts = Attempts(self, committer)
-        self._routing: deque[Input] = deque()
+        self._routing: list[Input] = []
         self._receipts: dict[str, Receipt | None] = {}
         self._chores = 0
         self._changed: anyio.Event | None = None
@@ -310,7 +309,7 @@ class Room:
         while self._routing:
             input = self._routing[0]
             if self.core.owned:
-                self._routing.popleft()
+                self._routing.pop(0)
                 self.handle(e.Asked(self.process.now(), input))
             elif not tried_to_claim and not self.process.closing:
                 await self._loader.claim(self).wait()
@@ -320,7 +319,7 @@ class Room:
                     await persistently(partial(self.process.store.post, self.key, input.id, dumps(input)))
                 except Exception as error:
                     self.abandon(error)
-                self._routing.popleft()
+                self._routing.pop(0)
         self._notify()
 
     async def _recall(self, recall: Recall) -> None:

@@ -214,6 +214,8 @@ class State:
     def apply(self, seq: int, record: r.Record | r.Foreign, lines: bytes = b"") -> None:
         """Apply a record. One that is about a turn that is not here follows a foreign one, and is passed over."""
         match record:
+            case r.Output() | r.Attempted() | r.Requesting() | r.Metered() | r.Ended() if self.active:
+                self._apply_to_turn(self.active, seq, record, lines)  # every turn has these, so they come first
             case r.Receipt():
                 self._note_receipt(record)
             case r.Submitted():

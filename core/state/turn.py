@@ -225,15 +225,17 @@ class Turn:
                 self._read_output(record, lines)
             case r.Attempted():
                 self._attempt(record)
-            case r.Chose():
-                self.continuation = record.continuation
-            case r.Traced():
-                self._trace = record.trace
             case r.Requesting():
                 self.open_requests[record.number] = record
                 self.requests_begun = record.number + 1
             case r.Metered():
                 self._meter(record)
+            case r.Ended():
+                self._end(seq, record)
+            case r.Chose():
+                self.continuation = record.continuation
+            case r.Traced():
+                self._trace = record.trace
             case r.Squeezed() | r.Trimmed() | r.Summarised():
                 self.trial.apply(record)
             case r.Switched():
@@ -269,8 +271,6 @@ class Turn:
                 self.phase = "tools"
                 self.resume_wanted = False
                 self.open_run(record.request, seq)
-            case r.Ended():
-                self._end(seq, record)
             case _:
                 assert_never(record)
 

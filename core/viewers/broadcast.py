@@ -20,6 +20,8 @@ from perdure.core.viewers.sockets import Greeted, Idle, Live, Probing, Socket
 from perdure.core.wire import cloudflare as f
 from perdure.core.writer import Applied
 
+_MAY_ANSWER_A_PROBE = (r.Receipt, r.Ended, r.Resumed, r.Paused, r.Passed)
+
 
 class Broadcast:
     def __init__(self, conversation: str, state: State, audience: Audience, handshake: Handshake) -> None:
@@ -39,6 +41,8 @@ class Broadcast:
         self._told_recovering = self._is_recovering
 
     def hear(self, applied: Sequence[Applied]) -> None:
+        if not (applied or self._state.active):
+            return
         only_the_reply_grew = not applied and not self._told_recovering
         if self._live and only_the_reply_grew:
             self._advance(self._live[0])
@@ -55,7 +59,7 @@ class Broadcast:
             self._announce(self._is_recovering)
             self._show_answers(applied)
         began_to_show = self._live is not None and not was_live
-        if began_to_show or any(_may_answer_a_probe(change.record) for change in applied):
+        if began_to_show or any(isinstance(change.record, _MAY_ANSWER_A_PROBE) for change in applied):
             self._handshake.review()
 
     def _hear(self, change: Applied) -> None:
@@ -306,10 +310,6 @@ class Broadcast:
 
 def _changes_a_call(record: r.Record | r.Foreign, turn: str) -> bool:
     return isinstance(record, r.Relayed) or (isinstance(record, r.Decided | r.CallSettled) and record.key.turn == turn)
-
-
-def _may_answer_a_probe(record: r.Record | r.Foreign) -> bool:
-    return isinstance(record, r.Resumed | r.Paused | r.Ended | r.Passed | r.Receipt)
 
 
 def _hears_by_offer(socket: Socket, run: Run) -> bool:
