@@ -221,11 +221,12 @@ class Routes:
     ) -> Responder:
         if isinstance(input, Submit):
             input = replace(input, trace=otel.current(request.headers.get("traceparent", "")))
-        async with self._runtime.node.room(visit.key) as room:
+        async with self._runtime.node.room(visit.key, trust_if_owned=isinstance(input, Submit)) as room:
             with self._turns.sending(visit) if isinstance(input, Submit) else nullcontext():
                 receipt = await ask_as(visit.user, room, replace(input, caller=visit.caller))
             holds = held_by_asker(room.core.state, input, receipt)
-        return self._stream(visit, dialect, receipt.request, holds=holds, alias=input.request, tab=input.request)
+        request_id = input.request
+        return self._stream(visit, dialect, receipt.request, holds=holds, alias=request_id, tab=request_id, sent=True)
 
     async def _stop(self, request: Request, conversation: str | None, run: str | None) -> Response:
         visit = await self._admit(request, "stop", conversation)
@@ -243,6 +244,7 @@ class Routes:
         cursor: str | None = None,
         alias: str | None = None,
         tab: str | None = None,
+        sent: bool = False,
     ) -> Responder:
         opened = partial(
             StreamOpened,
@@ -254,16 +256,24 @@ class Routes:
             user=visit.user,
             tab=tab,
         )
-        return partial(self._view, visit, partial(serve_stream, opened=opened, keep_alive=self._keep_alive))
+        serve = partial(serve_stream, opened=opened, keep_alive=self._keep_alive)
+        return partial(self._view, visit, serve, sent=sent)
 
     async def _view(
-        self, visit: Visit, serve: Callable[..., Awaitable[None]], scope: Scope, receive: Receive, send: Send
+        self,
+        visit: Visit,
+        serve: Callable[..., Awaitable[None]],
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+        *,
+        sent: bool = False,
     ) -> None:
         if self._viewers >= self._max_viewers:
             raise _crowded(self._max_viewers)
         self._viewers += 1
         try:
-            async with self._runtime.node.room(visit.key) as room:
+            async with self._runtime.node.room(visit.key, trust_if_owned=sent) as room:
                 check_admitted(room.core.state, visit.user)  # the core would only close it, with no status
                 await serve(room, scope=scope, receive=receive, send=send)
         finally:

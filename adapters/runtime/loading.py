@@ -81,6 +81,9 @@ class Loading:
             tried.set()
         return tried
 
+    def is_claiming(self, room: Room) -> bool:
+        return room in self._claims
+
     async def claim_forever(self) -> NoReturn:
         try:
             while True:

@@ -96,14 +96,18 @@ class Node:
         return agent in self._agents
 
     @asynccontextmanager
-    async def room(self, key: Key) -> AsyncIterator[Room]:
-        """A conversation, caught up with the store and kept in memory for the block."""
+    async def room(self, key: Key, *, trust_if_owned: bool = False) -> AsyncIterator[Room]:
+        """A conversation, caught up with the store and kept in memory for the block.
+
+        `trust_if_owned` saves the read where a commit comes next or came last, since a commit finds a lost ownership.
+        """
         if self.process.closed:
             raise ShuttingDown
         room = self._room(key)
         room.pin()
         try:
-            await self._loading.catch_up(room)
+            if not (trust_if_owned and room.core.owned):
+                await self._loading.catch_up(room)
             yield room
         finally:
             room.unpin()

@@ -26,7 +26,7 @@ from perdure.adapters.tracing.spans import Spans
 from perdure.core import Conversation
 from perdure.core import commands as c
 from perdure.core import events as e
-from perdure.core.inputs import Input
+from perdure.core.inputs import Input, Submit
 from perdure.core.log import Append, Recall, Row
 from perdure.core.needs import Need
 from perdure.core.state.records import Receipt
@@ -44,6 +44,8 @@ class Loader(Protocol):
 
     def claim(self, room: "Room") -> anyio.Event:
         """Try to become the owner. The event is set once that has been tried."""
+
+    def is_claiming(self, room: "Room") -> bool: ...
 
     async def catch_up(self, room: "Room") -> None:
         """Bring the room up to date with the store."""
@@ -312,7 +314,7 @@ class Room:
                 self._routing.pop(0)
                 self.handle(e.Asked(self.process.now(), input))
             elif not tried_to_claim and not self.process.closing:
-                await self._loader.claim(self).wait()
+                await self._claim_for(input)
                 tried_to_claim = True
             else:
                 try:
@@ -321,6 +323,15 @@ class Room:
                     self.abandon(error)
                 self._routing.pop(0)
         self._notify()
+
+    async def _claim_for(self, input: Input) -> None:
+        """A first message saves a trip by presuming that the conversation is new. If it is not, we are fenced."""
+        seems_new = isinstance(input, Submit) and self.core.head == 0 and self.generation == 0
+        claim = self.process.store.presume(self.key) if seems_new and not self._loader.is_claiming(self) else None
+        if claim:
+            self.acquire(claim)
+        else:
+            await self._loader.claim(self).wait()
 
     async def _recall(self, recall: Recall) -> None:
         store = self.process.store
