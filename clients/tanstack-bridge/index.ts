@@ -97,17 +97,20 @@ export class PerdureBridge implements SubscribeConnectionAdapter {
 
   send: SubscribeConnectionAdapter["send"] = async (messages, data, _signal, run) => {
     const { threadId, runId, resume } = run;
+    const all = uiMessagesToWire(messages);
+    // The server reads no further back than the exchange before the one that is sent.
+    const start = all.flatMap(({ role }, index) => (role === "user" ? [index] : [])).at(-2) ?? 0;
     const input = {
       threadId,
       runId,
       resume,
-      messages: uiMessagesToWire(messages),
+      messages: all.slice(start),
       tools: run.clientTools ?? [],
       forwardedProps: { ...run.forwardedProps, ...data },
     };
     const frame = { type: "tanstack-run", runId, input };
     this.#threadId = threadId;
-    this.#noteShown(input.messages);
+    this.#noteShown(all);
     this.#unfinished.add(runId);
     this.#unconfirmed.set(runId, { frame, sends: 1 });
     this.#write(frame);
