@@ -220,6 +220,7 @@ def _run(app: App, worker: Worker | None, host: str, port: int, loop: "Loop" = "
         app.runtime.warm()
         anyio.run(anyio.sleep, 0, backend=loop)  # anyio imports a backend at its first use
         worker.wait_for_call()
+    collect_seldom()  # again, or a search of all that has been imported since could fall in the middle of a recovery
     with _explained(StoreError, StoreUnavailable):
         trio.run(listen.serve, app, ready, loop)
 

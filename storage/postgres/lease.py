@@ -22,6 +22,7 @@ from contextlib import suppress
 from perdure.storage.bulletin import Bulletin
 from perdure.storage.postgres.address import Address
 from perdure.storage.postgres.connections import FAILURES, Connection, explain, open_session
+from perdure.storage.postgres.statements import array
 from perdure.storage.store import Key
 
 logger = logging.getLogger("perdure.storage")
@@ -42,7 +43,7 @@ DEAD = "(expires_at < clock_timestamp() OR pg_try_advisory_xact_lock_shared(beac
 PEERS = f"SELECT id, {DEAD} FROM perdure.nodes WHERE id <> $1"
 REAP = f"""
 DELETE FROM perdure.nodes
-WHERE id IN (SELECT id FROM perdure.nodes WHERE id = ANY ($1) AND {DEAD} FOR UPDATE SKIP LOCKED)
+WHERE id IN (SELECT id FROM perdure.nodes WHERE id = ANY ($1::text::integer[]) AND {DEAD} FOR UPDATE SKIP LOCKED)
 """
 RENEW = """
 UPDATE perdure.nodes SET expires_at = clock_timestamp() + $2::float8 * interval '1 second' WHERE id = $1 RETURNING true
@@ -188,7 +189,7 @@ class Lease:
         dead = {id for id, is_dead in seen if is_dead}
         confirmed = dead & self._suspects
         if confirmed:
-            await connection.execute(REAP, list(confirmed))
+            await connection.execute(REAP, array(list(confirmed)))
             await connection.execute("SELECT perdure.evict()")
             self._unsent.add(f"survey {EVERYONE}")
             self._bulletin.prompt()
