@@ -9,6 +9,9 @@ and finds the conversation an owner then.
     erase      The agent must erase what it keeps of this conversation outside the log.
 """
 
+from itertools import takewhile
+from math import inf
+
 import msgspec
 from msgspec.structs import replace
 
@@ -55,8 +58,7 @@ class Outbox:
 
     @property
     def has_foreign_debt_due(self) -> bool:
-        due = [debt for debt in self._state.debts.open.values() if debt.due <= self._clock.now]
-        return any(debt.id not in self.trying and _is_foreign(debt) for debt in due)
+        return any(map(_is_foreign, self._due()))
 
     # Owing
 
@@ -120,21 +122,33 @@ class Outbox:
 
     def advance(self) -> Recall | None:
         """Try what is due. Returns what must be recalled before the rest can be."""
-        for debt in list(self._state.debts.open.values()):
-            if debt.id in self.trying:
+        if self._are_all_being_tried:
+            return None  # the end of each try is an event
+        for debt in self._due():
+            if _is_foreign(debt):
                 continue
-            if self._clock.now < debt.due:
-                self._clock.wake(debt.due)
-            elif _is_foreign(debt):
-                continue
-            elif debt.tries >= MAX_TRIES:
+            if debt.tries >= MAX_TRIES:
                 self._give_up(debt)
-            else:
-                recall = needs.debt(self._state, debt)
-                if recall:
-                    return recall
-                self._try(debt)
+                continue
+            recall = needs.debt(self._state, debt)
+            if recall:
+                return recall
+            self._try(debt)
+        self._wake_for_the_next()
         return None
+
+    def _due(self) -> list[r.Owed]:
+        due = takewhile(lambda debt: debt.due <= self._clock.now, self._state.debts.earliest_first())
+        return [debt for debt in due if debt.id not in self.trying]
+
+    @property
+    def _are_all_being_tried(self) -> bool:
+        return self._state.debts.open.keys() <= self.trying.keys()
+
+    def _wake_for_the_next(self) -> None:
+        later = (debt.due for debt in self._state.debts.earliest_first() if debt.due > self._clock.now)
+        if not self._are_all_being_tried:
+            self._clock.wake(next(later, inf))
 
     def delivered(self, event: Delivered, *, owned: bool) -> None:
         self.trying.pop(event.debt, None)
