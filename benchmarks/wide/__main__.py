@@ -1,9 +1,18 @@
 """Off the main benchmark's path, small and large: `uv run python -m benchmarks.wide [GROUP ...]`.
 
-The groups are `sources`, `transports` and `scale`. Each table has the peer's fastest path beside it, where the peer
-can do the same work.
+    transports   one stream flat out, and 200 paced ones, by each way to the client
+    scale        many viewers, sockets, recoveries and tool calls
+    children     1,000 children of one turn
+    timers       100,000 timers, which all come due during an outage. It takes half of the whole run.
+    listing      one owner's list among a million conversations
+    tracing      turns with and without OpenTelemetry
+
+The first two have the peer's fastest path beside them, where the peer can do the same work. The others run at a tenth
+and at full size on both stores, under a memory cap. Their time and memory should grow no faster than their work.
 """
 
+import json
+import os
 import shlex
 import subprocess
 import sys
@@ -12,17 +21,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import trio
-
 from benchmarks import sides
-from benchmarks.probe_agent import agent
-from benchmarks.sides import PORT, RAW, SDK, SQLITE, SQLITE_STORE, Side, probe, serve
-from perdure.adapters import Runtime
+from benchmarks.sides import PORT, RAW, SQLITE, SQLITE_STORE, Side, postgres_cpu, probe, serve
 from tests.support.postgres import Postgres, free_port
 from tests.support.server import Server
 
 AGENT = "benchmarks.wide.agents:agent"
-STREAMING = ("flat out, 5,000 tokens/s", "flat out, 50,000", "CPU µs/token, 20 streams", "CPU µs/token, 200", "p99 ms")
 
 
 def ours(name: str, *, asgi: bool = False, options: tuple[str, ...] = (), **settings: str) -> Side:
@@ -33,9 +37,10 @@ def ours(name: str, *, asgi: bool = False, options: tuple[str, ...] = (), **sett
 
 
 @contextmanager
-def service(role: str, *args: object) -> Iterator[int]:
+def distant(postgres: Postgres, milliseconds: int) -> Iterator[int]:
+    """The port of a proxy that holds each request back."""
     port = free_port()
-    command = ["node", Path(__file__).with_name("services.mjs"), role, *map(str, (port, *args))]
+    command = ["node", Path(__file__).with_name("delay.mjs"), *map(str, (port, postgres.port, milliseconds))]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         try:
             process.stdout.readline()
@@ -55,51 +60,32 @@ def header(*names: str) -> None:
     print("|---" * len(names) + "|")
 
 
+# Through a server, with the probe
+
+
 def streaming(side: Side, **options: object) -> None:
-    flat = [
-        "" if "watch" in options else probe(side, "flat", tokens=tokens, runs=3, budget=120)["tokensPerS"]
-        for tokens in (5_000, 50_000)
-    ]
-    few, many = (probe(side, "load", conns=conns, tokens=150, budget=120, **options) for conns in (20, 200))
-    row(side.name, *flat, few["cpuPer1k"] * 1000, many["cpuPer1k"] * 1000, many["lagP99"])
-
-
-def sources() -> None:
-    header("Source of the tokens", *STREAMING)
-    for side in (RAW, SDK, ours("`ScriptedModel`"), ours("A producer of dicts", source="producer")):
-        streaming(side)
-    with service("provider") as port:
-        for model in ("OpenAIChat", "OpenAIResponses", "Anthropic"):
-            streaming(ours(f"`{model}` over HTTP", source=model, provider=f"http://127.0.0.1:{port}"))
-    for framework in ("Pydantic AI", "LangGraph"):
-        streaming(ours(f"{framework}, under uvicorn", asgi=True, source=framework))
+    flat = "" if "watch" in options else probe(side, "flat", tokens=50_000, runs=3, budget=120)["tokensPerS"]
+    paced = probe(side, "load", conns=200, tokens=150, budget=120, **options)
+    row(side.name, flat, paced["cpuPer1k"] * 1000, paced["lagP99"])
 
 
 def transports() -> None:
-    header("Way to the client", *STREAMING)
+    sides.set_up()
+    header("Way to the client", "Flat out, tokens/s", "CPU µs/token, 200 streams", "p99 lag, ms")
     streaming(RAW)
     for server in ("trio", "uvicorn"):
         for sse, vocabulary in [(0, "ai-sdk"), (0, "ag-ui"), (0, "pi"), (1, "ai-sdk"), (1, "ag-ui")]:
             name = f"{server}, {'SSE' if sse else 'WebSocket'}, `{vocabulary}`"
             options = ("--vocabulary", vocabulary, *["--sse"] * sse)
             streaming(ours(name, asgi=server == "uvicorn", options=options, vocabulary=vocabulary))
-    with Postgres(fsync=True) as postgres, service("delay", postgres.port, 5) as port:
+    streaming(ours("From a producer of dicts", source="producer"))
+    with Postgres(fsync=True) as postgres, distant(postgres, 5) as port:
         streaming(Side("Postgres", lambda: serve(postgres.create_database())))
-        distant = postgres.create_database().replace(f":{postgres.port}/", f":{port}/")
-        streaming(Side("Postgres, 5 ms added to each commit", lambda: serve(distant)))
+        delayed = postgres.create_database().replace(f":{postgres.port}/", f":{port}/")
+        streaming(Side("Postgres, 5 ms added to each commit", lambda: serve(delayed)))
         shared = postgres.create_database()
         with Server("benchmarks.probe_agent:agent", shared) as other:
             streaming(Side("Postgres, viewers on another node", lambda: serve(shared)), watch=other.url)
-
-
-async def fill_store(url: str, count: int) -> None:
-    async def writer(names: range) -> None:
-        for name in names:
-            await runtime.chat(agent, f"old-{name}").send('{"tokens": 20}')
-
-    async with Runtime(agent, url, idle=0.5) as runtime, trio.open_nursery() as nursery:
-        for first in range(200):
-            nursery.start_soon(writer, range(first, count, 200))
 
 
 def scale() -> None:
@@ -114,6 +100,7 @@ def scale() -> None:
     def tenfold(large: int, **rest: object) -> list[dict]:
         return [{"conns": large // 10, **rest}, {"conns": large, **rest}]
 
+    sides.set_up()
     header("Large case", "Figure", "A tenth of it", "Large", "Peer, large")
     memory = {"peakRssMb": "peak MB"}
     calls = ours("calls", source="calls")
@@ -122,28 +109,58 @@ def scale() -> None:
     idle = {"connectMs": "ms per connect", "kbEach": "KB each", "firstTokenMs": "first token beside them, ms"}
     case("10,000 idle sockets", SQLITE, "idle", idle, tenfold(10_000))
     case("1,000 turns to recover", SQLITE, "recover", {"portToAllMs": "port open to the last, ms"}, tenfold(1000))
-    turn = {"firstTokenMs": "first token, ms", "turnMs": "2,000 tokens, ms"}
-    case("A chat of 5,000 messages", SQLITE, "history", turn, tenfold(5000), peer=True)
     results = [{"conns": 1, "bytes": size, "runs": 3} for size in (10**6, 10**7)]
     case("A 10 MB tool result", calls, "calls", {"turnMs": "turn, ms"} | memory, results)
     case("1,000 tool calls in a step", calls, "calls", {"turnMs": "turn, ms"} | memory, tenfold(1000))
-    with tempfile.TemporaryDirectory() as folder:
-        runs = []
-        for count in (10_000, 100_000):
-            url = f"sqlite:///{folder}/{count}.db"
-            trio.run(fill_store, url, count)
-            side = Side("full", lambda url=url: serve(url))
-            runs.append(probe(side, "startup") | probe(side, "ttft", runs=21))
-        row("A store of 100,000 conversations", "start to port open, ms", *(run["portOpenMs"] for run in runs), "")
-        row("", "first token, ms", *(run["firstTurnMs"] for run in runs), "")
-    row("Start-up", "start to first token, ms", "", *(probe(side, "startup")["firstTokenMs"] for side in (SQLITE, RAW)))
+
+
+# In a process of their own
+
+
+def run_case(case: str, store: str, size: int) -> dict[str, float]:
+    command = ["taskset", "-c", sides.SERVER_CORE, sys.executable, "-m", "benchmarks.wide.sizes", case, store, size]
+    return json.loads(subprocess.check_output([*map(str, command)], cwd=sides.ROOT))
+
+
+def run_on_postgres(case: str, postgres: Postgres, size: int) -> dict[str, float]:
+    store = postgres.create_database()
+    before = postgres_cpu(postgres)
+    figures = run_case(case, store, size)
+    return figures | {"Postgres's CPU in all, seconds": postgres_cpu(postgres) - before}
+
+
+def tenfold_on_both_stores(title: str, case: str, size: int) -> None:
+    os.sched_setaffinity(0, {sides.PROBE_CORE})
+    sizes = (size // 10, size)
+    header(title, *(f"{store}, {count:,}" for store in ("SQLite", "Postgres") for count in sizes))
+    with tempfile.TemporaryDirectory() as folder, Postgres(fsync=True) as postgres:
+        runs = [run_case(case, f"sqlite:///{folder}/{count}.db", count) for count in sizes]
+        runs += [run_on_postgres(case, postgres, count) for count in sizes]
+    for figure in runs[-1]:
+        row(figure, *(run.get(figure, "") for run in runs))
+
+
+def children() -> None:
+    tenfold_on_both_stores("Children of one turn", "children", 1000)
+
+
+def timers() -> None:
+    tenfold_on_both_stores("Timers", "timers", 100_000)
+
+
+def listing() -> None:
+    tenfold_on_both_stores("One owner's 1,000 among all conversations", "listing", 1_000_000)
+
+
+def tracing() -> None:
+    tenfold_on_both_stores("Turns, untraced", "untraced", 3000)
+    tenfold_on_both_stores("Turns, traced", "traced", 3000)
 
 
 if __name__ == "__main__":
-    groups = {group.__name__: group for group in (sources, transports, scale)}
+    groups = {group.__name__: group for group in (transports, scale, children, timers, listing, tracing)}
     unknown = set(sys.argv[1:]) - set(groups)
     if unknown:
         sys.exit(f"There is no group {unknown.pop()!r}.\n\n{__doc__}")
-    sides.set_up()
     for name in sys.argv[1:] or groups:
         groups[name]()
