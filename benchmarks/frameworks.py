@@ -2,16 +2,17 @@
 
 Run `python -m benchmarks.frameworks [--quick] [SOURCE ...]`.
 
-A scripted model streams the same tokens twice in this process. *Bare*, the framework's own streaming API is read and
-its text thrown away. *Through*, the same agent runs as a producer in a `Runtime` on SQLite, with one viewer. *Added* is
-the difference, so it covers the producer, the core, the commits, and each turn's start and end.
+A scripted model streams the same tokens through the same framework in three ways, all in this process:
 
-The source `plain` is an async generator of text with no framework. What is added there, any agent pays for being
-stored. *Own* is what a framework's producer adds beyond that.
+- *bare*: the framework's own streaming API is read, and its text thrown away.
+- *as text*: that text is yielded by a one-line producer, in a `Runtime` on SQLite with one viewer.
+- *producer*: the same, with Perdure's producer for the framework.
 
-There are two loads. Paced, a commit holds about one token of each stream. Flat out, one model only yields to the event
-loop between tokens, so commits weigh little. Rounds alternate, and each figure is the least of its rounds. The
-collector is set as `perdure serve` sets it.
+*Stored* is the second less the first: the core, the commits and the viewer, which any agent pays for. *Own* is the
+third less the second: the relay, the hooks, and what a turn records, such as its requests and checkpoints.
+
+Paced, a commit holds about one token of each stream. Flat out, one model only yields to the event loop between tokens.
+Rounds alternate, and each figure is the least of its rounds. The collector is set as `perdure serve` sets it.
 """
 
 import argparse
@@ -20,6 +21,7 @@ import gc
 import tempfile
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from functools import partial
 from itertools import count
 from math import inf
 from typing import Any, NamedTuple
@@ -50,10 +52,6 @@ QUICK = (Load(streams=30, tokens=200, rate=100, rounds=2), Load(streams=1, token
 class Source(NamedTuple):
     bare: Words
     producer: Any
-
-
-def plain(words: Words) -> Source:
-    return Source(words, lambda turn: words())
 
 
 def pydantic_ai(words: Words) -> Source:
@@ -138,7 +136,7 @@ def openai_agents(words: Words) -> Source:
     return Source(bare, openai_agents_producer(agent))
 
 
-SOURCES = {"plain": plain, "pydantic-ai": pydantic_ai, "langgraph": langgraph, "openai-agents": openai_agents}
+SOURCES = {"pydantic-ai": pydantic_ai, "langgraph": langgraph, "openai-agents": openai_agents}
 
 
 async def cost(load: Load, reply: Callable[[], Awaitable[str]]) -> float:
@@ -157,35 +155,36 @@ async def cost(load: Load, reply: Callable[[], Awaitable[str]]) -> float:
     return seconds * 1e6 / (load.streams * load.tokens)
 
 
-async def measure(source: Source, load: Load) -> tuple[float, float]:
-    """The cost bare, and through Perdure."""
+async def measure(source: Source, load: Load) -> list[float]:
+    """The cost bare, as text, and with the producer."""
     conversations = count()
+    agents = [Agent("text", producer=lambda turn: source.bare()), Agent("producer", producer=source.producer)]
 
     async def bare() -> str:
         return "".join([text async for text in source.bare()])
 
-    async def through() -> str:
-        chat = runtime.chat("agent", str(next(conversations)))
+    async def ask(agent: Agent) -> str:
+        chat = runtime.chat(agent, str(next(conversations)))
         result = await chat.result(await chat.send("Hello"))
         return result.text
 
+    ways = [bare, *(partial(ask, agent) for agent in agents)]
     with tempfile.TemporaryDirectory() as folder:
-        async with Runtime(Agent("agent", producer=source.producer), f"sqlite:///{folder}/chat.db") as runtime:
-            await asyncio.gather(bare(), through())  # what they import and build once is not counted
+        async with Runtime(agents, f"sqlite:///{folder}/chat.db") as runtime:
+            await asyncio.gather(*(way() for way in ways))  # what they import and build once is not counted
             gc.freeze()
-            rounds = [(await cost(load, bare), await cost(load, through)) for _ in range(load.rounds)]
-    return min(bare for bare, _ in rounds), min(through for _, through in rounds)
+            rounds = [[await cost(load, way) for way in ways] for _ in range(load.rounds)]
+    return [min(costs) for costs in zip(*rounds, strict=True)]
 
 
 def report(load: Load, names: Iterable[str]) -> None:
     pace = "flat out" if load.rate == inf else f"at {load.rate:g} a second"
-    print(f"{load.streams} streams of {load.tokens} tokens, {pace}. CPU µs a token:")
-    print(f"{'source':16}{'bare':>8}{'through':>9}{'added':>8}{'own':>8}")
-    added = {}
+    print(f"{load.streams} x {load.tokens} tokens, {pace}. CPU µs a token:")
+    print(f"{'source':16}", *(f"{title:>9}" for title in ("bare", "as text", "producer", "stored", "own")))
     for name in names:
-        bare, through = asyncio.run(measure(SOURCES[name](load.words), load))
-        added[name] = through - bare
-        print(f"{name:16}{bare:8.1f}{through:9.1f}{added[name]:8.1f}{added[name] - added['plain']:8.1f}", flush=True)
+        bare, text, producer = asyncio.run(measure(SOURCES[name](load.words), load))
+        figures = (bare, text, producer, text - bare, producer - text)
+        print(f"{name:16}", *(f"{figure:9.1f}" for figure in figures), flush=True)
 
 
 def main() -> None:
@@ -197,7 +196,7 @@ def main() -> None:
         parser.error(f"a source is one of {', '.join(SOURCES)}")
     gc.set_threshold(50_000, 10, 10)
     for load in QUICK if arguments.quick else FULL:
-        report(load, dict.fromkeys(["plain", *(arguments.sources or SOURCES)]))
+        report(load, arguments.sources or SOURCES)
 
 
 if __name__ == "__main__":

@@ -98,20 +98,24 @@ class _Paused(Exception):
     """Ends a run that waits for a person, whatever the agent's output type allows."""
 
 
-class _BlindToEvents(AbstractCapability[Any]):
+class _Cheap(AbstractCapability[Any]):
+    """Pydantic AI's defaults for these two do work for every token, to no effect."""
+
+    def listens_to(self, event: m.AgentStreamEvent) -> bool:
+        return False
+
     def wrap_run_event_stream(
         self, ctx: RunContext[Any], *, stream: AsyncIterable[m.AgentStreamEvent]
     ) -> AsyncIterable[m.AgentStreamEvent]:
-        """The default passes every token through a generator of its own."""
         return stream
 
 
-class _Reinjecting(_BlindToEvents, ReinjectSystemPrompt[Any]):
+class _Reinjecting(_Cheap, ReinjectSystemPrompt[Any]):
     pass
 
 
 @dataclass
-class _Pausing(_BlindToEvents):
+class _Pausing(_Cheap):
     """Comes last, so that it gets only the calls that the agent's own handlers leave."""
 
     relay: Relay
@@ -129,7 +133,7 @@ class _Pausing(_BlindToEvents):
 
 
 @dataclass
-class _Relaying(AbstractCapability[Any]):
+class _Relaying(_Cheap):
     """Comes first, so that what it stores has passed the agent's own hooks."""
 
     relay: Relay
