@@ -1,7 +1,8 @@
 """Whatever a conversation has been through, each provider answers its next plain message.
 
-The histories are made by really living them, against the fakes that enforce each provider's rules. For a long run, set
-PERDURE_HISTORIES to a count.
+The histories are made by really living them, against the fakes that enforce each provider's rules. For a long run:
+
+    PERDURE_HISTORIES=1000 uv run pytest tests/adapters/test_never_stuck.py --timeout 0
 """
 
 import os

@@ -132,3 +132,39 @@ async def test_signs_of_life_hold_off_the_stall_timeout():
     model = Thinker()
     assert (await Agent("test", model=model, stall_timeout=0.5).generate("Hi")).text == "Done."
     assert model.calls == 1
+
+
+@pytest.mark.parametrize("hook", ["prepare_call", "prepare_step"])
+async def test_a_stop_while_a_request_is_prepared_bills_nothing(hook):
+    entered = anyio.Event()
+
+    async def prepare(_):
+        entered.set()
+        await anyio.sleep_forever()
+
+    async with chatting(Agent("test", model=Picky(), **{hook: prepare})) as chat:
+        request = await chat.send("Hi")
+        await entered.wait()
+        await chat.stop()
+        result = await chat.result(request)
+    assert (result.outcome, len(result.requests)) == ("stopped", 0)
+
+
+@pytest.mark.parametrize("delay", range(6))
+async def test_a_hook_that_returns_while_a_stop_is_being_stored_sends_nothing_off_the_record(delay, tmp_path):
+    entered, stopping = anyio.Event(), anyio.Event()
+
+    async def prepare(_):
+        entered.set()
+        await stopping.wait()
+        for _ in range(delay):
+            await anyio.lowlevel.checkpoint()
+
+    model = Picky()
+    async with chatting(Agent("test", model=model, prepare_step=prepare), store_in(tmp_path)) as chat:
+        request = await chat.send("Hi")
+        await entered.wait()
+        stopping.set()
+        await chat.stop()
+        result = await chat.result(request)
+    assert len(model.seen) <= len(result.requests)
