@@ -20,45 +20,45 @@ from pathlib import Path
 
 import trio
 
-from perdure.adapters import Agent, Budget
+from perdure.adapters import Agent, Budget, Runtime
 from perdure.adapters.models import Anthropic, Finish, ModelRequest, OpenAIChat
 from perdure.core.wire.checks import text_message
 from tests.support.llama import Llama
 
 REPLY_TOKENS = 96
-TOKENS_PAST_THE_ANCHOR = 24
+TOKENS_PAST_THE_CUT = 24
 CUTS_PER_REPLY = 3
 VERDICTS = ("joined", "sentence replaced", "step replaced", "spliced")
 
 # Tune the seam on other prompts than these, or the counts will mean nothing.
 PROMPTS = {
     "prose": [
-        "Why do the seasons change?",
-        "Tell a story about a baker who loses her keys.",
-        "Write a letter to a landlord about a broken heater.",
-        "Summarise the history of the printing press.",
-        "Explain inflation to a child.",
+        "Why is the sky blue?",
+        "Tell a story about a fox who is afraid of the dark.",
+        "Write a letter that invites a neighbour to dinner.",
+        "Summarise the history of the bicycle.",
+        "Explain to a beginner how a credit card works.",
     ],
     "list": [
-        "List six things to pack for a camping trip, with a reason for each.",
-        "Give numbered steps for changing a flat tyre.",
-        "List the pros and cons of working from home, in bullet points.",
-        "Give me a recipe for tomato soup.",
-        "Make a checklist for moving house.",
+        "List six ways to learn a language, with a reason for each.",
+        "Give numbered steps for sewing on a button.",
+        "List the advantages and drawbacks of living in a city, in bullet points.",
+        "Give me a recipe for vegetable curry.",
+        "Make a checklist for a trip abroad.",
     ],
     "code": [
-        "Write a Python function that does a binary search.",
-        "Write a Bash script that backs up a folder.",
-        "Write a C function that reverses an array in place.",
-        "Write SQL that creates tables for books and authors.",
-        "Write a Python function that counts the words in a file.",
+        "Write a Python function that flattens a nested list.",
+        "Write a Bash script that counts the lines of each file in a folder.",
+        "Write a Go function that sums a slice of integers.",
+        "Write SQL that lists the customers who have never ordered.",
+        "Write a JavaScript function that capitalises each word of a sentence.",
     ],
     "table": [
-        "Make a Markdown table of six countries, their capitals and their currencies.",
-        "Make a Markdown table that compares Python, Java and Go.",
-        "Make a Markdown table of five chemical elements, with symbol and atomic number.",
-        "Show a weekly exercise plan as a Markdown table.",
-        "Make a Markdown table of five fruits, their colours and their tastes.",
+        "Make a Markdown table of six mountains, their heights and their countries.",
+        "Make a Markdown table that compares tea, coffee and cocoa.",
+        "Make a Markdown table of five Git commands and what they do.",
+        "Show a weekly meal plan as a Markdown table.",
+        "Make a Markdown table of five novels, their authors and their years.",
     ],
 }
 _ASIDE = re.compile(r"your message|exactly this|cut off|I apologi[sz]e|I'm sorry|as an AI", re.IGNORECASE)
@@ -79,14 +79,15 @@ class CutOnce:
     async def stream(self, request):
         self.requests.append(request)
         self.said.append("")
+        self.finish = None
         if len(self.requests) == 1:
             yield self._prefix
             return
-        left = TOKENS_PAST_THE_ANCHOR
+        left = TOKENS_PAST_THE_CUT
         async with aclosing(self._model_for(2 * REPLY_TOKENS)) as model, aclosing(model.stream(request)) as events:
             async for event in events:
                 if isinstance(event, str):
-                    left -= request.anchor in self.said[-1]
+                    left -= self._is_past_the_cut(request)
                     self.said[-1] += event
                 elif isinstance(event, Finish):
                     self.finish = event.reason
@@ -94,6 +95,12 @@ class CutOnce:
                 if not left:
                     yield Finish("length")
                     return
+
+    def _is_past_the_cut(self, request):
+        """Whether the model has repeated the anchor, and is not merely writing what was shown after it."""
+        _, found, rest = self.said[-1].partition(request.anchor) if request.anchor else ("", True, self.said[-1])
+        in_doubt = self._prefix.rstrip()[len(request.prefix) :] if request.anchor else ""
+        return bool(found) and (rest == in_doubt or not in_doubt.startswith(rest))
 
 
 def flaw(kept, final, uncut):
@@ -106,6 +113,9 @@ def flaw(kept, final, uncut):
         return "it talks about the cut"
     if len(kept) >= 40 and kept[:40] in added and kept[:40] not in expected:
         return "it starts over"
+    paragraphs = [] if "```" in kept else [part for part in kept.split("\n\n")[:-1] if len(part) >= 12]
+    if any(part in added and part not in expected for part in paragraphs):
+        return "it repeats a paragraph"
     if kept.count("```") % 2 and re.match(r"[^`]*```\w", added):
         return "it opens a code block inside one"
     if len(_RULE.findall(final)) > max(1, len(_RULE.findall(uncut))) and _RULE.search(added):
@@ -134,14 +144,19 @@ def flaw(kept, final, uncut):
 async def recover(model_for, strategy, kind, prompt, uncut, prefix):
     model = CutOnce(model_for, strategy, prefix)
     agent = Agent("joins", model=model, budget=Budget(backoff=0.001), stall_timeout=3600)
-    final = (await agent.generate(prompt)).text
+    async with Runtime(agent, "sqlite://") as runtime:
+        chat = runtime.chat(agent, "chat")
+        request = await chat.send(prompt)
+        chunks = [chunk async for chunk in chat.follow(request)]
+        final = (await chat.result(request)).text
+    only_grew = "".join(chunk["delta"] for chunk in chunks if chunk["type"] == "text-delta") == final
     last = model.requests[-1]
     if last.continuation is None:
         verdict = "step replaced"
         kept = ""
         why = None if final == model.said[-1] else "it is not the new answer alone"
     else:
-        verdict = "joined" if last.prefix == prefix.rstrip() else "sentence replaced"
+        verdict = "joined" if only_grew and final.startswith(prefix) else "sentence replaced"
         kept = prefix if verdict == "joined" else last.prefix
         why = flaw(kept, final, uncut)
         if not why and model.finish == "stop" and final.count("```") % 2:
@@ -229,6 +244,8 @@ def main():
     if options.out:
         options.out.write_text(json.dumps(cuts, indent=1))
     print_table(cuts)
+    tries = Counter(len(cut["attempts"]) for cut in cuts if cut["verdict"] == "joined")
+    print("\nJoined, by the number of requests that it took:", dict(sorted(tries.items())))
     sys.exit(any(cut["verdict"] == "spliced" for cut in cuts))
 
 

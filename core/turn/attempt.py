@@ -4,7 +4,8 @@ An attempt that begins a step just adds to the reply. One that recovers a step i
 never see text vanish with nothing in its place, or two answers spliced:
 
 - A **continuation** is held until the seam has judged that its text joins the prefix. That text is then redirected
-  into the part that was cut. If the prefix leaves out the last sentence, that is withdrawn at the same moment.
+  into the part that was cut. If the prefix stops short of the cut and the text goes another way, what was shown
+  after the prefix is withdrawn at the same moment.
 - A **replacement** is held until it has something to show. Only then is the cut step withdrawn.
 """
 
@@ -17,7 +18,7 @@ from msgspec.structs import replace
 from perdure.core.clock import Clock
 from perdure.core.codecs.codec import Chunk, Lane, Role
 from perdure.core.codecs.draft import Draft, Partial
-from perdure.core.model import ToolCall
+from perdure.core.model import Finish, ToolCall
 from perdure.core.policy import Policy
 from perdure.core.state import records as r
 from perdure.core.state.chunks import PROSE
@@ -27,6 +28,7 @@ from perdure.core.text import mend
 from perdure.core.turn import merge, recovery
 from perdure.core.turn.from_model import FromModel
 from perdure.core.turn.from_producer import STARTED_OVER, FromProducer
+from perdure.core.turn.sentences import stops_in_code
 from perdure.core.turn.terms import left_to_a_person
 from perdure.core.writer import Writer
 
@@ -70,7 +72,6 @@ class Attempt:
         self._effects: Counter[Signature] = Counter()
         self._seam = self._new_seam()
         self._holding = self._seam is not None or plan.keep < turn.reply.offset
-        self._replaces_a_sentence = self._seam is not None and plan.keep < turn.reply.offset
         self._held: list[Chunk] = []
         self._incoming: Lane | None = None
         """The lane in which a continuation's text arrives."""
@@ -80,10 +81,12 @@ class Attempt:
         self._first_chunk_at: float | None = None
         self._streamed = 0
         self._progressed = False
+        self._chose_to_stop = False
+        """Whether the model of a continuation by anchor has said that its answer is whole."""
 
     @property
     def anchor(self) -> str:
-        return self._seam.anchor if self._seam else ""
+        return self.plan.anchor
 
     @property
     def finish_reason(self) -> str | None:
@@ -118,10 +121,14 @@ class Attempt:
             chunks.extend(self._source.take(items))
         finally:
             self._add(chunks)
+        if self.plan.anchor:
+            self._chose_to_stop |= any(isinstance(item, Finish) and item.reason == "stop" for item in items)
 
     def finish(self, asked: Sequence[tuple[ToolCall, r.Call]]) -> list[r.Call]:
         """Nothing more is coming, so what is held must be decided. Returns the calls that the step ends in."""
         calls: list[r.Call] = []
+        if self._chose_to_stop and not (asked or self._holding):
+            self._check_the_end()
         if isinstance(self._source, FromModel):
             chunks, calls = self._source.finish(asked)
             self._add(chunks)
@@ -146,10 +153,10 @@ class Attempt:
         return FromModel(self._codec, self.id, taken_ids, resumes=True, lane=lane)
 
     def _new_seam(self) -> merge.Seam | None:
-        strategy = self.plan.strategy
-        if strategy == "prefill" or strategy == "anchor":
-            return merge.Seam(strategy, self.plan.prefix, trimmed=isinstance(self._source, FromModel))
-        return None
+        plan = self.plan
+        if not plan.prefix:
+            return None
+        return merge.Seam(plan.prefix, plan.anchor, plan.in_doubt, trimmed=isinstance(self._source, FromModel))
 
     def _add(self, chunks: Sequence[Chunk]) -> None:
         sense = self._codec.sense
@@ -226,25 +233,30 @@ class Attempt:
 
     def _join(self, ready: list[Chunk], verdict: merge.Verdict) -> None:
         if isinstance(verdict, merge.Misfit):
-            raise self._misfit()
+            raise DoesNotFit(self.plan.misfit)
         if isinstance(verdict, merge.Undecided):
             return
-        if self._replaces_a_sentence:
-            if not verdict.text.strip():
-                raise self._misfit()  # what the user read stays until there is something in its place
+        text = verdict.text
+        must_reopen = bool(self.plan.in_doubt) and self._cut_lane() is None  # only a withdrawal opens a part again
+        if must_reopen and not verdict.replaces:
+            text = self.plan.in_doubt + text
+        if verdict.replaces or must_reopen:
             self._writer.write(r.Withdrawn(self.plan.keep))  # its part stays open, to be written into
         self._let_go(ready)
-        cut = next((lane for lane in reversed(self.turn.reply.open_lanes) if lane[0] == "text"), None)
+        cut = self._cut_lane()
         if self._incoming:
             self._redirect = _Redirect(self._incoming, cut or self._incoming)
-            self._write_into_cut(ready, Role.DELTA, verdict.text)
+            self._write_into_cut(ready, Role.DELTA, text)
         elif cut:
             ready += self._codec.close(cut)
 
-    def _misfit(self) -> DoesNotFit:
-        # Only an anchor shows that a model has picked up at the end of a sentence. A prefill would be taken on trust.
-        may_step_back = self.plan.strategy == "anchor" and not self._replaces_a_sentence
-        return DoesNotFit(recovery.SENTENCE_MISFIT if may_step_back else recovery.STEP_MISFIT)
+    def _cut_lane(self) -> Lane | None:
+        return next((lane for lane in reversed(self.turn.reply.open_lanes) if lane[0] == "text"), None)
+
+    def _check_the_end(self) -> None:
+        """A model that was told to begin inside its answer may forget to close the code block. It is asked again."""
+        if stops_in_code(recovery.continuable_text(self.turn, recovery.firm_offset(self.turn))):
+            raise DoesNotFit(self.plan.misfit)
 
     def _write_into_cut(self, ready: list[Chunk], role: Role, text: str) -> None:
         assert self._redirect

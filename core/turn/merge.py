@@ -10,12 +10,12 @@ Output is held back only while one of these is still open, so a good join shows 
 """
 
 import re
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
 from attrs import frozen
 
 from perdure.core.request import NOTE
-from perdure.core.turn.sentences import anchor_of, stops_in_prose
+from perdure.core.turn.sentences import stops_in_code, stops_in_prose
 
 ECHO_CHARS = 16
 """A shorter repeat of the prefix could as well be the text going on."""
@@ -33,6 +33,7 @@ WATCHED_CHARS = 200
 _ASIDES = ("I apologi", "I'm sorry", "Sorry,", "Sorry for", "Apologies", "My apologies", NOTE)
 _GREETINGS = ("Sure!", "Sure,", "Certainly!", "Certainly,", "Of course!", "当然！")
 _LEADING_STOP = re.compile(r"^\.[\s\d.]*")
+_FULL_STOP = re.compile(r"\.\s|。")
 _LEADS_ON = ",:(，：、（"
 
 
@@ -44,7 +45,9 @@ class Undecided:
 @frozen
 class Joined:
     text: str
-    """What to append to the prefix."""
+    """What to append."""
+    replaces: bool = False
+    """Whether the text in doubt must be withdrawn first."""
 
 
 @frozen
@@ -56,10 +59,15 @@ Verdict: TypeAlias = Undecided | Joined | Misfit
 
 
 class Seam:
-    """Judges one continuation. `trimmed` says that its writer was not shown the prefix's trailing whitespace."""
+    """Judges one continuation of `prefix`. With no `anchor`, that is a prefill's.
 
-    def __init__(self, strategy: Literal["prefill", "anchor"], prefix: str, *, trimmed: bool = True) -> None:
-        self.anchor = anchor_of(prefix) if strategy == "anchor" else ""
+    `in_doubt` was shown after the prefix, and its writer does not know it. `trimmed` says that its writer was not
+    shown the prefix's trailing whitespace either.
+    """
+
+    def __init__(self, prefix: str, anchor: str = "", in_doubt: str = "", *, trimmed: bool = True) -> None:
+        self.anchor = anchor
+        self._in_doubt = in_doubt
         self._body = prefix.strip()
         self._gap = prefix[len(prefix.rstrip()) :]
         self._trimmed = trimmed
@@ -67,6 +75,7 @@ class Seam:
         # A model that has repeated the anchor knows where it is, so it gets more benefit of the doubt.
         self._opening = _distinct_opening(self._body, 2 * OPENING_BYTES if self.anchor else OPENING_BYTES)
         self._has_an_opening = bool(self._opening) and len(self._body.encode()) >= OPENING_BYTES
+        self._second_opening = _second_opening(self._body)
         self._held = ""
         self._earliest = ""
         self._latest = ""
@@ -89,7 +98,8 @@ class Seam:
         quotes_the_note = NOTE in latest and NOTE not in self._body
         opening_is_whole = len(self._body.encode()) >= 2 * OPENING_BYTES
         starts_over = opening_is_whole and self._has_an_opening and self._opening in earliest
-        return bool(self.anchor) and (quotes_the_note or starts_over)
+        starts_below_the_title = bool(self._second_opening) and self._second_opening in earliest
+        return bool(self.anchor) and (quotes_the_note or starts_over or starts_below_the_title)
 
     def _judge(self, *, ended: bool) -> Verdict:
         said = self._held.lstrip()
@@ -103,11 +113,37 @@ class Seam:
             rest = self._held
         elif not self.anchor and len(self._body) < AMBIGUOUS_CHARS:
             return Misfit()
+        if not self._in_doubt:
+            return self._judge_rest(rest, ended=ended, was_dictated=bool(self.anchor))
+        return self._judge_against_doubt(rest, ended=ended)
+
+    def _judge_against_doubt(self, rest: str, *, ended: bool) -> Verdict:
+        """A rest that begins with the text in doubt joins all that was shown. Any other replaces that text."""
+        shown = self._in_doubt.rstrip()
+        if rest.startswith(shown):
+            whole = Seam(self._body + self._in_doubt, self.anchor + shown)
+            return whole._judge_rest(rest.removeprefix(shown), ended=ended, was_dictated=False)
+        if shown.startswith(rest) or not rest.strip():
+            # What the user read stays until there is something in its place.
+            return Misfit() if ended else Undecided()
+        verdict = self._judge_rest(rest, ended=ended, was_dictated=True)
+        return Joined(verdict.text, replaces=True) if isinstance(verdict, Joined) else verdict
+
+    def _judge_rest(self, rest: str, *, ended: bool, was_dictated: bool) -> Verdict:
+        """`was_dictated` says that the model was told to write the words just before the rest."""
+        if was_dictated and self._closes_the_sentence(rest, ended=ended):
+            return Misfit()
         if self._breaks_in(rest) or self._begins_another_answer(rest) or (ended and self._gives_up(rest)):
             return Misfit()
         if not ended and self._is_too_early(rest):
             return Undecided()
         return Joined(self._past_gap(rest))
+
+    def _closes_the_sentence(self, rest: str, *, ended: bool) -> bool:
+        """A model tends to put a full stop on what it was told to repeat, whether or not the sentence is whole."""
+        is_a_list_number = self._body.rpartition("\n")[2].strip().isdigit()
+        is_a_stop = bool(_FULL_STOP.match(rest)) or (ended and rest == ".")
+        return is_a_stop and self._body[-1].isalnum() and not is_a_list_number
 
     def _breaks_in(self, rest: str) -> bool:
         """Whether the rest begins in a way that the prefix's last characters leave no room for."""
@@ -146,12 +182,10 @@ class Seam:
         return is_a_new_sentence and self._has_an_opening
 
     def _gives_up(self, rest: str) -> bool:
-        """Whether a model did no more than repeat the anchor of an unfinished line, or put a full stop on it."""
+        """Whether a model did no more than repeat the anchor of an unfinished line."""
         last = self._body[-1]
         if not self.anchor:
             return False
-        if rest.strip() == ".":
-            return last.isalnum()
         return not rest.strip() and "\n" not in self._gap + rest and (last.isalnum() or last in _LEADS_ON)
 
     def _is_too_early(self, rest: str) -> bool:
@@ -184,6 +218,15 @@ def _distinct_end(body: str) -> str:
     while body.find(body[-length:]) < len(body) - length:
         length *= 2
     return body[-length:]
+
+
+def _second_opening(body: str) -> str:
+    """How the second paragraph begins, if it is whole and is prose. The first may be only a title or a subject."""
+    paragraphs = body.split("\n\n", 2)
+    if len(paragraphs) < 3 or stops_in_code(paragraphs[0]) or not paragraphs[1][:1].isalpha():
+        return ""
+    opening = "\n\n" + paragraphs[1][:REPEAT_CHARS]
+    return opening if len(opening) >= OPENING_BYTES and body.count(opening) == 1 else ""
 
 
 def _distinct_opening(body: str, size: int) -> str:

@@ -11,8 +11,9 @@ same rules as one that never stopped.
 6. Calls that only a person can answer pause the turn.
 7. Otherwise the next step begins.
 
-Cut text is given up a little at a time. First it is continued. If that does not join its last sentence, the sentence
-is replaced, by a continuation from the one before. If that does not join either, the step is generated again.
+Cut text is given up a little at a time. First it is continued. If that does not join, it is continued from before its
+last word, with a wider anchor, and then from before its last sentence. The word or sentence is replaced only if the
+model does not write it again. If none of these joins, the step is generated again.
 """
 
 from typing import TypeAlias
@@ -27,7 +28,7 @@ from perdure.core.policy import Budget, Policy
 from perdure.core.state.records import Action, Cause, Interrupted
 from perdure.core.state.turn import Spent, Turn
 from perdure.core.turn.results import unshown_effects
-from perdure.core.turn.sentences import without_last_sentence
+from perdure.core.turn.sentences import anchor_of, wide_anchor_of, without_last_sentence, without_last_word
 
 PROGRESS_SECONDS = 1.0
 PROGRESS_CHARS = 64
@@ -42,6 +43,7 @@ MAX_RETRY_AFTER = 60.0
 SOURCE_CHANGED = "The agent changed between a model and a producer after this turn had run a tool, so it cannot go on."
 NOT_RECOVERED = "The reply was interrupted, and the agent chose not to recover it."
 
+WORD_MISFIT = "the continuation did not join the last word."
 SENTENCE_MISFIT = "the continuation did not join the last sentence."
 STEP_MISFIT = "the continuation did not join the step's text."
 """The reasons that a misfit is stored with. The next plan depends on which it was, also after a crash."""
@@ -104,6 +106,11 @@ class Plan:
     """The reply stands up to this offset. The rest is withdrawn when its replacement begins."""
     strategy: Strategy | None = None
     prefix: str = ""
+    anchor: str = ""
+    in_doubt: str = ""
+    """The text that was shown after `prefix`. It stays if the continuation begins with it."""
+    misfit: str = STEP_MISFIT
+    """The reason to store if the continuation does not join."""
 
 
 def what_next(turn: Turn, policy: Policy, now: float, *, calls_idle: bool, choice: RecoveryChosen | None) -> Next:
@@ -143,14 +150,14 @@ def _after_cut(turn: Turn, policy: Policy, cause: Cause, choice: RecoveryChosen 
     if choice and not choice.resume:
         keeps_partial = persist or turn.reply.settled_to or unshown_effects(turn)
         return GiveUp(NOT_RECOVERED, None if keeps_partial else firm_offset(turn))
-    gives_up_the_step = cause == "misfit" and not _gives_up_a_sentence(turn)
+    gives_up_the_step = _misfit_of(turn) not in (None, WORD_MISFIT, SENTENCE_MISFIT)
     strategy = "restart" if gives_up_the_step else turn.continuation or policy.continuation
     return Recover(strategy, persist, _where_to_close_calls(turn))
 
 
-def _gives_up_a_sentence(turn: Turn) -> bool:
+def _misfit_of(turn: Turn) -> str | None:
     interruption = turn.interruption
-    return interruption is not None and interruption.cause == "misfit" and interruption.reason == SENTENCE_MISFIT
+    return interruption.reason if interruption and interruption.cause == "misfit" else None
 
 
 def _where_to_close_calls(turn: Turn) -> int | None:
@@ -199,18 +206,36 @@ def plan(turn: Turn, strategy: Strategy, *, persist: bool) -> Plan:
         return Plan("retry", firm)
     if strategy == "reattach" and turn.cursor is not None:
         return Plan("continue", reply.offset, "reattach")
-    prefix = _continuable_text(turn, firm)
-    if _gives_up_a_sentence(turn):
-        standing = without_last_sentence(prefix)
-        keep = _offset_after(turn, firm, len(standing))
-        if keep is not None and strategy == "anchor":
-            return Plan("continue", keep, strategy, standing)
-    elif prefix and strategy in ("prefill", "anchor"):
+    prefix = continuable_text(turn, firm)
+    afresh = Plan("continue" if prefix or reply.settled_to else "retry", firm)
+    if prefix and strategy == "anchor":
+        return _anchored(turn, firm, prefix) or afresh
+    # Only an anchor shows where a model has picked up, so a prefill gets no second try.
+    if prefix and strategy == "prefill" and _misfit_of(turn) is None:
         return Plan("continue", reply.offset, strategy, prefix)
-    return Plan("continue" if prefix or reply.settled_to else "retry", firm)
+    return afresh
 
 
-def _continuable_text(turn: Turn, firm: int) -> str:
+def _anchored(turn: Turn, firm: int, prefix: str) -> Plan | None:
+    """The next try at a join. None if nothing of the step would stand."""
+    misfit = _misfit_of(turn)
+    if misfit is None:
+        return Plan("continue", turn.reply.offset, "anchor", prefix, anchor_of(prefix), misfit=WORD_MISFIT)
+    if misfit == WORD_MISFIT:
+        standing = without_last_word(prefix)
+        anchor = wide_anchor_of(standing)
+        next_misfit = SENTENCE_MISFIT
+    else:
+        standing = without_last_sentence(prefix)
+        anchor = anchor_of(standing)
+        next_misfit = STEP_MISFIT
+    keep = _offset_after(turn, firm, len(standing))
+    if keep is None:
+        return None
+    return Plan("continue", keep, "anchor", standing, anchor, prefix[len(standing) :], next_misfit)
+
+
+def continuable_text(turn: Turn, firm: int) -> str:
     """The cut step's text, unless the cut fell in reasoning or a call, which no provider can pick up."""
     reply = turn.reply
     if any(kind in ("reasoning", "tool") for kind, _ in reply.open_lanes):

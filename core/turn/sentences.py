@@ -12,6 +12,8 @@ SENTENCE_CHARS = 400
 """A sentence is looked for this far back. Repeating more than that would be slow, and seldom exact."""
 BLOCK_CHARS = 2000
 """The top of a code block or a table is looked for this far back."""
+WORD_CHARS = 24
+"""A longer run with no space is a link, or a script that has no spaces."""
 PROSE_WORDS = 7
 """A line of this many words, begun like a sentence, is not expected to end without a stop."""
 GREETING_WORDS = 3
@@ -19,6 +21,7 @@ GREETING_WORDS = 3
 
 _FENCE = "```"
 _STOP = r"""(?<!\d)[.!?]["'”’)*]* +(?=[^\sa-z])"""  # neither "1. Boil" nor "e.g. eggs"
+_PARAGRAPH = re.compile(r"\n\n(?=\S)")
 _BREAK = re.compile(rf"\n\s*|{_STOP}|[。！？]\s*")
 
 
@@ -62,10 +65,33 @@ def anchor_of(prefix: str) -> str:
     return text
 
 
+def wide_anchor_of(prefix: str) -> str:
+    """All of a short prefix. Of a long one, what follows its earliest paragraph break that is within reach."""
+    text = prefix.strip()
+    if len(text) <= BLOCK_CHARS:
+        return text
+    narrow = anchor_of(text)
+    for found in _PARAGRAPH.finditer(text, len(text) - BLOCK_CHARS, len(text) - len(narrow)):
+        if text.count(_FENCE, 0, found.end()) % 2 == 0:
+            return text[found.end() :]
+    return narrow
+
+
+def without_last_word(prefix: str) -> str:
+    """What stands if the last word is replaced, with no trailing whitespace. Of an overlong one, a character goes."""
+    text = prefix.rstrip()
+    word = text.rsplit(maxsplit=1)[-1] if text else ""
+    return (text.removesuffix(word) if len(word) <= WORD_CHARS and word.isascii() else text[:-1]).rstrip()
+
+
 def without_last_sentence(prefix: str) -> str:
     """What stands if the last sentence is replaced, with no trailing whitespace."""
     text = prefix.rstrip()
     return text[: sentence_start(text, len(text) - 1)].rstrip()
+
+
+def stops_in_code(text: str) -> bool:
+    return text.count(_FENCE) % 2 == 1
 
 
 def stops_in_prose(text: str) -> bool:
@@ -73,5 +99,4 @@ def stops_in_prose(text: str) -> bool:
     line = text.rpartition("\n")[2]
     words = line.split()
     is_long = len(words) >= (GREETING_WORDS + 1 if line.endswith(",") else PROSE_WORDS)
-    in_code = text.count(_FENCE) % 2 == 1
-    return is_long and line[0].isupper() and not words[0].isupper() and not in_code
+    return is_long and line[0].isupper() and not words[0].isupper() and not stops_in_code(text)

@@ -157,12 +157,13 @@ async def test_a_scripted_model_that_follows_the_note_is_joined_at_every_cut(kin
 
     agent = scripted(script, continuation="anchor")
     async with Runtime(agent, "sqlite://") as runtime:
-        cuts = [cut for cut in range(1, len(text) + 1) if text[cut:].strip() != "."]  # that one is replaced
+        cuts = range(1, len(text) + 1)
         chats = [runtime.chat(agent, str(cut)) for cut in cuts]
         for cut, chat in zip(cuts, chats, strict=True):
             await chat.send(str(cut))
         assert {(await chat.result()).text for chat in chats} == {text}
-    assert (requests.count("anchor"), len(requests)) == (len(chats), 2 * len(chats))
+    assert requests.count(None) == len(chats)
+    assert requests.count("anchor") <= len(chats) + text.count(".") + text.count("。")
 
 
 async def test_a_streams_reader_is_told_of_a_replacement():
@@ -174,7 +175,7 @@ async def test_a_streams_reader_is_told_of_a_replacement():
 
 async def stream_with_a_replaced_sentence(vocabulary):
     first = ["It was late. The door was ", Pause(0.05), Cut()]
-    answers = iter([first, "Once upon a time.", "It was late. The lamp was cold."])
+    answers = iter([first, "Once upon a time.", "Once upon a time.", "It was late. The lamp was cold."])
     agent = scripted(lambda _: next(answers), continuation="anchor", vocabulary=vocabulary)
     return agent.policy.codec, [chunk async for chunk in agent.stream("Go")]
 

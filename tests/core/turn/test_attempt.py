@@ -2,7 +2,7 @@ import pytest
 
 from perdure.core import commands as c
 from perdure.core import inputs as i
-from perdure.core.model import Reasoning, ReasoningEnd, ToolInput
+from perdure.core.model import Finish, Reasoning, ReasoningEnd, TextEnd, ToolInput
 from perdure.core.request import NOTE
 from perdure.core.state.records import Call
 from perdure.core.turn.from_model import whole_call
@@ -204,10 +204,36 @@ STANDS = "It was late. The keeper climbed the stairs."
 UNFINISHED = " At the top he found the"
 
 
-def after_a_misfit(**policy):
+def after_a_misfit(times=2, **policy):
     rig = cut(STANDS + UNFINISHED, continuation="anchor", **policy)
-    rig.say("Once upon a time")
+    for _ in range(times):
+        rig.say("Once upon a time")
     return rig
+
+
+@pytest.mark.parametrize("source", ["model", "producer"])
+@pytest.mark.parametrize(("times", "said"), [(1, STANDS + UNFINISHED), (2, STANDS[13:] + UNFINISHED)])
+def test_a_later_try_that_writes_the_shown_text_again_withdraws_nothing(codec, source, times, said):
+    rig = after_a_misfit(times, codec=codec, source=source)
+    for character in said:
+        rig.say(character)
+    rig.finish(" lamp.")
+    assert rig.turn.reply.revision == 0
+    rig.crash()
+    assert [part["text"] for part in rig.parts] == [STANDS + UNFINISHED + " lamp."]
+
+
+def test_the_second_try_has_a_wider_anchor_and_may_replace_only_the_last_word(codec):
+    rig = after_a_misfit(1, codec=codec)
+    assert rig.attempt.anchor == STANDS + " At the top he found"
+    rig.finish(rig.attempt.anchor, " nothing.")
+    assert rig.text == STANDS + " At the top he found nothing."
+
+
+def test_a_later_try_that_stops_at_the_cut_is_no_join():
+    rig = after_a_misfit(1)
+    rig.finish(STANDS + UNFINISHED)
+    assert (rig.outcome, rig.attempt.prefix) == (None, STANDS)
 
 
 @pytest.mark.parametrize("source", ["model", "producer"])
@@ -223,7 +249,7 @@ def test_a_sentence_that_does_not_join_is_replaced_alone(codec, source):
 
 
 @pytest.mark.parametrize("adds_nothing", [False, True])
-def test_a_second_misfit_replaces_the_step(codec, adds_nothing):
+def test_a_third_misfit_replaces_the_step(codec, adds_nothing):
     rig = after_a_misfit(codec=codec)
     if adds_nothing:
         rig.finish(rig.attempt.anchor)
@@ -231,7 +257,7 @@ def test_a_second_misfit_replaces_the_step(codec, adds_nothing):
         rig.say("Once upon a time")
     assert (rig.text, rig.attempt.strategy) == (STANDS + UNFINISHED, None)
     rig.finish("Another answer.")
-    assert (rig.text, rig.turn.attempts) == ("Another answer.", 4)
+    assert (rig.text, rig.turn.attempts) == ("Another answer.", 5)
 
 
 def test_a_sentence_stays_if_its_replacement_never_comes(codec):
@@ -256,6 +282,7 @@ def test_a_sentence_is_replaced_after_a_settled_call_which_stays(codec):
     rig.report("look", output=1)
     rig.say(STANDS + UNFINISHED)
     rig.crash()
+    rig.say("Once upon a time")
     rig.say("Once upon a time")
     rig.finish(rig.attempt.anchor, " It was cold.")
     assert [part.get("text") or part["output"] for part in rig.parts] == ["Let me look.", 1, STANDS + " It was cold."]
@@ -292,3 +319,35 @@ def test_a_join_that_finishes_the_sentence_and_starts_over_is_replaced(between, 
     rig.say(between + STANDS[:20])
     rig.say(STANDS[20:])
     assert (rig.attempt.strategy is None) == replaced
+
+
+def test_a_join_that_starts_over_below_the_title_is_replaced():
+    rig = cut("Subject: Thanks\n\nDear Ms Lovelace,\n\nI hope this finds you", continuation="anchor")
+    rig.say(rig.attempt.anchor, " well.")
+    rig.say("\n\nDear Ms Lovelace,")
+    assert rig.attempt.strategy is None
+
+
+CODE = "Run this:\n\n```sh\nfor file in *; do\n    echo $file"
+
+
+@pytest.mark.parametrize("ending", [[], [TextEnd()]], ids=["open part", "closed part"])
+def test_a_join_that_forgets_to_close_its_code_block_is_continued_once_more(codec, ending):
+    rig = cut(CODE, codec=codec, continuation="anchor")
+    rig.finish(rig.attempt.anchor, "\ndone", *ending, Finish())
+    rig.finish(rig.attempt.anchor, "\ndone\n```", Finish())
+    rig.crash()
+    assert [part["text"] for part in rig.parts] == [CODE + "\ndone\n```"]
+
+
+def test_a_code_block_that_the_token_limit_cut_stays_as_it_is():
+    rig = cut(CODE, continuation="anchor")
+    rig.finish(rig.attempt.anchor, "\ndone", Finish("length"))
+    assert (rig.outcome, rig.text) == ("completed", CODE + "\ndone")
+
+
+def test_a_model_that_never_closes_its_code_block_is_not_asked_for_ever():
+    rig = cut(CODE, continuation="anchor")
+    while rig.attempt.strategy:
+        rig.finish(CODE[CODE.rindex(rig.attempt.anchor[:9]) :], "\ndone", Finish())
+    assert rig.turn.attempts == 5

@@ -1,8 +1,10 @@
 import pytest
 
+from perdure.core import events as e
 from perdure.core.request import NOTE, anchor_note
 from perdure.core.turn.merge import Joined, Misfit, Seam, Undecided
 from perdure.core.turn.sentences import anchor_of
+from tests.core.rig import Rig
 
 PREFIX = "Photosynthesis is a vital process that occurs in the leaves of"
 ANCHOR = anchor_of(PREFIX)
@@ -23,7 +25,7 @@ TEXTS = {
 
 def judged(strategy, prefix, said, size):
     """The final text, or None for a misfit, when `said` arrives `size` characters at a time."""
-    seam = Seam(strategy, prefix)
+    seam = Seam(prefix, anchor_of(prefix) if strategy == "anchor" else "")
     for at in range(0, len(said), size):
         verdict = seam.feed(said[at : at + size])
         if not isinstance(verdict, Undecided):
@@ -49,6 +51,8 @@ def judged(strategy, prefix, said, size):
         pytest.param("anchor", PREFIX, ANCHOR + " plants.", " plants.", id="anchor"),
         pytest.param("anchor", PREFIX + " ", f"\n{ANCHOR} plants.", "plants.", id="anchor and whitespace"),
         pytest.param("anchor", PREFIX, PREFIX + " plants.", " plants.", id="all in place of the anchor"),
+        pytest.param("anchor", "1. Boil it.\n2", "1. Boil it.\n2. Peel it.", ". Peel it.", id="a list's number"),
+        pytest.param("anchor", "It is tilted by 23", "It is tilted by 23.5°.", ".5°.", id="a decimal point"),
         pytest.param("anchor", "All done.", "All done.", "", id="anchor of a whole reply"),
     ],
 )
@@ -84,6 +88,7 @@ def test_a_continuation_joins(strategy, prefix, said, added, size):
         pytest.param("anchor", PREFIX + " ", f"{ANCHOR}ten", id="a whole word grows"),
         pytest.param("anchor", PREFIX, f"Sure! {ANCHOR} plants.", id="words before the anchor"),
         pytest.param("anchor", f"Hello. {PREFIX} oaks. It is slow work", f"It is slow work.\n{PREFIX}", id="a repeat"),
+        pytest.param("anchor", PREFIX, f"{ANCHOR}. Then it is night.", id="a full stop on the anchor"),
         pytest.param("anchor", PREFIX, "", id="nothing"),
     ],
 )
@@ -98,7 +103,7 @@ def test_a_model_that_only_quotes_the_note_is_not_joined(closing):
 
 
 def test_a_good_join_is_not_held_back():
-    assert Seam("prefill", PREFIX).feed(" green") == Joined(" green")
+    assert Seam(PREFIX).feed(" green") == Joined(" green")
 
 
 @pytest.mark.parametrize("size", [1, 1000])
@@ -106,9 +111,16 @@ def test_a_good_join_is_not_held_back():
 def test_a_model_that_follows_the_note_joins_at_every_character(kind, size):
     text = TEXTS[kind]
     for cut in range(1, len(text) + 1):
-        prefix, body = text[:cut], text[:cut].rstrip()
-        assert body.count(anchor_of(prefix)) == 1
-        quoted = anchor_note(anchor_of(prefix)).partition("\n")[2]
-        # Only a full stop left looks just like a model that gives up, so that one cut is replaced.
-        expected = None if text[cut:].strip() == "." else text
-        assert judged("anchor", prefix, text[body.rindex(quoted) :], size) == expected, prefix
+        rig = Rig(continuation="anchor")
+        rig.send()
+        rig.say(text[:cut])
+        rig.crash()
+        while not rig.outcome:
+            attempt = rig.attempt
+            said = text[attempt.prefix.rindex(attempt.anchor) :]
+            for at in range(0, len(said), size):
+                rig.tell(e.Produced, attempt.attempt, [said[at : at + size]])
+            rig.tell(e.Finished, attempt.attempt)
+        assert (rig.text, rig.turn.reply.revision) == (text, 0), text[:cut]
+        # A full stop just at the cut is believed only from a model that was not told where the cut is.
+        assert rig.turn.attempts == 2 or (rig.turn.attempts == 3 and text[cut] in ".。"), text[:cut]

@@ -1,6 +1,13 @@
 import pytest
 
-from perdure.core.turn.sentences import SENTENCE_CHARS, anchor_of, without_last_sentence
+from perdure.core.turn.sentences import (
+    BLOCK_CHARS,
+    SENTENCE_CHARS,
+    anchor_of,
+    wide_anchor_of,
+    without_last_sentence,
+    without_last_word,
+)
 
 
 @pytest.mark.parametrize(
@@ -52,3 +59,20 @@ def test_a_repeated_line_takes_in_what_tells_it_apart():
 )
 def test_what_stands_without_the_last_sentence(prefix, standing):
     assert without_last_sentence(prefix) == standing
+
+
+@pytest.mark.parametrize(
+    ("prefix", "standing"),
+    [("It costs $1.05 ", "It costs"), ("| a |\n|", "| a |"), ("放出氧气", "放出氧"), ("One", ""), ("", "")],
+)
+def test_what_stands_without_the_last_word(prefix, standing):
+    assert without_last_word(prefix) == standing
+
+
+def test_a_wide_anchor_is_all_of_a_short_text_and_whole_paragraphs_of_a_long_one():
+    assert wide_anchor_of("See:\n\n| a |\n| b ") == "See:\n\n| a |\n| b"
+    code = "```\n" + "".join(f"x = {number}\n\n" for number in range(500)) + "```\n\n"
+    prose = "\n\n".join(f"Paragraph {number}. It goes on." for number in range(500))
+    assert wide_anchor_of(code + "That sets it. So it is") == "That sets it. So it is"
+    assert wide_anchor_of(prose).startswith("Paragraph")
+    assert BLOCK_CHARS - 30 < len(wide_anchor_of(prose)) <= BLOCK_CHARS
