@@ -213,11 +213,13 @@ def cold_open(server: Server, kind: type[Tab], name: str, *, paged: bool) -> tup
 def measure(url: str, kind: type[Tab], *, paged: bool, starts: int, turns: int) -> dict[str, list[list[Cost]]]:
     """The costs in the short chat and in the long one."""
     costs: dict[str, list[list[Cost]]] = {"a turn": [[], []], "a cold open": [[], []]}
+    short = uuid.uuid4().hex  # a new one each time, since measuring makes it longer
+    asyncio.run(build(url, short, SHORT))
     for _ in range(starts):
         with Server("benchmarks.long_chat:agent", url) as server, ExitStack() as stack:
             stack.enter_context(closing(cold_open(server, kind, "other", paged=paged)[0]))
             tabs = []
-            for name, found in zip(("short", "long"), costs["a cold open"], strict=True):
+            for name, found in zip((short, "long"), costs["a cold open"], strict=True):
                 tab, cost = cold_open(server, kind, name, paged=paged)
                 tabs.append(stack.enter_context(closing(tab)))
                 found.append(cost)
@@ -233,7 +235,7 @@ def compared(costs: list[list[Cost]], field: str, unit: float) -> str:
 
 
 def report(store: str, url: str, length: int, starts: int, turns: int) -> None:
-    for name, count in (("other", SHORT), ("short", SHORT), ("long", length)):
+    for name, count in (("other", SHORT), ("long", length)):
         asyncio.run(build(url, name, count))
     for paged in (True, False):
         for transport, kind in (("WebSocket", SocketTab), ("SSE", EventStreamTab)):
@@ -245,7 +247,7 @@ def report(store: str, url: str, length: int, starts: int, turns: int) -> None:
 
 @click.command(help=__doc__)
 @click.option("--length", default=10_000, help="Turns in the long chat.")
-@click.option("--starts", default=3, help="Fresh processes for each row.")
+@click.option("--starts", default=5, help="Fresh processes for each row.")
 @click.option("--turns", default=5, help="Turns in each chat, in each process.")
 @click.option("--store", "stores", type=click.Choice(["sqlite", "postgres"]), multiple=True)
 def main(length: int, starts: int, turns: int, stores: tuple[str, ...]) -> None:

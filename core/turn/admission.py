@@ -14,7 +14,6 @@ Who may send is decided here too. Only the process that has the conversation adm
 users' first sends exactly one makes it theirs.
 """
 
-from collections.abc import Sequence
 from typing import assert_never
 
 from msgspec import UNSET
@@ -26,15 +25,13 @@ from perdure.core.policy import Policy
 from perdure.core.state import records as r
 from perdure.core.state.debts import LATER
 from perdure.core.state.fold import State
-from perdure.core.state.transcript import Message, as_ranges
+from perdure.core.state.transcript import Message
 from perdure.core.state.turn import Turn
 from perdure.core.text import Json, loads
 from perdure.core.turn import children, repeats
 from perdure.core.turn.lifecycle import Lifecycle
+from perdure.core.turn.rewriting import Rewriting, invalid
 from perdure.core.writer import Writer
-
-MESSAGES_IN_A_ROW = 100
-"""A long import is split, so that recalling one of its messages does not read them all."""
 
 MAX_DEBTS = 1000
 """No further send is taken for later while a conversation owes this much."""
@@ -50,6 +47,7 @@ class Admission:
         self._clock = clock
         self._policy = policy
         self._lifecycle = lifecycle
+        self._rewriting = Rewriting(writer, clock, self._stop_all)
 
     def admit(self, input: i.Input | i.Unreadable) -> None:
         """Act on an input once, and write its receipt."""
@@ -85,18 +83,18 @@ class Admission:
             case i.Update():
                 self._update(input)
             case i.Switch():
-                return self._switch(input)
+                return self._rewriting.switch(input)
             case i.Fork():
                 return self._fork(input)
             case i.SetMessages():
-                self._set_messages(input)
+                self._rewriting.set_messages(input)
             case i.Import():
-                return self._import(input)
+                return self._rewriting.add(input)
             case i.LateResult():
                 self._lifecycle.calls.late(input.key, input.report)
             case i.Resolve():
                 if not self._lifecycle.waits.resolve(input):
-                    return _invalid(input, "No call with that id waits for a result. Only the first one counts.")
+                    return invalid(input, "No call with that id waits for a result. Only the first one counts.")
             case i.Expire():
                 self._lifecycle.waits.expire(input)
             case i.Borrow():
@@ -124,14 +122,14 @@ class Admission:
         if message is None:
             position = transcript.position(submit.regenerate_after)
             if position is None:
-                return _invalid(submit, "The message to regenerate from is not in this conversation.")
+                return invalid(submit, "The message to regenerate from is not in this conversation.")
             return self._start_branch(submit, None, keep=position + 1)
         position = transcript.position(message["id"])
         if position is None:
             return self._submit_new(submit, message)
         stored = transcript.message(position)
         if stored["role"] != "user":
-            return _invalid(submit, f"The message has the id of a stored {stored['role']} message.")
+            return invalid(submit, f"The message has the id of a stored {stored['role']} message.")
         if stored["parts"] != message["parts"]:
             return self._start_branch(submit, message, keep=position)
         return self._submit_again(submit, position)
@@ -150,10 +148,10 @@ class Admission:
         asker = state.asked_by.get(message["id"])
         if asker and asker in state.queue:
             if asker.submitted.message and asker.submitted.message["parts"] != message["parts"]:
-                return _invalid(submit, "This message is still queued. Edit it once its turn has begun.")
+                return invalid(submit, "This message is still queued. Edit it once its turn has begun.")
             return r.Receipt(submit.id, asker.run.request)
         if message["id"] in state.turns or message["id"] == submit.id:
-            return _invalid(submit, "The message has the id of a reply.")
+            return invalid(submit, "The message has the id of a reply.")
         if state.active and submit.answers and not state.active.foreign:
             self._lifecycle.calls.answer(state.active, submit.answers, submit.caller)
         refusal = self._make_room(submit)
@@ -161,13 +159,13 @@ class Admission:
             return refusal
         previous = state.transcript.off_branch(submit.after)
         if previous:
-            self._go_to(previous.place.number)
+            self._rewriting.go_to(previous.place.number)
         return self._enqueue(submit, message)
 
     def _rework(self, submit: i.Submit, left: Message) -> r.Receipt:
         """Edit or regenerate on a branch that was left."""
         is_edit = _is_edit(submit, left)
-        self._go_to(left.place.parent if is_edit else left.place.number)
+        self._rewriting.go_to(left.place.parent if is_edit else left.place.number)
         return self._enqueue(submit, submit.message if is_edit else None)
 
     def _make_room(self, submit: i.Submit) -> r.Receipt | None:
@@ -204,7 +202,7 @@ class Admission:
         return tried is None or not tried.ledger.started_for
 
     def _start_branch(self, submit: i.Submit, message: Json | None, keep: int) -> r.Receipt:
-        self._rewrite(keep, [])
+        self._rewriting.rewrite(keep, [])
         return self._enqueue(submit, message)
 
     def _enqueue(self, submit: i.Submit, message: Json | None) -> r.Receipt:
@@ -238,7 +236,7 @@ class Admission:
             return r.Receipt(respond.id, refusal="busy", reason=reason)
         answered = turn is not None and self._lifecycle.calls.answer(turn, respond.answers, respond.caller)
         if respond.insist and not answered:
-            return _invalid(respond, "No call with that id awaits such an answer. Only the first one counts.")
+            return invalid(respond, "No call with that id awaits such an answer. Only the first one counts.")
         if turn and turn.phase == "paused":
             self._resume_if_wanted(turn, respond, answered=answered)
         return r.Receipt(respond.id, state.latest.run.request if state.latest else None)
@@ -314,86 +312,12 @@ class Admission:
     def _describe(self, details: r.Details) -> None:
         self._writer.write(r.Described(self._clock.now, details))
 
-    # Changing the history
-
-    def _switch(self, switch: i.Switch) -> r.Receipt | None:
-        transcript = self._state.transcript
-        number = transcript.number(switch.message)
-        if number is None:
-            return _invalid(switch, f"This conversation has no message {switch.message!r}.")
-        if switch.version is not None:
-            versions = transcript.tree.versions(number)
-            if not 1 <= switch.version <= len(versions):
-                return _invalid(switch, f"That message has the versions 1 to {len(versions)}, not {switch.version}.")
-            number = versions[switch.version - 1]
-        if transcript.is_on_branch(number):
-            return None
-        if self._state.active or self._state.queue:
-            return r.Receipt(switch.id, refusal="busy", reason="A turn is unfinished. Stop it before switching.")
-        self._go_to(transcript.tree.newest_under(number))
-        return None
-
-    def _go_to(self, number: int) -> None:
-        """Make the transcript end in this message."""
-        self._stop_all()
-        transcript = self._state.transcript
-        path = transcript.tree.path(number)
-        shared = sum(map(transcript.is_on_branch, path))
-        if path != transcript.branch:
-            self._writer.write(r.Rewritten(self._clock.now, shared, rejoined=as_ranges(path[shared:])))
-
     def _fork(self, fork: i.Fork) -> r.Receipt | None:
         state = self._state
         if state.status != "empty":
-            return _invalid(fork, "A conversation of that name exists already. Give the fork a new name.")
-        self._rewrite(0, fork.messages, fork.times)
+            return invalid(fork, "A conversation of that name exists already. Give the fork a new name.")
+        self._rewriting.rewrite(0, fork.messages, fork.times)
         self._describe(replace(state.details, title=fork.title, metadata=fork.metadata))
-        return None
-
-    def _rewrite(self, keep: int, tail: list[Json], times: Sequence[float] = ()) -> None:
-        self._stop_all()
-        if not tail and keep >= len(self._state.transcript):
-            return
-        for start in range(0, len(tail) or 1, MESSAGES_IN_A_ROW):
-            part = slice(start, start + MESSAGES_IN_A_ROW)
-            self._writer.write(r.Rewritten(self._clock.now, keep + start, tail[part], times=list(times[part])))
-
-    def _set_messages(self, wanted: i.SetMessages) -> None:
-        """A client may remove or reorder messages, and write the user's. Any other message is the stored one."""
-        state = self._state
-        transcript = state.transcript
-        listed = {item if isinstance(item, str) else item["id"]: item for item in wanted.messages}
-        unfinished = {turn.message_id for turn in state.queue} | {state.active.id if state.active else None}
-        positions = [position for position in map(transcript.position, listed) if position is not None]
-        keep = min(positions, default=len(transcript)) if wanted.is_partial else 0
-        tail: list[Json] = []
-        for id, item in listed.items():
-            position = transcript.position(id)
-            stored = None if position is None else transcript.message(position)
-            is_the_users = stored["role"] == "user" if stored else id not in state.turns
-            message = item if isinstance(item, dict) and is_the_users and id not in unfinished else stored
-            if position == keep and not tail and message == stored:
-                keep += 1
-            elif message:
-                tail.append(message)
-        if not tail and keep == len(transcript):
-            return
-        # Stopping adds the unfinished messages to the transcript. Those that the client lists stay.
-        self._stop_all()
-        for id in listed:
-            position = transcript.position(id)
-            if id in unfinished and position is not None:
-                tail.append(transcript.message(position))
-        self._rewrite(keep, tail)
-
-    def _import(self, input: i.Import) -> r.Receipt | None:
-        state = self._state
-        if state.active or state.queue:
-            return r.Receipt(input.id, refusal="busy", reason="A turn is unfinished. Stop it before importing.")
-        for message in input.messages:
-            if state.transcript.position(message["id"]) is not None:
-                return _invalid(input, f"The conversation already has a message with the id {message['id']!r}.")
-        self._rewrite(len(state.transcript), input.messages)
         return None
 
 
@@ -415,7 +339,3 @@ def _reworks(submit: i.Submit, stored: Message) -> bool:
     if submit.message and loads(stored.body)["role"] != "user":
         return False
     return bool(submit.regenerate_after) or submit.rerun or _is_edit(submit, stored)
-
-
-def _invalid(input: i.Input, reason: str) -> r.Receipt:
-    return r.Receipt(input.id, refusal="invalid", reason=reason)
