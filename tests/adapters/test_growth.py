@@ -3,8 +3,8 @@
 import gc
 import sys
 
-from perdure.adapters import Runtime
-from perdure.adapters.models import Call
+from perdure.adapters import Agent, Runtime
+from perdure.adapters.models import Call, Fallback, ModelError, ScriptedModel
 from perdure.core.prompt import text_of
 from tests.adapters.scenes import chatting, scripted
 from tests.storage.tables import Tables
@@ -110,3 +110,26 @@ async def test_a_call_id_from_a_message_that_was_not_recalled_is_not_used_again(
                 await chat.result(await chat.send("Hi"))
     assert ids[0] == "call_0"
     assert ids[1] != "call_0"
+
+
+async def test_a_model_that_takes_over_in_a_cold_chat_is_shown_what_it_would_be_in_a_warm_one(tmp_path):
+    async def shown_after(*sittings):
+        shown = []
+
+        def small(request):
+            return ModelError("gone", transient=True) if request.user_text == "last" else "Yes, that is so. " * 5
+
+        large = ScriptedModel(lambda request: shown.extend(map(text_of, request.messages)) or "Here.")
+        large.name = "large"
+        model = Fallback(ScriptedModel(small), large)
+        agent = Agent("test", model=model, context_window=1000, summariser=lambda asked: asked.summary + asked.text[:9])
+        for texts in sittings:
+            async with chatting(agent, f"sqlite:///{tmp_path}/{len(sittings)}.db") as chat:
+                for text in texts:
+                    assert (await chat.result(await chat.send(text))).outcome == "completed"
+        return shown
+
+    earlier = [f"q{number}" for number in range(66)]
+    cold = await shown_after(earlier, ["last"])
+    assert cold[-1] == "last"
+    assert cold == await shown_after([*earlier, "last"])
