@@ -124,6 +124,8 @@ class StreamOpened(Struct):
     user: str | None = None
     tab: str | None = None
     """As for a socket. The client that asked for the run goes by its request."""
+    may_answer: bool = True
+    """If not, it is never given a client tool to run."""
 
 
 class ViewerLeft(Struct):

@@ -166,6 +166,7 @@ class Borrow(_Input, tag="borrow"):
     request: str
     tab: str
     seconds: float
+    is_stream: bool = False
 
 
 class ChildNews(_Input, tag="childnews", forbid_unknown_fields=False):

@@ -52,6 +52,13 @@ class Door:
             await self._caller(agent, evolve(access, action="connect"))
         return Visit((agent.name, name), await self._caller(agent, access), access.user)
 
+    async def allows(self, connection: HTTPConnection, action: Action, name: str) -> bool:
+        try:
+            await self.to_conversation(connection, action, name)
+        except HTTPException:
+            return False
+        return True
+
     async def to_own_data(self, connection: HTTPConnection, action: Action) -> str | None:
         """The user whose list or usage is meant. None means everyone's, which only this machine gets, with no hooks."""
         agent = self.agent(connection)

@@ -27,9 +27,9 @@ from perdure.core.inputs import Respond, Stop, Submit
 from perdure.core.state.pages import Page
 from perdure.core.text import dumps
 from perdure.core.viewers.hydration import hydration
-from perdure.core.viewers.loans import for_a_new_page
 from perdure.core.viewers.replay import held_by_asker
 from perdure.core.viewers.standing import standing
+from perdure.core.viewers.tabs import for_a_new_page, may_lend_to_a_newcomer
 from perdure.core.wire.ag_ui import ag_ui_request, read_ticket, thread_named
 from perdure.core.wire.ai_sdk import ai_sdk_request, chat_named
 from perdure.core.wire.checks import check_id, parse
@@ -111,7 +111,7 @@ class Routes:
         page = Page(request.query_params.get("before"), count_in(request, "limit"))
 
         def look(core: Conversation) -> list[bytes]:
-            return for_a_new_page(core.state, page.read(core.state), self._runtime.node.process.now())
+            return for_a_new_page(core.state, page.read(core.state))
 
         with not_found():
             bodies = await self._read(visit, look, partial(needs.page, wanted=page))
@@ -140,7 +140,10 @@ class Routes:
     async def _ai_sdk_resume(self, request: Request) -> Responder:
         visit = await self._admit(request, "read", vocabulary="ai-sdk")
         run = _named_run(request) or await self._read(visit, Conversation.resumable)
-        return self._stream(visit, "ai-sdk", run, tab=_tab_in(request, "tab")) if run else Response(status_code=204)
+        if not run:
+            return Response(status_code=204)
+        tab = _tab_in(request, "tab")
+        return self._stream(visit, "ai-sdk", run, tab=tab, may_answer=await self._may_answer(request, visit, tab))
 
     async def _ai_sdk_stop(self, request: Request) -> Response:
         return await self._stop(request, None, _named_run(request))
@@ -176,7 +179,9 @@ class Routes:
             raise HTTPException(400, "Name the conversation: add `threadId` to the query.")
         visit = await self._admit(request, "read", named, "ag-ui")
         if run:
-            return self._stream(visit, "ag-ui", run, cursor=cursor or query.get("offset"), alias=query["runId"])
+            cursor = cursor or query.get("offset")
+            may_answer = await self._may_answer(request, visit, None)
+            return self._stream(visit, "ag-ui", run, cursor=cursor, alias=query["runId"], may_answer=may_answer)
         return json_response(
             await self._read(visit, lambda core: dumps(hydration(core.state, core.name)), needs.branch)
         )
@@ -234,6 +239,11 @@ class Routes:
             await ask_as(visit.user, room, Stop(new_id(), run))
         return Response(status_code=204)
 
+    async def _may_answer(self, request: Request, visit: Visit, tab: str | None) -> bool:
+        """The app's hook may count sends, so it is asked only when a client tool waits for a tab."""
+        it_matters = await self._read(visit, lambda core: may_lend_to_a_newcomer(core.state, tab))
+        return not it_matters or await self._door.allows(request, "send", visit.key[1])
+
     def _stream(
         self,
         visit: Visit,
@@ -244,6 +254,7 @@ class Routes:
         cursor: str | None = None,
         alias: str | None = None,
         tab: str | None = None,
+        may_answer: bool = True,
         sent: bool = False,
     ) -> Responder:
         opened = partial(
@@ -255,6 +266,7 @@ class Routes:
             alias=alias,
             user=visit.user,
             tab=tab,
+            may_answer=may_answer,
         )
         serve = partial(serve_stream, opened=opened, keep_alive=self._keep_alive)
         return partial(self._view, visit, serve, sent=sent)

@@ -393,7 +393,10 @@ class Lent(Stored, tag="lent"):
     """One tab alone is given the run's client calls. No other can borrow them before `until`."""
 
     tab: str
+    since: float
     until: float
+    is_stream: bool = False
+    """Whether the tab reads a stream, which ends before it runs the calls."""
 
 
 class Paused(Stored, tag="paused"):

@@ -16,6 +16,9 @@ from perdure.core.state.turn import Turn
 from perdure.core.text import Json, dumps, mend
 from perdure.core.wire.checks import BadRequest, json_object
 
+ANY_TAB = "perdureAnyTab"
+"""The key, in the provider metadata of a producer's call, that marks it as a question which any tab may answer."""
+
 
 @frozen(kw_only=True)
 class ToolTerms:
@@ -86,8 +89,13 @@ def left_to_a_person(turn: Turn) -> list[Call]:
         if part["state"] == "approval-requested":
             calls.append(replace(call, runner="producer", approval=str(part["approval"]["id"])))
         elif part["state"] == "input-available":
-            calls.append(replace(call, runner="client"))
+            calls.append(replace(call, runner="client", idempotent=_is_for_any_tab(part)))
     return calls
+
+
+def _is_for_any_tab(part: Json) -> bool:
+    data = part.get("callProviderMetadata")
+    return isinstance(data, dict) and ANY_TAB in data
 
 
 def _parts_after_last_text(turn: Turn) -> list[Json]:

@@ -108,8 +108,10 @@ class Waits:
             return
         now = self._clock.now
         loan = turn.run.loan
-        if loan is None or loan.tab == borrow.tab or loan.until <= now:
-            self._writer.write(r.Lent(borrow.tab, now + borrow.seconds))
+        if loan and loan.tab != borrow.tab and now < loan.until:
+            return
+        since = loan.since if loan and loan.tab == borrow.tab else now
+        self._writer.write(r.Lent(borrow.tab, since, now + borrow.seconds, borrow.is_stream))
 
     def hear(self, news: i.ChildNews) -> None:
         """A child's usage counts even if its call has been settled since, or erased."""

@@ -12,8 +12,8 @@ from perdure.core.gate import Gate
 from perdure.core.state.fold import State
 from perdure.core.state.turn import Run, Turn
 from perdure.core.text import dumps, loads
-from perdure.core.viewers.loans import may_withhold, without_loans
 from perdure.core.viewers.sockets import Live, Socket, SocketState
+from perdure.core.viewers.tabs import may_withhold, without_loans
 from perdure.core.wire import cloudflare as f
 
 SETTLE = 0.1
@@ -139,7 +139,9 @@ class Audience:
             socket.copy.note_list(has_queued=bool(queued))
             # The run of an unfinished turn brings a snapshot of its own.
             has_snapshot = state.active is None and self.reads_snapshots(socket)
-            is_denied = state.active is not None and socket.tab.deny(state.active.run)
+            is_denied = state.active is not None and socket.tab.is_denied(state.active.run)
+            if state.active and not self.reads_snapshots(socket):
+                socket.tab.note_told(state.active.run)
             alike.setdefault((socket.copy.limit, has_snapshot, is_denied), []).append(viewer)
         for (limit, has_snapshot, is_denied), group in alike.items():
             bodies = self._listed(without, limit)

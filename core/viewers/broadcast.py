@@ -229,7 +229,7 @@ class Broadcast:
         for socket in audience.sockets.values():
             if not socket.tab.borrows(turn.run):
                 continue
-            lacks_its_calls = socket.tab.make_up_for_denial() and turn.run.ending is not None
+            lacks_its_calls = socket.tab.lacks_calls and turn.run.ending is not None
             if isinstance(socket.state, Live):
                 audience.send_chunks([socket.viewer], socket.state.head, socket.tab.release(turn))
             elif lacks_its_calls and not audience.reads_snapshots(socket):

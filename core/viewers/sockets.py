@@ -11,7 +11,7 @@ from perdure.core import inputs as i
 from perdure.core.events import SocketOpened
 from perdure.core.state.turn import Run
 from perdure.core.viewers.copies import Copy
-from perdure.core.viewers.loans import Tab
+from perdure.core.viewers.tabs import Tab
 from perdure.core.wire.cloudflare import Probe
 
 REQUESTS_REMEMBERED = 64

@@ -20,8 +20,9 @@ from perdure.core.gate import Gate
 from perdure.core.state.fold import State
 from perdure.core.state.turn import Run
 from perdure.core.text import dumps
-from perdure.core.viewers.loans import Loans, Tab, may_withhold
+from perdure.core.viewers.loans import Loans
 from perdure.core.viewers.replay import Reached, ending, named, replay, retraction
+from perdure.core.viewers.tabs import Tab, may_withhold
 from perdure.core.wire import sse
 
 EXPIRED = "This reply can no longer be replayed. Load the conversation's messages instead."
@@ -61,7 +62,9 @@ class Streams:
         if run is None:
             self._say_nothing(event)
             return
-        tab = None if event.dialect == "chunks" else self._loans.enter(event.viewer, event.tab, [event.tab], run)
+        tab = None
+        if event.dialect != "chunks":
+            tab = self._loans.enter(event.viewer, event.tab, [event.tab], run, may_answer=event.may_answer)
         stream = _Stream(event.viewer, event.dialect, run, event.alias, event.holds, tab)
         self.viewers[event.viewer] = stream
         if cursor is None:

@@ -112,7 +112,7 @@ async function decide(scene, tabs, approved) {
   assert.deepEqual(await scene.calls(), [approved ? ["output-available", { paid: 5 }] : ["output-denied"]]);
 }
 
-const LONGER_THAN_FIRST_REFUSAL = 1500;
+const LONGER_THAN_FIRST_REFUSAL = 3500;
 
 /** One tab asks and is at work on the call. Of the others, one was open before if its client watches. */
 async function locateInThreeTabs(scene) {
@@ -330,7 +330,10 @@ const scenarios = {
     const first = await scene.begin("locate", "Locating.", { locates: false });
     await scene.ended();
     first.close();
-    await scene.finishStory([await scene.open()], "Locating. ");
+    await sleep(500);
+    let runs = 0;
+    await scene.finishStory([await scene.open({ locates: () => sleep(400).then(() => runs++) })], "Locating. ");
+    assert.equal(runs, 1);
   },
 
   async "an approval"(scene) {

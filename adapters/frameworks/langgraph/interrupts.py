@@ -17,6 +17,7 @@ from perdure.core.codecs.draft import parsed
 from perdure.core.model import ToolCall
 from perdure.core.state.ledger import signature
 from perdure.core.text import Json, dumps
+from perdure.core.turn.terms import ANY_TAB
 
 
 def ask(relay: Relay, interrupts: Sequence[Interrupt]) -> None:
@@ -32,7 +33,7 @@ def ask(relay: Relay, interrupts: Sequence[Interrupt]) -> None:
             approvals[call] = f"{interrupt.id}-{index}"
         if not _actions(interrupt):
             arguments = dumps({"value": as_json(interrupt.value)}).decode()
-            questions.append(ToolCall(len(questions), interrupt.id, "interrupt", arguments))
+            questions.append(ToolCall(len(questions), interrupt.id, "interrupt", arguments, data={ANY_TAB: {}}))
     relay.wait_for_person(approvals, relay.end_response(questions))
 
 

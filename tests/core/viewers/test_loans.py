@@ -10,7 +10,8 @@ from perdure.core import events as e
 from perdure.core import inputs as i
 from perdure.core.state.records import Call, Lent, parse_row
 from perdure.core.text import dumps
-from perdure.core.viewers.loans import FIRST_REFUSAL, TERM, for_a_new_page
+from perdure.core.viewers.loans import FIRST_REFUSAL, TERM
+from perdure.core.viewers.tabs import for_a_new_page
 from perdure.core.wire.checks import text_message
 from tests.core.rig import Rig
 
@@ -77,7 +78,7 @@ def test_a_tab_whose_link_breaks_has_a_term_to_come_back(comes_back):
     assert given(rig.commands) == [ASKER]
     if comes_back:
         rig.tell(e.SocketOpened, ASKER, tab=f"tab{ASKER}")
-    rig.wait(2)
+    rig.wait(2 + FIRST_REFUSAL)
     assert given(rig.commands) == ([ASKER] if comes_back else [ASKER, OTHER])
     assert rig.turn.run.loan.tab == f"tab{ASKER if comes_back else OTHER}"
 
@@ -143,8 +144,42 @@ def test_a_producers_call_is_whole_for_others_only_once_it_proves_not_to_be_a_cl
     assert given(rig.commands) == [ASKER]
 
 
-def test_a_page_that_loads_is_not_given_a_call_while_a_tab_has_it():
+def test_a_page_that_loads_is_not_given_a_call():
     rig = three_tabs()
-    state = rig.core.state
-    assert b"input-available" not in b"".join(for_a_new_page(state, rig.core.messages(), rig.now))
-    assert b"input-available" in b"".join(for_a_new_page(state, rig.core.messages(), rig.now + TERM))
+    assert b"input-available" in b"".join(rig.core.messages())
+    assert b"input-available" not in b"".join(for_a_new_page(rig.core.state, rig.core.messages()))
+
+
+def test_a_page_that_is_reloaded_gets_its_call_back_before_a_tab_that_was_open():
+    rig = three_tabs()
+    rig.tell(e.ViewerLeft, THIRD)
+    rig.tell(e.ViewerLeft, ASKER, for_good=True)
+    rig.wait(FIRST_REFUSAL - 1)
+    rig.tell(e.SocketOpened, THIRD, tab="reloaded")
+    rig.wait(TERM)
+    assert given(rig.commands) == [ASKER, THIRD]
+
+
+@pytest.mark.parametrize("may_answer", [True, False])
+def test_a_streams_loan_passes_only_to_a_later_tab_that_may_answer(may_answer):
+    rig = Rig()
+    request = rig.send().request
+    rig.tell(e.StreamOpened, OTHER, "ai-sdk", request)
+    rig.tell(e.StreamOpened, ASKER, "ai-sdk", request, tab=request)
+    rig.plan(LOCATE)
+    rig.wait(3600)
+    assert given(rig.commands) == [ASKER]
+    rig.tell(e.StreamOpened, THIRD, "ai-sdk", request, may_answer=may_answer)
+    rig.wait(TERM)
+    assert given(rig.commands) == ([ASKER, THIRD] if may_answer else [ASKER])
+
+
+def test_a_tab_that_follows_the_run_again_and_again_keeps_its_loan_with_few_rows():
+    rig = Rig()
+    request = rig.send().request
+    rig.plan(LOCATE)
+    for _ in range(720):
+        rig.tell(e.StreamOpened, ASKER, "ai-sdk", request, tab=request)
+        rig.wait(5)
+        assert rig.turn.run.loan.until > rig.now
+    assert len(rig.rows) < 100
