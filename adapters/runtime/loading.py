@@ -6,6 +6,7 @@ from typing import NamedTuple, NoReturn
 
 import anyio
 
+from perdure.adapters.runtime.batching import Batching
 from perdure.adapters.runtime.process import Process, persistently
 from perdure.adapters.runtime.room import UNLOADABLE, Room
 from perdure.core.log import Row
@@ -33,6 +34,8 @@ class Loading:
         self._store = process.store
         self._claims: dict[Room, anyio.Event] = {}
         self._claims_wanted = anyio.Event()
+        self._read_one = Batching[Room, None](self.read)
+        self._release_one = Batching[Key, int](self._store.release)
 
     # Reading
 
@@ -46,7 +49,7 @@ class Loading:
         is_current = room.core.owned and not self._store.shared
         while not is_current and room.faults == faults:
             generation = room.generation
-            await self.read([room])
+            await self._read_one(room, None)
             is_current = room.generation == generation
         if room.faults != faults:
             raise StoreUnavailable(UNLOADABLE)
@@ -130,6 +133,9 @@ class Loading:
         if any(_is_overtaken(room, read) for room, read in reads.items()):
             return await self._try_to_claim(rooms)
         return [read.generation for read in reads.values()], claims
+
+    async def give_up(self, key: Key, epoch: int) -> None:
+        await persistently(lambda: self._release_one(key, epoch))
 
     def release(self, epochs: Mapping[Key, int]) -> None:
         self._process.spawn("release", persistently, lambda: self._store.release(epochs))

@@ -50,6 +50,9 @@ class Loader(Protocol):
     async def catch_up(self, room: "Room") -> None:
         """Bring the room up to date with the store."""
 
+    async def give_up(self, key: Key, epoch: int) -> None:
+        """Release the conversation in the store."""
+
 
 class Neighbours(Protocol):
     """The node's other conversations."""
@@ -357,7 +360,7 @@ class Room:
             self.abandon(error)
 
     def _release(self) -> None:
-        self.chore("release", persistently, partial(self.process.store.release, {self.key: self.epoch}))
+        self.chore("release", self._loader.give_up, self.key, self.epoch)
 
     def stored(self, last: Row, now: float) -> None:
         self.last = last
