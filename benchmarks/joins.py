@@ -28,7 +28,7 @@ from tests.support.llama import Llama
 REPLY_TOKENS = 96
 TOKENS_PAST_THE_CUT = 24
 CUTS_PER_REPLY = 3
-VERDICTS = ("joined", "sentence replaced", "step replaced", "spliced")
+VERDICTS = ("joined", "word or sentence replaced", "step replaced", "spliced")
 
 # Tune the seam on other prompts than these, or the counts will mean nothing.
 PROMPTS = {
@@ -156,7 +156,7 @@ async def recover(model_for, strategy, kind, prompt, uncut, prefix):
         kept = ""
         why = None if final == model.said[-1] else "it is not the new answer alone"
     else:
-        verdict = "joined" if only_grew and final.startswith(prefix) else "sentence replaced"
+        verdict = "joined" if only_grew and final.startswith(prefix) else "word or sentence replaced"
         kept = prefix if verdict == "joined" else last.prefix
         why = flaw(kept, final, uncut)
         if not why and model.finish == "stop" and final.count("```") % 2:

@@ -6,6 +6,9 @@ A seam reads a continuation in two parts:
    Under `prefill` there need be none.
 2. The **rest** is appended, unless it breaks into a sentence, begins another answer, or gives up.
 
+A later try is asked to go on from before the cut, and the text between is *in doubt*. If the rest begins with that
+text, the join is judged at the cut after all. If not, the rest replaces it.
+
 Output is held back only while one of these is still open, so a good join shows at once.
 """
 
@@ -131,7 +134,8 @@ class Seam:
 
     def _judge_rest(self, rest: str, *, ended: bool, was_dictated: bool) -> Verdict:
         """`was_dictated` says that the model was told to write the words just before the rest."""
-        if was_dictated and self._closes_the_sentence(rest, ended=ended):
+        ends_though_more_was_coming = ended and bool(self._gap) and not rest.strip()
+        if was_dictated and (ends_though_more_was_coming or self._closes_the_sentence(rest, ended=ended)):
             return Misfit()
         if self._breaks_in(rest) or self._begins_another_answer(rest) or (ended and self._gives_up(rest)):
             return Misfit()

@@ -163,7 +163,7 @@ async def test_a_scripted_model_that_follows_the_note_is_joined_at_every_cut(kin
             await chat.send(str(cut))
         assert {(await chat.result()).text for chat in chats} == {text}
     assert requests.count(None) == len(chats)
-    assert requests.count("anchor") <= len(chats) + text.count(".") + text.count("。")
+    assert requests.count("anchor") <= len(chats) + text.count(".") + text.count("。") + 1
 
 
 async def test_a_streams_reader_is_told_of_a_replacement():

@@ -89,6 +89,7 @@ def test_a_continuation_joins(strategy, prefix, said, added, size):
         pytest.param("anchor", PREFIX, f"Sure! {ANCHOR} plants.", id="words before the anchor"),
         pytest.param("anchor", f"Hello. {PREFIX} oaks. It is slow work", f"It is slow work.\n{PREFIX}", id="a repeat"),
         pytest.param("anchor", PREFIX, f"{ANCHOR}. Then it is night.", id="a full stop on the anchor"),
+        pytest.param("anchor", "| a |\n| b |\n", "| a |\n| b |", id="only the anchor, though a line had begun"),
         pytest.param("anchor", PREFIX, "", id="nothing"),
     ],
 )
@@ -122,5 +123,5 @@ def test_a_model_that_follows_the_note_joins_at_every_character(kind, size):
                 rig.tell(e.Produced, attempt.attempt, [said[at : at + size]])
             rig.tell(e.Finished, attempt.attempt)
         assert (rig.text, rig.turn.reply.revision) == (text, 0), text[:cut]
-        # A full stop just at the cut is believed only from a model that was not told where the cut is.
-        assert rig.turn.attempts == 2 or (rig.turn.attempts == 3 and text[cut] in ".。"), text[:cut]
+        # A full stop or an end just at the cut is believed only from a model that was not told where the cut is.
+        assert rig.turn.attempts == 2 or (rig.turn.attempts == 3 and text[cut : cut + 1] in ".。"), text[:cut]
