@@ -29,8 +29,8 @@ def draw(works: list[str], ratios: dict[str, list[float | None]], path: Path) ->
     axes.invert_yaxis()
     axes.axvline(1, color="#444", linewidth=1)
     axes.set_xlabel(
-        "Times better than Cloudflare Agents' fastest path, which makes its own tokens.\n"
-        "Perdure reads them over HTTPS. Each server has one core."
+        "Times better than Cloudflare Agents' fastest path, on one core.\n"
+        "That path makes its own tokens. Perdure reads them over HTTPS."
     )
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.tick_params(left=False)

@@ -11,7 +11,7 @@ import WebSocket from "ws";
 
 const defaults = { url: "", path: "/agents/chat", cmd: "", pid: "", via: "raw", runs: "5", tokens: "",
   rate: "50", conns: "50", at: "mid", ledger: "18901", budget: "55", log: "", vocabulary: "ai-sdk", watch: "", bytes: "2",
-  provider: "", patience: "" };
+  provider: "", patience: "", ramp: "1000" };
 const flags = ["no-client", "retry", "trace", "sse"];
 const { values: o, positionals: [mode] } = parseArgs({ allowPositionals: true, options: Object.fromEntries([
   ...Object.entries(defaults).map(([k, v]) => [k, { type: "string", default: v }]),
@@ -207,9 +207,9 @@ const modes = {
     // With --watch, what is measured is a second tab of each conversation, on that server.
     const tabs = o.watch ? await openMany(senders.length, (i) => Tab.open(senders[i].room, false, o.watch)) : senders;
     const u = usage(), provider = usage(o.provider), self = process.cpuUsage(), t0 = now();
-    const giveUp = o.patience ? t0 + 1000 + n * step + +o.patience : Infinity;
-    for (const [i, t] of tabs.entries()) { // starts are spread over one second
-      const wait = t0 + (i * 1000) / tabs.length - now();
+    const giveUp = o.patience ? t0 + +o.ramp + n * step + +o.patience : Infinity;
+    for (const [i, t] of tabs.entries()) { // starts are spread over --ramp ms
+      const wait = t0 + (i * o.ramp) / tabs.length - now();
       if (wait > 1) await sleep(wait);
       t.asked = senders[i].ask({ tokens: n, rate: +o.rate }).asked;
     }
@@ -218,7 +218,7 @@ const modes = {
     const wall = (now() - t0) / 1000, v = usage(), { user, system } = process.cpuUsage(self);
     const lag = tabs.flatMap((t) => t.times.map((x, k) => x - t.asked - t.idx[k] * step));
     const drift = tabs.flatMap((t) => t.times.map((x, k) => x - t.times[0] - t.idx[k] * step));
-    const [w0, w1] = [t0 + 1500, t0 + n * step - 500]; // every conversation is due to be streaming
+    const [w0, w1] = [t0 + +o.ramp + 500, t0 + n * step - 500]; // every conversation is due to be streaming
     const steady = tabs.reduce((a, t) => a + t.times.filter((x) => x >= w0 && x < w1).length, 0);
     yield { conns: tabs.length, tokens: n, exact: tabs.filter((t, i) => t.exact(n) && expected(n).startsWith(senders[i].text)).length, delivered: lag.length, wall,
       tokensPerS: lag.length / wall, tokensPerChunk: lag.length / tabs.reduce((a, t) => a + t.chunks, 0),
