@@ -103,6 +103,18 @@ async function say(scene, tabs, message) {
   await agree(tabs, () => scene.stored());
 }
 
+/** A socket on which nothing moves, in either direction, for its first half second. Its frames then come apart. */
+class SlowToGreet extends WebSocket {
+  #gate = sleep(500);
+  #sent = this.#gate;
+  send(data) {
+    this.#sent = this.#sent.then(() => super.send(data)).then(() => sleep(60));
+  }
+  addEventListener(type, listener) {
+    super.addEventListener(type, type === "message" ? (event) => this.#gate.then(() => listener(event)) : listener);
+  }
+}
+
 const asked = (tab) => eventually(() => assert(tab.asked() && !tab.busy(), "no approval is asked for"));
 
 async function decide(scene, tabs, approved) {
@@ -380,6 +392,16 @@ const scenarios = {
     let runs = 0;
     await scene.finishStory([await scene.open({ locates: async () => runs++ })], "Locating. ");
     assert.equal(runs, 0);
+  },
+
+  async "an approval before the socket is greeted"(scene) {
+    const first = await scene.begin("pay", "Paying.");
+    await asked(first);
+    first.close();
+    const tab = await scene.open({ Socket: SlowToGreet });
+    await eventually(() => assert(tab.asked()));
+    tab.decide(true);
+    await scene.finishStory([tab], "Paying. ");
   },
 
   async "an approval while the server is down"(scene) {

@@ -79,14 +79,14 @@ async function mountHook(useHook) {
   };
 }
 
-async function agentChat({ url, agent, conversation, late, locates = true, tools = [LOCATE], limit }) {
+async function agentChat({ url, agent, conversation, late, locates = true, tools = [LOCATE], limit, Socket }) {
   const { host, pathname } = new URL(`${url}/agents`);
   const socket = { host, prefix: pathname.slice(1), agent, name: conversation, minReconnectionDelay: RETRY_MS };
   const link = watchedLink();
   let failure;
   const tab = await mountHook(() =>
     useAgentChat({
-      agent: useAgent({ ...socket, ...(limit && { query: { limit: `${limit}` } }), WebSocket: late ? LateProbes : link.Socket }),
+      agent: useAgent({ ...socket, ...(limit && { query: { limit: `${limit}` } }), WebSocket: Socket ?? (late ? LateProbes : link.Socket) }),
       prepareSendMessagesRequest: limit && (({ messages }) => ({ body: { messages: messages.slice(-2) } })),
       body: { clientTools: tools },
       onToolCall: ({ toolCall: { toolName, toolCallId }, addToolOutput }) => {
