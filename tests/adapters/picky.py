@@ -7,7 +7,7 @@ from perdure.adapters.models import Finish, ModelError, ToolCall
 from perdure.core.model import ProviderDetail
 from perdure.core.prompt import text_of
 
-FACT = re.compile(r"F\d+\b")
+FACT = re.compile(r"(?:\b|\\n)(F\d+)\b")  # in JSON, and not the end of a call's random id
 DETAIL = ProviderDetail(400, "bad", "Only the operator may read this.", "messages", "req_1")
 
 
