@@ -3,6 +3,7 @@
 The node runs a few loops for all its rooms together: the group commit, claims, the store's news, timers and tidying.
 """
 
+import gc
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -48,6 +49,8 @@ class Node:
         self._alarms = Alarms(process.now)
         self._loading = Loading(process)
         self._hurried = False
+        self._dropped = 0
+        """Rooms dropped since the last collection."""
 
     def start(self, *, idle: float, retention: float) -> None:
         self.process.metrics.store_up.set(1)
@@ -129,13 +132,21 @@ class Node:
             await anyio.sleep(min(idle, retention, 10.0) / 2)
             is_crowded = len(self.rooms) > MOST_ROOMS
             self._drop_rooms(unused_since=self.process.now() - (0 if is_crowded else idle))
+            self._free_dropped_rooms()
             with suppress(StoreUnavailable):
                 await self._store.expire(retention)
+
+    def _free_dropped_rooms(self) -> None:
+        """A room has cycles, so only a full collection frees it. Python's own can be gigabytes apart."""
+        if self._dropped >= MOST_ROOMS:
+            self._dropped = 0
+            gc.collect()
 
     def _drop_rooms(self, unused_since: float) -> None:
         unused = [room for room in self.rooms.values() if room.used < unused_since and not _is_in_use(room)]
         for room in unused:
             del self.rooms[room.key]
+        self._dropped += len(unused)
         self.process.metrics.rooms.dec(len(unused))
         owned = {room.key: room.epoch for room in unused if room.core.owned}
         if owned:
