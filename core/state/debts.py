@@ -2,7 +2,6 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator
-from itertools import count
 from math import inf
 from typing import TypeAlias
 
@@ -28,7 +27,7 @@ class Debts:
         """For each debt that outlived its turn, the `seq` of the row that holds the turn's account."""
         self._in_order: list[_Place] = []
         self._places: dict[str, _Place] = {}
-        self._numbers = count()
+        self._placed = 0
 
     @property
     def due(self) -> float:
@@ -63,7 +62,8 @@ class Debts:
     def _put(self, debt: r.Owed) -> None:
         self._unplace(debt.id)
         self.open[debt.id] = debt
-        self._places[debt.id] = (debt.due, next(self._numbers), debt.id)
+        self._placed += 1
+        self._places[debt.id] = (debt.due, self._placed, debt.id)
         insort(self._in_order, self._places[debt.id])
 
     def _unplace(self, id: str) -> None:

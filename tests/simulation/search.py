@@ -18,6 +18,7 @@ import io
 import pickle
 import time
 from collections import deque
+from enum import Enum
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
@@ -31,7 +32,7 @@ from perdure.core.policy import Policy
 from tests.simulation.bare import Pair, Step
 from tests.simulation.scenario import Scenario
 
-_PLAIN = {str, bytes, int, float, bool, type(None)}
+_PLAIN = {str, bytes, msgspec.UnsetType, int, float, bool, type(None)}
 
 
 class Figures(NamedTuple):
@@ -114,10 +115,14 @@ def _flat(value: Any, seen: dict[int, int]) -> Any:
         return [(_flat(key, seen), _flat(item, seen)) for key, item in value.items()]
     if isinstance(value, list | tuple | deque):
         return [item if type(item) in _PLAIN else _flat(item, seen) for item in value]
+    if isinstance(value, Enum):
+        return value.name
     if kind is set:
         return sorted(map(repr, value))
     if isinstance(value, msgspec.Struct):
-        return msgspec.json.encode(value)
+        return [kind.__name__, *_flat(msgspec.structs.astuple(value), seen)]
+    if kind is msgspec.Raw:
+        return bytes(value)
     if isinstance(value, Codec | Policy):
         return None
     if id(value) in seen:
