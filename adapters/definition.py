@@ -57,6 +57,11 @@ def servers_among(tools: Sequence[Tool | Mcp]) -> list[Mcp]:
     return [server for server in tools if isinstance(server, Mcp)]
 
 
+def _may_read_history(producer: Producer | None, prepare_call: object) -> bool:
+    """The app's own producer and `prepare_call` may read `turn.messages`, which cannot wait for the store."""
+    return prepare_call is not None or (producer is not None and getattr(producer, "reads_history", True))
+
+
 def by_name(tools: Sequence[Tool | Mcp]) -> dict[str, Tool]:
     """The tools that are known now. A server's are known only once it has listed them."""
     named: dict[str, Tool] = {}
@@ -159,7 +164,7 @@ class Definition:
             summarises=self.summariser is not None or (summariser is True and model is not None),
             summary_model=name_of(writes_summaries) if is_model(writes_summaries) else "",
             delivers_erasures=hasattr(producer, "erase"),
-            reads_history=bool(producer or prepare_call or prepare_step),  # each is given `turn.messages`
+            reads_history=_may_read_history(producer, prepare_call),
             wait_timeout=wait_timeout,
             context_window=context_window,
             max_turn_tokens=max_turn_tokens,

@@ -9,7 +9,7 @@ from attrs import Factory, frozen
 from msgspec import UNSET, UnsetType
 
 from perdure.adapters.mcp.server import Mcp
-from perdure.adapters.models.model import Model
+from perdure.adapters.models.model import Model, ModelError
 from perdure.adapters.tools import Tool
 from perdure.core.codecs import Codec, Partial
 from perdure.core.codecs.codec import Outcome
@@ -34,6 +34,11 @@ Action: TypeAlias = Literal["connect", "read", "send", "stop", "update", "delete
 async def call_hook(hook: Callable[..., R | Awaitable[R]], /, *args: Any, **kwargs: Any) -> R:
     result = hook(*args, **kwargs)
     return await result if inspect.isawaitable(result) else result
+
+
+def _parsed(bodies: Iterable[bytes]) -> list[Json]:
+    messages: list[Json] = loads(b"[%b]" % b",".join(bodies))
+    return messages
 
 
 class Turn:
@@ -81,6 +86,10 @@ class Turn:
         self.keep_alive = keep_alive
         """Call it more often than every `stall_timeout` seconds during silent work, which may then take 30 minutes."""
         self.stall_timeout = stall_timeout
+        self.first_message_id = attempt.first_message
+        """For a producer, the id of the history's first message."""
+        self.taken_call_ids = attempt.taken_call_ids
+        """A new call's id must be neither in this nor in `reply`."""
         self._save = save
         self._history = attempt.history
         self._view = attempt.view
@@ -90,12 +99,25 @@ class Turn:
     @cached_property
     def messages(self) -> list[Json]:
         """The stored history before the reply, as AI SDK UI messages."""
-        return loads(b"[%b]" % b",".join(self._history))  # type: ignore[no-any-return]
+        if self._history is None:
+            raise ModelError("prepare_step is not given turn.messages, the whole history. Read step.messages instead.")
+        return _parsed(self._history)
 
     @cached_property
     def model_messages(self) -> list[Json]:
         """`messages` as a model should be sent them: summarised, shortened or left out as its provider needs."""
         return self._view.history() if self._view else self.messages
+
+    @property
+    def is_shown_whole(self) -> bool:
+        """Whether `model_messages` is all of the stored history, unchanged."""
+        if self._view is None:
+            return True
+        return not self._view.summary and self.model_messages == _parsed(self._shown_bodies())
+
+    def _shown_bodies(self) -> list[bytes]:
+        """The messages after the summary, as they are stored."""
+        return [message.body for message in self._view.messages] if self._view else []
 
     @cached_property
     def model_reply(self) -> Json:
@@ -119,7 +141,8 @@ class Turn:
     @cached_property
     def text(self) -> str:
         """The text of the user's last message."""
-        asked = (message for message in map(loads, reversed(self._history)) if message["role"] == "user")
+        bodies = self._shown_bodies() if self._history is None else self._history
+        asked = (message for message in map(loads, reversed(bodies)) if message["role"] == "user")
         return next(map(text_of, asked), "")
 
     async def run_tool(self, tool: Tool, arguments: Mapping[str, Any] | None = None, *, call_id: str = "") -> Any:

@@ -5,19 +5,22 @@ same size. A real server then answers further turns in each, alternately. A cold
 served one other chat, so that its imports are done; a tab then loads the chat, connects and sends.
 
 A `paged` tab loads the last 50 messages and uploads the last two. A `stock` tab loads and uploads them all.
+The agents are a plain model, the same in the AG-UI vocabulary, and a Pydantic AI agent with no `options`.
 """
 
 import asyncio
 import http.client
 import json
+import os
 import statistics
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 from websockets.sync.client import connect
@@ -43,7 +46,29 @@ TURNS_IN_A_COMMIT = 200
 SETTLE = 0.15
 """Long enough for what a socket is sent after a reply's end."""
 
-agent = Agent("chat", model=ScriptedModel(REPLY), context_window=2000, summariser=lambda request: SUMMARY)
+
+def chat_agent(**settings) -> Agent:
+    return Agent("chat", context_window=2000, summariser=lambda request: SUMMARY, **settings)
+
+
+def framework_agent() -> Agent:
+    import pydantic_ai
+    from pydantic_ai.models.function import FunctionModel
+
+    from perdure.adapters.frameworks.pydantic_ai import pydantic_ai_producer
+
+    async def reply(*_) -> AsyncIterator[str]:
+        yield REPLY
+
+    return chat_agent(producer=pydantic_ai_producer(pydantic_ai.Agent(FunctionModel(stream_function=reply))))
+
+
+AGENTS = {
+    "model": lambda: chat_agent(model=ScriptedModel(REPLY)),
+    "ag-ui": lambda: chat_agent(model=ScriptedModel(REPLY), vocabulary="ag-ui"),
+    "pydantic-ai": framework_agent,
+}
+served = AGENTS[os.environ.get("LONG_CHAT_AGENT", "model")]()
 
 
 # Building a chat
@@ -64,7 +89,7 @@ def appends_of_a_turn(core: Conversation) -> Iterator[Append]:
                 events += [e.Produced(now, command.attempt, [REPLY]), e.Finished(now, command.attempt)]
 
 
-async def build(url: str, name: str, turns: int) -> None:
+async def build(agent: Agent, url: str, name: str, turns: int) -> None:
     key = (agent.name, name)
     core = Conversation(*key, agent.policy)
     core.handle(e.Acquired(time.time()))
@@ -99,20 +124,23 @@ class Tab:
 
     def turn(self) -> float:
         """Returns the seconds from the send to the first token."""
-        question = json.dumps(text_message(uuid.uuid4().hex, QUESTION))
+        question = self.message(uuid.uuid4().hex, "user", QUESTION)
         messages = ",".join(filter(None, [self.last if self.paged else self.history, question]))
-        request = self.request(f'"trigger":"submit-message","messages":[{messages}]')
+        request = self.request(f'"messages":[{messages}]')
         began = time.perf_counter()
         id = text = ""
         for chunk in self.exchange(request):
             id = chunk.get("messageId", id)
-            if chunk["type"] == "text-delta":
+            if chunk["type"] in ("text-delta", "TEXT_MESSAGE_CONTENT"):
                 self.first_token_at = self.first_token_at if text else time.perf_counter()
                 text += chunk["delta"]
         assert text == REPLY, text
-        self.last = json.dumps({"id": id, "role": "assistant", "parts": [{"type": "text", "text": text}]})
+        self.last = self.message(id, "assistant", text)
         self.history = ",".join(filter(None, [self.history, question, self.last]))
         return self.first_token_at - began
+
+    def message(self, id: str, role: str, text: str) -> str:
+        return json.dumps({"id": id, "role": role, "parts": [{"type": "text", "text": text}]})
 
     def request(self, members: str) -> str:
         raise NotImplementedError
@@ -128,15 +156,33 @@ class Tab:
 
 
 class EventStreamTab(Tab):
+    path = "/api/chat/chat"
+
     def request(self, members: str) -> str:
-        return f'{{"id":"{self.name}",{members}}}'
+        return f'{{"id":"{self.name}","trigger":"submit-message",{members}}}'
 
     def exchange(self, request: str) -> Iterator[dict]:
-        self.http.request("POST", "/api/chat/chat", request.encode(), {"content-type": "application/json"})
+        self.http.request("POST", self.path, request.encode(), {"content-type": "application/json"})
         for line in self.http.getresponse():
             self.received += len(line)
             if line.startswith(b"data: {"):
                 yield json.loads(line.removeprefix(b"data: "))
+
+
+class AgUiTab(EventStreamTab):
+    """Always paged. An AG-UI client that asks for the history, or opens a socket, is sent all of it."""
+
+    path = "/api/chat/ag-ui"
+
+    def __init__(self, server: Server, name: str, *, paged: bool) -> None:
+        super().__init__(server, name, paged=paged)
+        self.last = self.message(json.loads(self.last)["id"], "assistant", REPLY)
+
+    def message(self, id: str, role: str, text: str) -> str:
+        return json.dumps({"id": id, "role": role, "content": text})
+
+    def request(self, members: str) -> str:
+        return f'{{"threadId":"{self.name}","runId":"{uuid.uuid4().hex}",{members}}}'
 
 
 class SocketTab(Tab):
@@ -148,7 +194,7 @@ class SocketTab(Tab):
             pass
 
     def request(self, members: str) -> str:
-        init = {"method": "POST", "body": f"{{{members}}}"}
+        init = {"method": "POST", "body": f'{{"trigger":"submit-message",{members}}}'}
         return json.dumps({"type": "cf_agent_use_chat_request", "id": uuid.uuid4().hex, "init": init})
 
     def exchange(self, request: str) -> Iterator[dict]:
@@ -178,6 +224,23 @@ class SocketTab(Tab):
         return data
 
 
+class Row(NamedTuple):
+    agent: str
+    transport: str
+    tab: type[Tab]
+    paged: bool
+
+
+ROWS = [
+    Row("model", "WebSocket", SocketTab, paged=True),
+    Row("model", "SSE", EventStreamTab, paged=True),
+    Row("model", "WebSocket", SocketTab, paged=False),
+    Row("model", "SSE", EventStreamTab, paged=False),
+    Row("ag-ui", "SSE", AgUiTab, paged=True),
+    Row("pydantic-ai", "SSE", EventStreamTab, paged=True),
+]
+
+
 # Measuring
 
 
@@ -201,26 +264,27 @@ def warm_turn(server: Server, tab: Tab) -> Cost:
     return Cost(cpu_seconds(server) - cpu, first_token, tab.received - received)
 
 
-def cold_open(server: Server, kind: type[Tab], name: str, *, paged: bool) -> tuple[Tab, Cost]:
+def cold_open(server: Server, row: Row, name: str) -> tuple[Tab, Cost]:
     cpu = cpu_seconds(server)
     began = time.perf_counter()
-    tab = kind(server, name, paged=paged)
+    tab = row.tab(server, name, paged=row.paged)
     tab.turn()
     tab.settle()
     return tab, Cost(cpu_seconds(server) - cpu, tab.first_token_at - began, tab.received)
 
 
-def measure(url: str, kind: type[Tab], *, paged: bool, starts: int, turns: int) -> dict[str, list[list[Cost]]]:
+def measure(url: str, row: Row, *, starts: int, turns: int) -> dict[str, list[list[Cost]]]:
     """The costs in the short chat and in the long one."""
     costs: dict[str, list[list[Cost]]] = {"a turn": [[], []], "a cold open": [[], []]}
     short = uuid.uuid4().hex  # a new one each time, since measuring makes it longer
-    asyncio.run(build(url, short, SHORT))
+    asyncio.run(build(AGENTS[row.agent](), url, short, SHORT))
+    env = {"LONG_CHAT_AGENT": row.agent}
     for _ in range(starts):
-        with Server("benchmarks.long_chat:agent", url) as server, ExitStack() as stack:
-            stack.enter_context(closing(cold_open(server, kind, "other", paged=paged)[0]))
+        with Server("benchmarks.long_chat:served", url, env=env) as server, ExitStack() as stack:
+            stack.enter_context(closing(cold_open(server, row, f"other-{row.agent}")[0]))
             tabs = []
-            for name, found in zip((short, "long"), costs["a cold open"], strict=True):
-                tab, cost = cold_open(server, kind, name, paged=paged)
+            for name, found in zip((short, f"long-{row.agent}"), costs["a cold open"], strict=True):
+                tab, cost = cold_open(server, row, name)
                 tabs.append(stack.enter_context(closing(tab)))
                 found.append(cost)
             for _ in range(turns):
@@ -234,15 +298,15 @@ def compared(costs: list[list[Cost]], field: str, unit: float) -> str:
     return f"{short:.1f} → {long:.1f} ({long / short:.1f}×)"
 
 
-def report(store: str, url: str, length: int, starts: int, turns: int) -> None:
-    for name, count in (("other", SHORT), ("long", length)):
-        asyncio.run(build(url, name, count))
-    for paged in (True, False):
-        for transport, kind in (("WebSocket", SocketTab), ("SSE", EventStreamTab)):
-            for what, costs in measure(url, kind, paged=paged, starts=starts, turns=turns).items():
-                cells = [store, transport, "paged" if paged else "stock", what]
-                cells += [compared(costs, "cpu", 1e-3), compared(costs, "first_token", 1e-3)]
-                print("|", " | ".join([*cells, compared(costs, "received", 1e3)]), "|", flush=True)
+def report(store: str, url: str, agents: tuple[str, ...], length: int, starts: int, turns: int) -> None:
+    for agent in agents:
+        for name, count in (("other", SHORT), ("long", length)):
+            asyncio.run(build(AGENTS[agent](), url, f"{name}-{agent}", count))
+    for row in (row for row in ROWS if row.agent in agents):
+        for what, costs in measure(url, row, starts=starts, turns=turns).items():
+            cells = [store, row.agent, row.transport, "paged" if row.paged else "stock", what]
+            cells += [compared(costs, "cpu", 1e-3), compared(costs, "first_token", 1e-3)]
+            print("|", " | ".join([*cells, compared(costs, "received", 1e3)]), "|", flush=True)
 
 
 @click.command(help=__doc__)
@@ -250,16 +314,17 @@ def report(store: str, url: str, length: int, starts: int, turns: int) -> None:
 @click.option("--starts", default=5, help="Fresh processes for each row.")
 @click.option("--turns", default=5, help="Turns in each chat, in each process.")
 @click.option("--store", "stores", type=click.Choice(["sqlite", "postgres"]), multiple=True)
-def main(length: int, starts: int, turns: int, stores: tuple[str, ...]) -> None:
+@click.option("--agent", "agents", type=click.Choice(list(AGENTS)), multiple=True, default=list(AGENTS))
+def main(length: int, starts: int, turns: int, stores: tuple[str, ...], agents: tuple[str, ...]) -> None:
     print(f"Medians, {SHORT} turns → {length} turns\n")
-    print("| Store | Transport | Tab | What | Server CPU, ms | First token, ms | To the tab, kB |")
-    print("|---|---|---|---|---|---|---|")
+    print("| Store | Agent | Transport | Tab | What | Server CPU, ms | First token, ms | To the tab, kB |")
+    print("|---|---|---|---|---|---|---|---|")
     if "sqlite" in stores or not stores:
         with tempfile.TemporaryDirectory() as folder:
-            report("SQLite", f"sqlite:///{folder}/chat.db", length, starts, turns)
+            report("SQLite", f"sqlite:///{folder}/chat.db", agents, length, starts, turns)
     if "postgres" in stores or not stores:
         with Postgres(fsync=True) as postgres:
-            report("Postgres", postgres.create_database(), length, starts, turns)
+            report("Postgres", postgres.create_database(), agents, length, starts, turns)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """What a conversation asks an adapter to do, in order. By the time a command is given, what it rests on is stored."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
@@ -62,8 +62,8 @@ class StartAttempt(Struct):
     number: int
     """Counts the turn's attempts from 1, across steps and restarts."""
     action: Action
-    history: Sequence[bytes]
-    """The transcript, each message as JSON. A model should be sent `view` instead."""
+    history: Sequence[bytes] | None
+    """The transcript, each message as JSON, if the policy `reads_history`. A model should be sent `view` instead."""
     reply: Json
     """What stands of the reply, as a message."""
     partial: Partial
@@ -78,6 +78,10 @@ class StartAttempt(Struct):
     step: int = 1
     saved: Sequence[object] = ()
     """What the producer saved on earlier attempts."""
+    first_message: str | None = None
+    """For a producer, the id of the transcript's first message."""
+    taken_call_ids: Container[str] = ()
+    """The ids that a new call may not have, besides those in `reply`."""
 
 
 class Summarise(Struct):

@@ -13,6 +13,7 @@ from typing import TypeAlias
 from perdure.core import inputs as i
 from perdure.core.events import SocketOpened, StreamOpened
 from perdure.core.log import Recall, Span
+from perdure.core.policy import Policy
 from perdure.core.state import marks
 from perdure.core.state.debts import TURN_END
 from perdure.core.state.fold import State
@@ -30,16 +31,21 @@ def branch(state: State) -> Recall | None:
     return _messages(state, 0, None)
 
 
-def turn_history(state: State, *, whole: bool) -> Recall | None:
-    """For the active turn to go on. Unless its agent reads the `whole` history, that is only what a model is shown."""
+def turn_history(state: State, policy: Policy) -> Recall | None:
+    """For the active turn to go on. Unless its agent reads the history, that is only what a model is shown.
+
+    A producer is also told which message the branch begins with.
+    """
     transcript = state.transcript
     if not (transcript.held_from and state.streaming):
         return None
     summary = state.summary
-    if whole or summary is None:
+    if policy.reads_history or summary is None:
         return branch(state)
+    first = transcript.absent(0, 1) if policy.source == "producer" else []
     instructions = [number for number in summary.instructions if number not in transcript.in_memory]
-    return _numbered(state, instructions + transcript.absent(transcript.position_after(summary.through)))
+    shown = transcript.absent(transcript.position_after(summary.through))
+    return _numbered(state, sorted({*first, *instructions, *shown}))
 
 
 def page(state: State, wanted: Page) -> Recall | None:

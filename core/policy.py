@@ -84,7 +84,7 @@ class Policy:
     delivers_erasures: bool = False
     """Whether the agent keeps something outside the log, so that a clearing is followed by `Erase`."""
     reads_history: bool = True
-    """Whether `StartAttempt.history` may be read. If not, only what the view shows is recalled for a turn."""
+    """Whether `StartAttempt.history` is given. If not, only what the view shows is recalled for a turn."""
     wait_timeout: float | None = field(default=None, validator=optional(_seconds))
     """For a wait whose call has no limit of its own."""
     model: str = ""

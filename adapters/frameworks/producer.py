@@ -20,6 +20,11 @@ class FrameworkProducer:
     options: Hook[Turn, Mapping[str, Any]] | None
     summariser: Model | None = None
 
+    @property
+    def reads_history(self) -> bool:
+        """A framework is given only what its model is shown. The app's `options` may read `turn.messages`."""
+        return self.options is not None
+
     def __call__(self, turn: Turn) -> AsyncIterable[Json]:
         relay = Relay(turn, self.terms)
 

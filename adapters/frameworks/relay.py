@@ -5,7 +5,7 @@ then that response's tools.
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Container, Coroutine, Mapping, Sequence
 from typing import Any
 
 import anyio
@@ -49,14 +49,23 @@ class _Save:
     done: asyncio.Event = Factory(asyncio.Event)
 
 
+@define
+class _TakenIds:
+    earlier: Container[str]
+    in_reply: set[str]
+
+    def __contains__(self, id: object) -> bool:
+        return id in self.in_reply or id in self.earlier
+
+
 class Relay:
     def __init__(self, turn: Turn, terms: Terms) -> None:
         self.turn = turn
         self._codec = turn.codec
         self.terms = terms
         self.tools = ToolCalls(turn, terms)
-        self._ids = {p["toolCallId"] for m in (*turn.messages, turn.reply) for p in m["parts"] if "toolCallId" in p}
         calls = [part for part in turn.reply["parts"] if "toolCallId" in part]
+        self._ids = _TakenIds(turn.taken_call_ids, {part["toolCallId"] for part in calls})
         self._count = len(calls)
         self.open = [
             _reopened(part)
@@ -171,7 +180,7 @@ class Relay:
         self._response = None
         self._write(chunks)
         opened = [OpenCall(s.id, call.id, s.name, s.arguments) for call, s in zip(calls, shown, strict=True)]
-        self._ids.update(call.id for call in opened)
+        self._ids.in_reply.update(call.id for call in opened)
         self._count += len(opened)
         self.open += opened
         self.shown += opened

@@ -57,6 +57,12 @@ class Transcript:
         """How many messages the tree has."""
         return self.tree.count
 
+    @property
+    def first_id(self) -> str | None:
+        """The id of the branch's first message, if it is in memory."""
+        first = self.in_memory.get(self.branch[0]) if self.branch else None
+        return first.place.id if first else None
+
     def is_on_branch(self, number: int) -> bool:
         position = bisect_left(self.branch, number)
         return position < len(self.branch) and self.branch[position] == number

@@ -93,7 +93,7 @@ class Lifecycle:
     def advance(self) -> Recall | None:
         """Returns what must be recalled before the turn can go further."""
         while True:
-            history = needs.turn_history(self._state, whole=self._policy.reads_history)
+            history = needs.turn_history(self._state, self._policy)
             if history:
                 return history
             if not self._step():
@@ -200,7 +200,7 @@ class Lifecycle:
             turn=turn.submitted,
             number=turn.attempts,
             action=plan.action,
-            history=Bodies(self._state.transcript),
+            history=Bodies(self._state.transcript) if self._policy.reads_history else None,
             reply=reply,
             partial=partial,
             strategy=plan.strategy,
@@ -210,6 +210,8 @@ class Lifecycle:
             view=view,
             step=turn.ledger.steps + 1,
             saved=tuple(turn.saved),
+            first_message=self._state.transcript.first_id,
+            taken_call_ids=self._state.call_ids,
         )
         self._gate.emit(start)
         self.watchdog.hear()

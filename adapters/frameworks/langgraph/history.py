@@ -22,12 +22,13 @@ class GraphHistory:
     def __init__(self, turn: Turn, last: StateSnapshot | None) -> None:
         refuse_prefill(turn)
         self._turn = turn
-        replies = [at for at, message in enumerate(turn.messages) if message["role"] == "assistant"]
+        shown = turn.model_messages
+        replies = [at for at, message in enumerate(shown) if message["role"] == "assistant"]
         self._carried: list[BaseMessage] = []
-        self._rest = turn.model_messages
-        if last and replies and _stands_for(last, turn.messages[replies[-1]]) and self._rest == turn.messages:
+        self._rest = shown
+        if last and replies and _stands_for(last, shown[replies[-1]]) and turn.is_shown_whole:
             self._carried = last.values["messages"]
-            self._rest = turn.messages[replies[-1] + 1 :]
+            self._rest = shown[replies[-1] + 1 :]
 
     def before_reply(self) -> list[BaseMessage]:
         return self._carried + langchain_messages(framework_messages(self._rest, self._turn.reply | {"parts": []}, ""))

@@ -77,7 +77,7 @@ class GraphRun:
         turn = self._turn
         conversation = f"{turn.agent}/{turn.conversation}"
         # A deleted conversation begins again with another first message, and so with none of its old state.
-        first = turn.messages[0]["id"] if turn.messages else turn.id
+        first = turn.first_message_id or turn.id
         ours: RunnableConfig = {
             "configurable": {"thread_id": f"{conversation}/{first}"},
             "metadata": {TURN: turn.id, CONVERSATION: conversation},
