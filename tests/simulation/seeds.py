@@ -91,6 +91,9 @@ def _at_work(world: World) -> list[int]:
 
 
 def _choose(world: World, random: Random, mix: Mix) -> Step | None:
+    strays = [step for step in world.faults() if step[0] == "stray"] if world.scenario.favoured == "fail" else []
+    if strays and random.random() < 1 / 2:
+        return random.choice(strays)
     if random.random() < 1 / 8:
         timely = _timely_faults(world)
         if timely:

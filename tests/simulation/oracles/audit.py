@@ -70,7 +70,7 @@ class Audit:
         self.outbox = Outbox()
         self.head = 0
         self.rests = 0
-        """How many commits have left no turn unfinished."""
+        """How many stored rows have left no turn unfinished."""
         self.writer: str | None = None
         self.handed_over = False
         self._histories: list[list[str]] = []
@@ -107,11 +107,11 @@ class Audit:
                 self._current(row).apply(policy, author, row, counts)
             self._apply(policy, author, row, counts)
             self._file_passed()
+            self.rests += self.is_at_rest
             self.history.note_listing(self._listed_ids(with_reply=self.paused))
         for change in self._changes:
             raise Violation(change.guarantee, f"{change.what}, and nobody asked for that")
         self.handed_over = self.handed_over and not self.active
-        self.rests += self.is_at_rest
 
     def _apply(self, policy: Policy, author: Author, row: Json, counts: Counter[str]) -> None:
         match row["is"]:
