@@ -101,10 +101,14 @@ def socket(state: State, opened: SocketOpened) -> Recall | None:
 
 
 def stream(state: State, opened: StreamOpened) -> Recall | None:
+    """A client that has just sent its message is sent only the reply. If it needs a snapshot after all, it waits."""
     recall = run(state, opened.request) if opened.request else None
-    if recall is None and state.codec.has_snapshots:
-        return branch(state)
-    return recall
+    follows_its_send = opened.holds == "request" and opened.request in state.runs
+    return recall if recall or follows_its_send else snapshot(state)
+
+
+def snapshot(state: State) -> Recall | None:
+    return branch(state) if state.codec.has_snapshots else None
 
 
 def input(state: State, input: i.Input | i.Unreadable) -> Recall | None:

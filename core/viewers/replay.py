@@ -50,11 +50,16 @@ def held_by_asker(state: State, input: Submit | Respond, receipt: Receipt) -> Ho
     return "request" if began_it else "unknown"
 
 
+def chunks_will_do(state: State, run: Run, holds: Holds) -> bool:
+    """Whether a viewer can be caught up with no snapshot."""
+    return run.turn.whole and (holds == "request" or not state.codec.has_snapshots)
+
+
 def replay(state: State, run: Run, holds: Holds) -> Replay | None:
     """None if the chunks have expired and the vocabulary has no snapshot to stand in for them."""
     turn = run.turn
     codec = state.codec
-    if turn.whole and (holds == "request" or not codec.has_snapshots):
+    if chunks_will_do(state, run, holds):
         return Replay([], 0 if holds == "unknown" else run.start, run.extent)
     if not codec.has_snapshots:
         return None

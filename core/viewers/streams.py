@@ -12,16 +12,18 @@ from typing import Literal
 
 from attrs import define
 
+from perdure.core import needs
 from perdure.core.codecs.codec import Chunk, Ending
 from perdure.core.codecs.translate import Translator
 from perdure.core.commands import Close, Send
 from perdure.core.events import Dialect, Holds, StreamOpened
 from perdure.core.gate import Gate
+from perdure.core.log import Recall
 from perdure.core.state.fold import State
 from perdure.core.state.turn import Run
 from perdure.core.text import dumps
 from perdure.core.viewers.loans import Loans
-from perdure.core.viewers.replay import Reached, ending, named, replay, retraction
+from perdure.core.viewers.replay import Reached, chunks_will_do, ending, named, replay, retraction
 from perdure.core.viewers.tabs import Tab, may_withhold
 from perdure.core.wire import sse
 
@@ -42,6 +44,8 @@ class _Stream:
     """None until it has been caught up."""
     translator: Translator | None = None
     """For a turn in a vocabulary that the agent no longer speaks."""
+    recall: Recall | None = None
+    """What was last asked for, to make its snapshot."""
 
     def shown(self, chunks: list[Chunk]) -> list[Chunk]:
         return self.tab.chunks(self.run.turn, chunks) if self.tab else chunks
@@ -131,6 +135,8 @@ class Streams:
             return None
         if stream.waits and stream.run is not turn.run:
             self._follow_on(stream)
+        if self._waits_for_history(stream):
+            return None
         if stream.place is None:
             return self._catch_up(stream)
         if stream.run.ending and not turn.whole:
@@ -144,6 +150,18 @@ class Streams:
             return None
         self._send(stream, stream.shown(retracted.chunks), retracted.offset)
         return retracted.offset
+
+    def _waits_for_history(self, stream: _Stream) -> bool:
+        """A stream that was opened with no need of a snapshot comes to need one, as when text is withdrawn."""
+        if stream.place:
+            needs_snapshot = stream.run.turn.reply is not stream.place.reply
+        else:
+            needs_snapshot = not chunks_will_do(self._state, stream.run, stream.holds)
+        recall = needs.snapshot(self._state) if needs_snapshot else None
+        if recall and recall != stream.recall:
+            self._gate.emit(recall)
+        stream.recall = recall
+        return recall is not None
 
     def _follow_on(self, stream: _Stream) -> None:
         stream.alias = stream.alias or stream.run.request

@@ -16,6 +16,7 @@ from perdure.core.state.records import Call
 from perdure.core.viewers.hydration import hydration
 from perdure.core.viewers.streams import EXPIRED
 from perdure.core.wire.ag_ui import read_ticket
+from perdure.core.wire.checks import text_message
 from tests.core.rig import Rig
 from tests.support.replies import displayed
 
@@ -115,6 +116,36 @@ def test_a_cursor_into_withdrawn_text_gets_a_snapshot_and_the_replacement():
     after = Stream(rig, cursor=cursor)
     assert after.types[0] == "MESSAGES_SNAPSHOT" and after.text == "the new one"
     assert [message["role"] for message in after.chunks[0]["messages"]] == ["user"]
+
+
+def long_chat_that_was_just_asked():
+    """Returns the rig, newly loaded with a summary of its 300 messages, and the stream of the tab that asked."""
+    rig = Rig(codec="ag-ui", continuation="restart", reads_history=False, context_window=2000, checkpoint_turns=1)
+    rig.ask(i.Import, [text_message(f"m{number}", "word " * 70) for number in range(300)])
+    for text in ("one", "two"):
+        rig.send(text)
+        rig.finish("Yes.")
+    rig.crash()
+    return rig, Stream(rig, rig.send("three").request, "request")
+
+
+def test_a_plain_send_to_a_long_chat_reads_only_what_the_model_is_shown():
+    rig, stream = long_chat_that_was_just_asked()
+    rig.finish("Yes.")
+    assert (stream.text, stream.types[-1]) == ("Yes.", "RUN_FINISHED")
+    assert len(rig.core.state.transcript.in_memory) < 40
+
+
+def test_a_withdrawal_in_a_long_chat_recalls_the_history_for_its_snapshot():
+    rig, stream = long_chat_that_was_just_asked()
+    rig.say("old")
+    assert rig.core.state.transcript.held_from
+    rig.fail()
+    rig.wait(60)
+    rig.finish("new")
+    [snapshot] = [chunk for chunk in stream.chunks if chunk["type"] == "MESSAGES_SNAPSHOT"]
+    assert len(snapshot["messages"]) == 305
+    assert (stream.text, stream.types[-1]) == ("oldnew", "RUN_FINISHED")
 
 
 def test_a_snapshot_first_turns_reasoning_that_the_client_may_hold_into_a_message_that_it_will_drop():
