@@ -1,6 +1,6 @@
 """Rebuilding a reply as recovery does, from the rows that a crash leaves, against the peer's recovery codec.
 
-Run `python -m benchmarks.rebuild [--quick] [CHUNKS ...]`.
+Run `python -m benchmarks.rebuild [--quick] [--profile] [CHUNKS ...]`.
 
 The rows are what the core stores for a producer that is cut after its last chunk. Each chunk is committed alone, as on
 an idle server. The core packs each 64 small rows into one, merging their deltas, so the two sides do not read the same
@@ -21,20 +21,23 @@ import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import peer
+from perdure.adapters.collector import collect_seldom
 from perdure.core import Conversation, Policy
 from perdure.core import events as e
 from perdure.core.codecs import Codec, Partial, codec_for
 from perdure.core.codecs.codec import Chunk
-from perdure.core.codecs.draft import is_settled
+from perdure.core.codecs.draft import Draft, is_settled
 from perdure.core.commands import StartAttempt
 from perdure.core.inputs import Submit
 from perdure.core.log import Append, Row
+from perdure.core.state.chunks import Reply
+from perdure.core.state.output_rows import Line, joined, parse_lines
 from perdure.core.wire.checks import text_message
 
 SIZES = (1_000, 10_000, 100_000, 1_000_000)
@@ -155,8 +158,7 @@ def measure_peer(package: str, bodies: list[bytes]) -> Measured:
 def results(sizes: Sequence[int] = SIZES, *, quick: bool = False) -> Iterator[Result]:
     """Time both sides on each corpus. Raises `RuntimeError` if they rebuild different replies."""
     peer.install()
-    gc.freeze()
-    gc.set_threshold(50_000, 10, 10)
+    collect_seldom()
     for corpus, (alphabet, word), size in product((text, mixed), WORDS.items(), sizes):
         codecs = {name: codec_for(name) for name in VOCABULARIES}
         bodies = {name: list(map(codec.encode, corpus(codec, size, word))) for name, codec in codecs.items()}
@@ -169,14 +171,64 @@ def results(sizes: Sequence[int] = SIZES, *, quick: bool = False) -> Iterator[Re
             yield Result(name, size, ours.rate, peer_rate=max(theirs.rate for theirs in peers))
 
 
+def cpu_of(work: Callable[[], object], runs: int) -> float:
+    """The least microseconds a run, of 5 samples. Each includes collecting the garbage that it left."""
+    samples = []
+    for _ in range(5):
+        start = time.process_time()
+        for _ in range(runs):
+            work()
+        gc.collect()
+        samples.append((time.process_time() - start) / runs * 1e6)
+    return min(samples)
+
+
+def stages(codec: Codec, size: int) -> dict[str, float]:
+    """What each stage of rebuilding a mixed reply costs alone. The rest is the load, fresh memory and the collector."""
+    policy = Policy(codec=codec)
+    rows = stored_rows(policy, list(map(codec.encode, mixed(codec, size, WORDS["ascii"]))))
+
+    def parse() -> list[Line]:
+        return [line for row in joined(rows, after=0) for line in parse_lines(row.body.partition(b"\n")[2])]
+
+    def index() -> Reply:
+        reply = Reply(codec)
+        reply.extend(lines)
+        return reply
+
+    def fold() -> Partial:
+        draft = Draft()
+        codec.fold(draft, chunks)
+        return draft.partial()
+
+    lines = parse()
+    chunks = index().chunks()
+    runs = max(1, 200_000 // size)
+    costs = {stage.__name__: cpu_of(stage, runs) for stage in (parse, index, fold)}
+    whole = cpu_of(lambda: rebuild(policy, rows), runs)
+    return costs | {"the rest": whole - sum(costs.values()), "in all": whole}
+
+
+def print_profile(sizes: Sequence[int]) -> None:
+    collect_seldom()
+    print("CPU µs for each step of 100 chunks")
+    for size, name in product(sizes, VOCABULARIES):
+        costs = [f"{stage} {cost * 100 / size:.1f}" for stage, cost in stages(codec_for(name), size).items()]
+        print(f"{name:8}{size:10,}  {', '.join(costs)}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sizes", metavar="CHUNKS", type=int, nargs="*", help="multiples of 100")
     parser.add_argument("--quick", action="store_true", help="small sizes, short samples and one version of the peer")
+    parser.add_argument("--profile", action="store_true", help="instead, the stages of our side on mixed replies")
     arguments = parser.parse_args()
     sizes = arguments.sizes or (QUICK_SIZES if arguments.quick else SIZES)
     if any(size <= 0 or size % 100 for size in sizes):
         parser.error("each size must be a positive multiple of 100")
+    if arguments.profile:
+        print_profile(sizes)
+        return
     print(f"{'corpus':24}{'chunks':>10}{'M chunks/s':>12}{'peer':>7}{'ratio':>8}")
     for result in results(sizes, quick=arguments.quick):
         rates = f"{result.rate / 1e6:12.2f}{result.peer_rate / 1e6:7.2f}{result.ratio:7.2f}x"
