@@ -47,7 +47,11 @@ class Admission:
         self._clock = clock
         self._policy = policy
         self._lifecycle = lifecycle
-        self._rewriting = Rewriting(writer, clock, self._stop_all)
+
+    @property
+    def _rewriting(self) -> Rewriting:
+        """It is not kept, as it refers back to this object, and a cycle would keep the state from being freed."""
+        return Rewriting(self._writer, self._clock, self._stop_all)
 
     def admit(self, input: i.Input | i.Unreadable) -> None:
         """Act on an input once, and write its receipt."""
