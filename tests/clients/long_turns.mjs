@@ -132,8 +132,6 @@ const scenarios = {
     (await askedByAChild(scene, "manager")).close();
     await scene.kill();
     const tab = await scene.open();
-    // `useAgentChat` can end in an error if any approval is given before its socket has been greeted.
-    if (scene.client === clients.useAgentChat) await tab.chat().resumeStream();
     await asked(tab);
     await decide(scene, tab, true);
   },
