@@ -7,6 +7,7 @@ A load may begin at a checkpoint. The state then lacks the turns and messages fr
 until `restore` folds in the parts that someone has recalled.
 """
 
+import re
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
@@ -29,6 +30,7 @@ from perdure.core.text import Json, dumps, loads
 
 REPLIES_IN_MEMORY = 3
 RECEIPTS_IN_MEMORY = 1024
+_RANDOM_RUN = re.compile(r"[A-Za-z0-9]{20}")
 
 
 class PastIsMissing(Exception):
@@ -47,13 +49,17 @@ class SinceCheckpoint:
 
 @define
 class CallIds:
-    """The ids that a new call may not have. While part of the transcript is not in memory, that could be any id."""
+    """The ids that a new call may not have.
+
+    Messages that are not in memory may hold any id that a provider makes by counting, but none that it makes at random.
+    """
 
     _transcript: Transcript = field(eq=False, repr=False)
     known: set[str] = field(factory=set)
 
     def __contains__(self, id: object) -> bool:
-        return id in self.known or self._transcript.held_from > 0
+        may_be_in_the_past = self._transcript.held_from > 0 and not _RANDOM_RUN.search(str(id))
+        return id in self.known or may_be_in_the_past
 
 
 class State:

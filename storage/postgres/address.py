@@ -5,7 +5,6 @@ dealt with here: translated, dropped if they only tune the link, or refused if t
 No error quotes a value that could be a password.
 """
 
-import logging
 import os
 import ssl
 from collections.abc import Mapping
@@ -14,8 +13,6 @@ from urllib.parse import unquote_plus
 from attrs import field, frozen
 
 from perdure.storage.store import StoreError
-
-logger = logging.getLogger("perdure.storage")
 
 TUNING = {
     "fallback_application_name",
@@ -32,6 +29,7 @@ TUNING = {
 """Ignored. The lease notices a dead link by itself."""
 
 UNSUPPORTED = {
+    "channel_binding": {"disable", "prefer"},
     "gssencmode": {"disable", "prefer"},
     "require_auth": set(),
     "requirepeer": set(),
@@ -42,6 +40,7 @@ UNSUPPORTED = {
 
 FILES = ("sslrootcert", "sslcert", "sslkey", "sslcrl")
 VARIABLES = {
+    "channel_binding": "PGCHANNELBINDING",
     "sslmode": "PGSSLMODE",
     "sslrootcert": "PGSSLROOTCERT",
     "sslcert": "PGSSLCERT",
@@ -71,13 +70,9 @@ def parse(url: str) -> Address:
     for pair in filter(None, query.split("&")):
         name, _, value = map(unquote_plus, pair.partition("="))
         parameters[name] = value
-        if name not in {"connect_timeout", "channel_binding", *TUNING, *UNSUPPORTED}:
+        if name not in {"connect_timeout", *TUNING, *UNSUPPORTED}:
             passed_on.append(pair)
     _refuse_unsupported(parameters)
-    if _requires_channel_binding(parameters):
-        logger.info("The Postgres driver has no channel binding, so the server is checked as by sslmode=verify-full.")
-        parameters["sslmode"] = "verify-full"
-        passed_on.append("sslmode=verify-full")  # the last one counts
     _refuse_missing_files(parameters)
     return Address(
         url=f"{start}?{'&'.join(passed_on)}" if passed_on else start,
@@ -90,21 +85,12 @@ def _refuse_unsupported(parameters: Mapping[str, str]) -> None:
     for name, harmless in UNSUPPORTED.items():
         if name in parameters and parameters[name] not in harmless:
             raise StoreError(
-                f"The Postgres URL asks for {name}, which Perdure's driver, asyncpg, does not support. Remove it, and "
-                "set sslmode=verify-full, so that the server must prove its identity with its certificate."
+                f"The Postgres URL or its environment asks for {name}, which Perdure's driver, asyncpg, does not "
+                "support. Remove it, and set sslmode=verify-full, so that the server must prove its identity with its "
+                "certificate."
             )
     if "ssl" in parameters:
         raise StoreError("A Postgres URL has no parameter `ssl`. Write sslmode=verify-full, or another sslmode.")
-
-
-def _requires_channel_binding(parameters: Mapping[str, str]) -> bool:
-    """It is asked for to keep an impostor out. Checking the certificate and the host's name does that too."""
-    wanted = parameters.get("channel_binding", "prefer")
-    if wanted not in ("disable", "prefer", "require"):
-        raise StoreError("The Postgres URL's channel_binding must be disable, prefer or require.")
-    if wanted == "require" and parameters.get("sslmode") == "disable":
-        raise StoreError("In a Postgres URL, channel_binding=require needs TLS. Remove sslmode=disable.")
-    return wanted == "require"
 
 
 def _refuse_missing_files(parameters: Mapping[str, str]) -> None:

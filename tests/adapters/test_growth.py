@@ -3,6 +3,8 @@
 import gc
 import sys
 
+import pytest
+
 from perdure.adapters import Agent, Runtime
 from perdure.adapters.models import Call, Fallback, ModelError, ScriptedModel
 from perdure.core.prompt import text_of
@@ -133,3 +135,19 @@ async def test_a_model_that_takes_over_in_a_cold_chat_is_shown_what_it_would_be_
     cold = await shown_after(earlier, ["last"])
     assert cold[-1] == "last"
     assert cold == await shown_after([*earlier, "last"])
+
+
+@pytest.mark.parametrize(("given", "is_kept"), [("call_Xk29dLq0aB7cT4mZp1Rv8sWe", True), ("call_0", False)])
+async def test_a_chat_that_is_partly_loaded_keeps_only_a_call_id_that_is_random(tmp_path, given, is_kept):
+    def answer(request):
+        wants_a_call = request.user_text == "call" and not request.reply
+        return Call("missing", {}, id=given) if wants_a_call else "Yes, that is so. " * 5
+
+    agent = scripted(answer, context_window=1000, summariser=lambda _: "So far.")
+    url = f"sqlite:///{tmp_path}/chat.db"
+    async with chatting(agent, url) as chat:
+        for _ in range(66):
+            await chat.result(await chat.send("Hi"))
+    async with chatting(agent, url) as chat:
+        [call] = (await chat.result(await chat.send("call"))).calls
+    assert (call.id == given) == is_kept

@@ -9,6 +9,7 @@ import pytest
 import trio
 
 from perdure.storage import StoreError, StoreUnavailable, open_store
+from perdure.storage.postgres.address import parse
 from tests.storage.writes import PATIENCE, begin, kept, log, refusal
 from tests.support.postgres import Postgres, free_port, unprivileged
 from tests.support.programs import missing
@@ -135,8 +136,7 @@ async def test_settings_for_the_server_still_reach_it(postgres):
 @pytest.mark.parametrize(
     ("query", "cause"),
     [
-        ("sslmode=disable&channel_binding=require", "channel_binding=require needs TLS"),
-        ("channel_binding=required", "must be disable, prefer or require"),
+        ("sslmode=require&channel_binding=require", "channel_binding, which Perdure's driver, asyncpg, does not"),
         ("gssencmode=require", "asks for gssencmode"),
         ("connect_timeout=soon", "connect_timeout must be a whole number"),
         ("sslmode=require&sslrootcert=system", "needs sslmode=verify-full"),
@@ -194,13 +194,7 @@ def by_name(url):
 
 
 @pytest.mark.parametrize(
-    "query",
-    [
-        "sslmode=verify-full",
-        "sslrootcert=system",
-        "sslmode=verify-full&sslrootcert=system",
-        "sslmode=require&channel_binding=require",
-    ],
+    "query", ["sslmode=verify-full", "sslrootcert=system", "sslmode=verify-full&sslrootcert=system"]
 )
 async def test_the_systems_authorities_verify_the_certificate_and_the_name(postgres, secure, monkeypatch, query):
     url = f"{secure.create_database()}?{query}"
@@ -209,12 +203,6 @@ async def test_the_systems_authorities_verify_the_certificate_and_the_name(postg
     assert "not valid for '127.0.0.1'" in await refusal(url)
     await fill(by_name(url))
     assert await stored(by_name(url)) == kept(1)
-
-
-async def test_channel_binding_checks_the_name_against_roots_of_ones_own_too(postgres, secure):
-    url = f"{secure.create_database()}?channel_binding=require&sslmode=require&sslrootcert={postgres.folder}/server.crt"
-    assert "not valid for '127.0.0.1'" in await refusal(url)
-    await fill(by_name(url))
 
 
 @pytest.mark.parametrize("place", ["url", "environment", "home"])
@@ -245,3 +233,9 @@ async def test_the_other_tls_parameters_hold_with_the_systems_authorities(postgr
             "WHERE application_name = 'perdure' AND datname = current_database()",
         )
     assert seen == "TLSv1.2|/CN=postgres"
+
+
+def test_channel_binding_in_the_environment_is_not_passed_over(monkeypatch):
+    monkeypatch.setenv("PGCHANNELBINDING", "require")
+    with pytest.raises(StoreError, match="channel_binding"):
+        parse("postgresql://host/db")
