@@ -65,9 +65,12 @@ def load_table(loads: dict[str, Figures]) -> str:
     return table(["Run", "Median lag, ms", "p99 lag, ms", "Server's CPU", "Probe's", "Provider's", "Postgres's"], lines)
 
 
-def rebuild_table(*, quick: bool) -> str:
+def rebuild_table(*, quick: bool) -> tuple[str, bool]:
+    """Its output, and whether it succeeded."""
     command = [sys.executable, "-m", "benchmarks.rebuild", *(["--quick"] if quick else [])]
-    return f"```\n{subprocess.run(command, cwd=sides.ROOT, stdout=subprocess.PIPE, text=True).stdout}```\n"
+    done = subprocess.run(command, cwd=sides.ROOT, stdout=subprocess.PIPE, text=True)
+    failure = f"{REBUILD} FAILED with status {done.returncode}\n" if done.returncode else ""
+    return f"```\n{done.stdout}{failure}```\n", not failure
 
 
 def chart(results: dict[Row, Figures], path: Path) -> None:
@@ -106,13 +109,15 @@ def main(rows: tuple[str, ...], out: Path) -> None:
     tables = [headline_table(results)] if results else []
     if bench.loads:
         tables.append(load_table(bench.loads))
+    rebuilt = True
     if REBUILD in rows or not rows:
-        tables.append(rebuild_table(quick=not rows))
+        text, rebuilt = rebuild_table(quick=not rows)
+        tables.append(text)
     click.echo("\n".join(tables))
     out.mkdir(parents=True, exist_ok=True)
     (out / "results.md").write_text("\n".join(tables))
     chart(results, out / "results.svg")
-    sys.exit(len(results) < len(names))
+    sys.exit(len(results) < len(names) or not rebuilt)
 
 
 if __name__ == "__main__":

@@ -65,6 +65,12 @@ def cpu(model: str, bench: Bench) -> Figures:
     return {side.name: bench.load(side, 300)["cpuPer1k"] * 1000 for side in compared}
 
 
+def postgres_cpu(bench: Bench) -> Figures:
+    _, side = bench.ours()
+    run = bench.load(side, 300)
+    return {side.name: run["postgresCpu"] / run["delivered"] * 1e6}
+
+
 def memory(bench: Bench) -> Figures:
     return {side.name: bench.load(side, 300)["peakRssMb"] for side in bench.everyone()}
 
@@ -155,17 +161,20 @@ class Row:
 
 
 ROWS = {
-    "cpu-chat": Row("CPU a token at 300 streams, OpenAIChat", "µs", partial(cpu, "OpenAIChat"), 2),
-    "cpu-responses": Row("CPU a token at 300 streams, OpenAIResponses", "µs", partial(cpu, "OpenAIResponses"), 2),
-    "cpu-anthropic": Row("CPU a token at 300 streams, Anthropic", "µs", partial(cpu, "Anthropic"), 2),
+    "cpu-chat": Row("Server CPU a token at 300 streams, OpenAIChat", "µs", partial(cpu, "OpenAIChat"), 2),
+    "cpu-responses": Row(
+        "Server CPU a token at 300 streams, OpenAIResponses", "µs", partial(cpu, "OpenAIResponses"), 2
+    ),
+    "cpu-anthropic": Row("Server CPU a token at 300 streams, Anthropic", "µs", partial(cpu, "Anthropic"), 2),
+    "cpu-postgres": Row("Postgres's own CPU a token at 300 streams", "µs", postgres_cpu),
     "held": Row("Streams held at p99 lag under 100 ms", "", held, 3, more_is_better=True),
     "memory": Row("Peak memory at 300 streams", "MB", memory, 5),
     "flat": Row("One stream flat out", "tokens/s", figure("tokensPerS", "flat", tokens=5000, budget=120), 4, True),
     "join": Row("Late join at 50,000 chunks", "ms", durable_figure("ms", "join", tokens=50_000), 20),
     "first-token": Row("First token on an idle server", "ms", figure("firstTurnMs", "ttft", runs=21), 1),
     "start": Row("Process start to first token", "ms", figure("firstTokenMs", "startup", runs=7), 1 / 1.5),
-    "kill-demo": Row("SIGKILL to the next token, in the demo", "ms", kill_in_the_demo, 2),
-    "kill-workers": Row("SIGKILL to the next token, under --workers", "ms", kill_under_workers, 2),
+    "kill-demo": Row("SIGKILL to a token, demo (our spare, their cold start)", "ms", kill_in_the_demo, 2),
+    "kill-workers": Row("SIGKILL to a token, --workers (our spare, their cold start)", "ms", kill_under_workers, 2),
     "unattended": Row(
         "Restart to recovery with no client",
         "ms",
@@ -173,6 +182,6 @@ ROWS = {
         10,
     ),
     "lost": Row("Tokens seen but lost in a SIGKILL, worst of 5", "", durable_figure("mostLost", "kill")),
-    "scripted-cpu": Row("Scripted model: CPU a token at 500 streams", "µs", scripted_cpu),
+    "scripted-cpu": Row("Scripted model: server CPU a token at 500 streams", "µs", scripted_cpu),
     "scripted-flat": Row("Scripted model: one stream flat out", "tokens/s", scripted_flat),
 }

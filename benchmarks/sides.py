@@ -47,7 +47,6 @@ def serve(store: str, target: str = "benchmarks.probe_agent:agent", port: int = 
 
 SQLITE_STORE = "sqlite:///$STATE_DIR/chat.db"
 RAW = Side("Peer, Raw", lambda: "benchmarks/peer/serve.sh aichat")
-SDK = Side("Peer, SDK", RAW.command, ("--via", "sdk"))
 SQLITE = Side("Perdure, SQLite", lambda: serve(SQLITE_STORE))
 
 

@@ -26,6 +26,8 @@ from perdure.adapters.telemetry import log_exception
 
 MAX_KEPT_CONNECTIONS = 4096
 """It limits reuse, and not how many streams run at once."""
+KEEP_SECONDS = 30
+"""A connection that has been idle for longer is not used again."""
 SHIFTS = 4
 MANY_STREAMS = 120
 MAX_ROUND = 0.064
@@ -63,6 +65,7 @@ class Pump:
         """Infinite once a rest has ended with nothing to read. The eager selector then watches the shifts."""
         self._watch: Watch | None = None
         self._retired = False
+        self._doubts_until = 0.0
         self._sweeps = Sweeps.current()
         self._multi = pycurl.CurlMulti()
         self._multi.setopt(pycurl.M_SOCKETFUNCTION, self._set_interest)
@@ -86,10 +89,18 @@ class Pump:
             pump._reschedule()
 
     def add(self, curl: pycurl.Curl, receiver: Receiver) -> None:
+        has_doubts = monotonic() < self._doubts_until
+        curl.setopt(pycurl.FRESH_CONNECT, has_doubts)
+        curl.setopt(pycurl.FORBID_REUSE, has_doubts)
+        curl.setopt(pycurl.MAXAGE_CONN, KEEP_SECONDS)
         self._multi.add_handle(curl)
         self._receivers[curl] = receiver
         self._ring()
         self._reschedule()
+
+    def doubt_kept_connections(self) -> None:
+        """One was dead, and others may be. Each would cost a turn an attempt, so none is used until all are too old."""
+        self._doubts_until = monotonic() + KEEP_SECONDS
 
     def resume(self, curl: pycurl.Curl) -> None:
         curl.pause(pycurl.PAUSE_CONT)

@@ -35,9 +35,5 @@ class Response(Protocol):
     async def aclose(self) -> None: ...
 
 
-class HungUp(ModelError):
-    """The server closed a connection that was open."""
-
-
-def lost(how: str, *, hung_up: bool = False) -> ModelError:
-    return (HungUp if hung_up else ModelError)(f"the connection to the provider failed ({how})", transient=True)
+def lost(how: str, *, transient: bool = True) -> ModelError:
+    return ModelError(f"the connection to the provider failed ({how})", transient=transient)

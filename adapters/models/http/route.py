@@ -9,7 +9,7 @@ from urllib.parse import urljoin, urlsplit
 import anyio
 
 from perdure.adapters.models.http.clients import Clients
-from perdure.adapters.models.http.response import HungUp, Response
+from perdure.adapters.models.http.response import Response
 from perdure.adapters.models.http.target import Api, Target, target_of
 from perdure.adapters.models.model import ModelError
 from perdure.adapters.tracing import otel
@@ -71,12 +71,6 @@ class Route:
         return self._clients.ready_made is not None or may_be_instrumented or not has_key
 
     async def _send(self, path: str, body: Json | None) -> Response:
-        try:
-            return await self._send_once(path, body)
-        except HungUp:  # a server may close a kept connection just as it is used again, as llama.cpp does
-            return await self._send_once(path, body)
-
-    async def _send_once(self, path: str, body: Json | None) -> Response:
         if self._needs_sdk():
             if "httpx2" not in sys.modules:
                 await anyio.to_thread.run_sync(importlib.import_module, "httpx2", abandon_on_cancel=True)

@@ -82,9 +82,7 @@ def _failure(api: Api, error: Exception) -> ModelError | None:
         return no_key  # the SDK was wanted only to look for other credentials
     sdk = importlib.import_module(api.sdk)
     if isinstance(error, (sdk.APIConnectionError, httpx2.TransportError)):
-        cause = error.__cause__ or error
-        hung_up = isinstance(cause, httpx2.RemoteProtocolError | httpx2.ReadError | httpx2.WriteError)
-        return lost(type(cause).__name__, hung_up=hung_up)
+        return lost(type(error.__cause__ or error).__name__)
     # With no credentials, one SDK raises its own error and the other a TypeError.
     if isinstance(error, (getattr(sdk, api.error_class), TypeError)) and "api_key" in str(error):
         return no_key

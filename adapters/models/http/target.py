@@ -4,10 +4,11 @@ import base64
 import os
 import re
 from collections.abc import Mapping
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from attrs import frozen
 
+from perdure.adapters.models.http.proxies import proxy_for
 from perdure.adapters.models.model import ModelError
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
@@ -61,7 +62,6 @@ class Target:
     query: str
     headers: Mapping[str, str]
     proxy: str
-    no_proxy: str
     ca_file: str
     ca_folder: str
 
@@ -74,8 +74,6 @@ class Target:
 
 
 def target_of(api: Api, base_url: str | None, key: str, headers: Mapping[str, str]) -> Target:
-    from urllib.request import getproxies
-
     url = urlsplit(base_url or api.variable("BASE_URL") or api.url)
     if url.scheme not in ("http", "https"):
         raise ModelError(f"{api.sdk.upper()}_BASE_URL must begin with http:// or https://")
@@ -85,23 +83,28 @@ def target_of(api: Api, base_url: str | None, key: str, headers: Mapping[str, st
         user, _, password = unquote(login).partition(":")
         sent["authorization"] = "Basic " + base64.b64encode(f"{user}:{password}".encode()).decode()
     for name, value in sent.items():
+        if not isinstance(value, str):
+            raise ModelError(f"the header {name[:40]!r} must be a string, not {type(value).__name__}")
         if not (_HEADER_NAME.fullmatch(name) and _HEADER_VALUE.fullmatch(value)):
             raise ModelError(f"the header {name[:40]!r} holds a line break or another character that HTTP forbids")
-    proxies = getproxies()
     return Target(
-        base_url=f"{url.scheme}://{host}{url.path.rstrip('/')}",
-        query=url.query,
+        base_url=f"{url.scheme}://{host}{_escaped(url.path.rstrip('/'))}",
+        query=_escaped(url.query),
         headers=sent,
-        proxy=proxies.get(url.scheme) or proxies.get("all", ""),
-        no_proxy=proxies.get("no", ""),
+        proxy=proxy_for(url),
         ca_file=os.environ.get("SSL_CERT_FILE", ""),
         ca_folder=os.environ.get("SSL_CERT_DIR", ""),
     )
 
 
+def _escaped(part: str) -> str:
+    return quote(part, safe="%/?:@!$&'()*+,;=")
+
+
 def _default_headers(api: Api, key: str) -> dict[str, str]:
     headers = {
         "accept": "application/json",
+        "accept-encoding": "identity",
         "content-type": "application/json",
         "user-agent": "perdure",
         "authorization": f"Bearer {key}",

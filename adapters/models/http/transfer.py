@@ -14,6 +14,8 @@ MAX_UNREAD_BYTES = 2**20
 """With this much unread, the socket is left alone, and so the provider has to wait."""
 
 _FAULTS = {
+    pycurl.E_URL_MALFORMAT: "its URL is not valid: check base_url",
+    pycurl.E_ABORTED_BY_CALLBACK: "it closed with no answer",
     pycurl.E_COULDNT_RESOLVE_PROXY: "ConnectError: the proxy's name is unknown",
     pycurl.E_COULDNT_RESOLVE_HOST: "ConnectError: the host's name is unknown",
     pycurl.E_COULDNT_CONNECT: "ConnectError",
@@ -22,7 +24,6 @@ _FAULTS = {
     pycurl.E_SSL_CACERT_BADFILE: "ConnectError: the trusted certificates could not be read; check SSL_CERT_FILE",
 }
 """libcurl's full messages name hosts and files, which clients must not see."""
-_HANG_UPS = (pycurl.E_GOT_NOTHING, pycurl.E_SEND_ERROR, pycurl.E_RECV_ERROR)
 
 
 async def send(target: Target, path: str, body: bytes | None) -> "Transfer":
@@ -45,12 +46,14 @@ class Transfer:
         self._pump = Pump.current()
         self._head: list[bytes] = []
         self._unread = bytearray()
+        self._is_sent = False
         self._paused = False
         self._ended = False
         self._fault: ModelError | None = None
         self._take: Take | None = None
         self._woken = anyio.Event()
         self._curl = _handle(target, self.url, body)
+        self._curl.setopt(pycurl.PREREQFUNCTION, self._send_once)
         self._curl.setopt(pycurl.HEADERFUNCTION, self._head.append)
         self._curl.setopt(pycurl.WRITEFUNCTION, self._receive)
 
@@ -127,8 +130,25 @@ class Transfer:
     def end(self, code: int) -> None:
         self._ended = True
         if code:
-            self._fault = lost(_FAULTS.get(code) or pycurl.easy_strerror(code), hung_up=code in _HANG_UPS)
+            self._fault = self._fault_of(code)
         self._woken.set()
+
+    def _send_once(self, *_addresses: object) -> int:
+        """libcurl would send again when a kept connection closes with no answer, and so go on through the whole pool.
+
+        The provider may have taken each of those requests, and only one is on record.
+        """
+        if self._is_sent:
+            self._pump.doubt_kept_connections()
+            return pycurl.PREREQFUNC_ABORT
+        self._is_sent = True
+        return pycurl.PREREQFUNC_OK
+
+    def _fault_of(self, code: int) -> ModelError:
+        proxy_status = self._curl.getinfo(pycurl.HTTP_CONNECTCODE)
+        if proxy_status >= 300:
+            return lost(f"the proxy answered HTTP {proxy_status}", transient=proxy_status not in (401, 403, 407))
+        return lost(_FAULTS.get(code) or pycurl.easy_strerror(code), transient=code != pycurl.E_URL_MALFORMAT)
 
 
 def _handle(target: Target, url: str, body: bytes | None) -> pycurl.Curl:
@@ -141,13 +161,12 @@ def _handle(target: Target, url: str, body: bytes | None) -> pycurl.Curl:
         curl.setopt(pycurl.POSTFIELDS, body)
     # With a connection for each stream, a dropped one cuts one reply, and a slow reader holds up no other.
     curl.setopt(pycurl.HTTP_VERSION, pycurl.CURL_HTTP_VERSION_1_1)
-    curl.setopt(pycurl.ACCEPT_ENCODING, "gzip, deflate")
     curl.setopt(pycurl.UPLOAD_BUFFERSIZE, 2**14)  # each stream keeps it to its end
     curl.setopt(pycurl.CONNECTTIMEOUT, CONNECT_SECONDS)
     curl.setopt(pycurl.TCP_KEEPALIVE, True)
     curl.setopt(pycurl.NOSIGNAL, True)
     curl.setopt(pycurl.PROXY, target.proxy)
-    curl.setopt(pycurl.NOPROXY, target.no_proxy)
+    curl.setopt(pycurl.NOPROXY, "")  # the target has decided that
     _set_trust(curl, target, pycurl.CAINFO, pycurl.CAPATH)
     if target.proxy:
         _set_trust(curl, target, pycurl.PROXY_CAINFO, pycurl.PROXY_CAPATH)

@@ -1,7 +1,6 @@
 """The way to a provider: certificates, proxies, redirects, headers and the pace of reading. All is on loopback."""
 
 import base64
-import gzip
 import hashlib
 import json
 import math
@@ -14,6 +13,7 @@ import subprocess
 import sys
 import threading
 from contextlib import aclosing, contextmanager
+from urllib.parse import urlsplit
 
 import anthropic
 import anyio
@@ -26,6 +26,7 @@ from cryptography import x509
 from perdure.adapters import Runtime
 from perdure.adapters.models import Fallback, Pause, Reasoning
 from perdure.adapters.models.http import pump, transfer
+from perdure.adapters.models.http.proxies import proxy_for
 from tests.adapters.models.talk import agent_of, ask, collect, text, until_failure, user
 from tests.support.providers import KEY, FakeAnthropic, FakeChat, FakeResponses, Raw, Status
 from tests.support.server import Server
@@ -65,7 +66,7 @@ def chat_event(content, reason=None):
 
 
 @contextmanager
-def proxy_to(fake):
+def proxy_to(fake, status=200):
     """A proxy that leads only to `fake`. Gives its address, and the first request of each connection."""
     heads = []
 
@@ -75,7 +76,9 @@ def proxy_to(fake):
             heads.append(head.decode())
             with socket.create_connection(("127.0.0.1", int(fake.origin.rpartition(":")[2]))) as upstream:
                 if head.startswith(b"CONNECT"):
-                    self.request.sendall(b"HTTP/1.1 200 OK\r\nretry-after: 99\r\n\r\n")
+                    self.request.sendall(b"HTTP/1.1 %d X\r\nretry-after: 99\r\n\r\n" % status)
+                    if status != 200:
+                        return
                 else:
                     upstream.sendall(head)
                 other = {upstream: self.request, self.request: upstream}
@@ -159,15 +162,48 @@ async def test_https_goes_through_the_proxy_which_sees_no_key(variable, monkeypa
     assert KEY not in heads[0] and "proxy-authorization" not in fake.requests[0].headers
 
 
-@pytest.mark.parametrize(("no_proxy", "proxied"), [("other.test", 1), ("other.test,127.0.0.1", 0), ("*", 0)])
-async def test_plain_http_goes_through_the_proxy_unless_its_host_is_exempt(no_proxy, proxied, monkeypatch):
+@both_ways
+@pytest.mark.parametrize(
+    ("host", "no_proxy", "proxied"),
+    [
+        ("127.0.0.1", "other.test", 1),
+        ("127.0.0.1", "other.test, 127.0.0.1", 0),
+        ("127.0.0.1", "127.0.0.0/8", 0),
+        ("127.0.0.1", "10.0.0.0/8,::1", 1),
+        ("localhost", "other.test,*", 0),
+        ("localhost", "localhost:{port}", 0),
+        ("localhost", "localhost:1", 1),
+        ("localhost", "http://localhost", 0),
+        ("localhost", "https://localhost", 1),
+        ("localhost", "host,,", 1),
+        ("localhost", "*.localhost", 1),
+    ],
+)
+async def test_plain_http_goes_through_the_proxy_unless_its_host_is_exempt(way, host, no_proxy, proxied, monkeypatch):
     with FakeChat() as fake, proxy_to(fake) as (address, heads):
         monkeypatch.setenv("HTTP_PROXY", address)
-        monkeypatch.setenv("NO_PROXY", no_proxy)
-        model = fake.model()
+        monkeypatch.setenv("NO_PROXY", no_proxy.format(port=fake.origin.rpartition(":")[2]))
+        fake.url = fake.url.replace("127.0.0.1", host)
+        model = model_of(fake, way)
         assert text(await collect(model)) == "Hello."
         await model.aclose()
     assert len(heads) == proxied
+
+
+@pytest.mark.parametrize("no_proxy", ["*.example.test", ".example.test", "Example.test", "example.test:443"])
+def test_a_domain_exempts_the_hosts_below_it(no_proxy, monkeypatch):
+    monkeypatch.setenv("HTTPS_PROXY", "127.0.0.1:1")
+    monkeypatch.setenv("NO_PROXY", no_proxy)
+    assert proxy_for(urlsplit("https://llm.example.test/v1")) == ""
+    assert proxy_for(urlsplit("https://another-example.test/v1")) == "127.0.0.1:1"
+
+
+@pytest.mark.parametrize(("status", "transient"), [(407, False), (502, True)])
+async def test_a_proxy_that_refuses_is_named(status, transient, monkeypatch):
+    with FakeChat(tls=certified()) as fake, proxy_to(fake, status) as (address, _):
+        monkeypatch.setenv("HTTPS_PROXY", address)
+        _, error = await until_failure(fake.model())
+    assert f"the proxy answered HTTP {status}" in error.cause and error.transient == transient
 
 
 @every_api
@@ -217,11 +253,46 @@ async def test_a_base_url_keeps_its_query_and_its_login():
     assert fake.requests[0].headers["authorization"] == f"Basic {base64.b64encode(b'ada:s@me').decode()}"
 
 
+async def test_a_space_in_a_base_url_is_escaped_and_a_bad_host_is_not_tried_again():
+    with FakeChat() as fake:
+        await collect(fake.adapter("m", base_url=f"{fake.url}/my model"))
+        _, error = await until_failure(fake.adapter("m", base_url=f"{fake.origin} x/v1"))
+    assert [request.path for request in fake.requests] == ["/v1/my%20model/chat/completions"]
+    assert "base_url" in error.cause and not error.transient
+
+
+@both_ways
+async def test_a_request_whose_kept_connection_closes_with_no_answer_is_sent_once_for_each_on_record(way):
+    kept = 8 if way == "direct" else 1
+    together = threading.Barrier(kept, timeout=30)
+
+    def answer(request):
+        if request.turns[-1][1] == "Hi":
+            together.wait()
+        elif request.port in {earlier.port for earlier in fake.requests[:kept]}:
+            raise ConnectionAbortedError
+        return "Hello."
+
+    with FakeChat(answer) as fake:
+        model = model_of(fake, way)
+        async with anyio.create_task_group() as tasks:
+            for _ in range(kept):
+                tasks.start_soon(collect, model)
+        result = await agent_of(model).generate("Go")
+    assert (result.text, len(fake.requests) - kept, len(result.requests)) == ("Hello.", 2, 2)
+
+
 async def test_a_key_with_a_line_break_is_refused_and_not_quoted():
     with FakeChat() as fake:
         _, error = await until_failure(fake.adapter("m", base_url=fake.url, api_key=f"{KEY}\n"))
     assert "'authorization' holds a line break" in error.cause and KEY not in error.cause
     assert not error.transient and fake.requests == []
+
+
+async def test_a_header_that_is_no_string_is_named():
+    with FakeChat() as fake:
+        _, error = await until_failure(fake.model(headers={"x-count": 1}))
+    assert "'x-count' must be a string" in error.cause and not error.transient
 
 
 def test_with_tracing_on_an_sdk_that_the_app_has_imported_makes_the_request():
@@ -245,9 +316,10 @@ def test_with_tracing_on_an_sdk_that_the_app_has_imported_makes_the_request():
 # Reading
 
 
-async def test_a_compressed_stream_is_read():
-    with FakeChat(Raw([gzip.compress(chat_event("Hi", "stop"))], {"content-encoding": "gzip"})) as fake:
+async def test_no_compression_is_asked_for_and_an_unknown_encoding_is_ignored():
+    with FakeChat(Raw([chat_event("Hi", "stop")], {"content-encoding": "utf-8"})) as fake:
         assert text(await collect(fake.model())) == "Hi"
+    assert fake.requests[0].headers["accept-encoding"] == "identity"
 
 
 @both_loops
