@@ -142,7 +142,8 @@ class Store(Protocol):
         """Durably apply at most one write per conversation, in one transaction.
 
         Returns the conversations whose epoch is stale; nothing was written to those. A repeated write is applied once.
-        In a shared store a write is also stale if it does not follow on from the stored log.
+        In a shared store a write is also stale if it does not follow on from the stored log. A commit that is
+        cancelled may still be applied.
         """
 
     async def release(self, epochs: Mapping[Key, int]) -> None:

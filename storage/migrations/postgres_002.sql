@@ -257,6 +257,12 @@ BEGIN
         ON CONFLICT DO NOTHING
     )
     SELECT ARRAY(SELECT id FROM fenced WHERE sealed IS NULL) INTO stale;
+    IF cardinality(stale) > 0 THEN
+        RETURN QUERY SELECT unnest(stale);
+    END IF;
+    IF changes = '[]' THEN
+        RETURN;
+    END IF;
 
     FOR change IN
         SELECT * FROM jsonb_to_recordset(changes) AS (
@@ -318,7 +324,6 @@ BEGIN
             DELETE FROM perdure.inbox WHERE (agent, name) = (target.agent, target.name) AND id = ANY (change.consumed);
         END IF;
     END LOOP;
-    RETURN QUERY SELECT unnest(stale);
 END $$;
 
 -- Returns whether any released conversation needs a new owner.

@@ -19,7 +19,12 @@ class HostLoop:
     """For a caller that is on asyncio already."""
 
     async def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run it to its end, even if the caller is cancelled."""
         return await asyncio.shield(work)
+
+    async def run_at_once(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run it in the caller's task, which saves three passes of the loop. It is cancelled with the caller."""
+        return await work
 
     def close(self) -> None:
         pass
@@ -60,6 +65,8 @@ class GuestLoop:
         self._step()  # so that a query is sent now, not after every other trio task has had its turn
         await done.wait()
         return task.result()
+
+    run_at_once = run
 
     def close(self) -> None:
         self._step()

@@ -130,7 +130,8 @@ class PostgresStore:
         await asyncio.sleep(0)  # lets every call already made begin
         for task in self._running:
             task.cancel()
-        await asyncio.gather(*self._running, return_exceptions=True)
+        while self._running:  # not until the tasks end, since a commit runs in its caller's
+            await asyncio.sleep(0.001)
         await self._lease.stop()
         self._drop_idle()
 
@@ -138,11 +139,12 @@ class PostgresStore:
         self._commits.drop_idle()
         self._queries.drop_idle()
 
-    async def _run(self, work: Coroutine[Any, Any, T]) -> T:
+    async def _run(self, work: Coroutine[Any, Any, T], *, at_once: bool = False) -> T:
         if self._closed:
             work.close()
             raise StoreError(CLOSED)
-        return await self._loop.run(self._perform(work))
+        run = self._loop.run_at_once if at_once else self._loop.run
+        return await run(self._perform(work))
 
     async def _perform(self, work: Coroutine[Any, Any, T]) -> T:
         task = asyncio.current_task()
@@ -153,7 +155,10 @@ class PostgresStore:
         except FAILURES as error:
             raise explain(error) from None
         except asyncio.CancelledError:
-            raise StoreError(CLOSED) from None
+            only_by_closing = self._closed and task.uncancel() == 0
+            if only_by_closing:
+                raise StoreError(CLOSED) from None
+            raise
         finally:
             self._running.remove(task)
 
@@ -257,7 +262,7 @@ class PostgresStore:
             return stale
         arguments = [self._node, next(self._calls), *group.arguments()]
         try:
-            lost = {keys[id] for id in await self._run(self._commit(arguments, keys.values()))}
+            lost = {keys[id] for id in await self._run(self._commit(arguments, keys.values()), at_once=True)}
         except StoreUnavailable:
             self._failing_since = min(self._failing_since, time.monotonic())
             raise

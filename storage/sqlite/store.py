@@ -18,7 +18,7 @@ from perdure.storage.sqlite import lists
 from perdure.storage.sqlite.address import file_of
 from perdure.storage.sqlite.database import Database, explain
 from perdure.storage.sqlite.reader import Reader
-from perdure.storage.sqlite.thread import NoThread, StoreThread
+from perdure.storage.sqlite.thread import Kind, NoThread, StoreThread
 from perdure.storage.sqlite.writer import Writer
 from perdure.storage.store import (
     CLOSED,
@@ -93,17 +93,17 @@ class SqliteStore:
         finally:
             self._thread.stop()
 
-    async def _run(self, job: Callable[[], T]) -> T:
+    async def _run(self, job: Callable[[], T], kind: Kind | None = None) -> T:
         if self._closed:
             raise StoreError(CLOSED)
         try:
-            return await self._thread.run(job)
+            return await self._thread.run(job, kind)
         except (sqlite3.Error, OSError) as error:
             raise explain(error, self._path) from error
 
     async def read(self, after: Mapping[Key, int]) -> dict[Key, list[Row]]:
         after = dict(after)
-        return await self._run(lambda: self._reader.read(after))
+        return await self._run(lambda: self._reader.read(after), "read")
 
     async def read_kept(self, key: Key) -> list[Row]:
         return await self._run(lambda: self._reader.read_kept(key))
@@ -115,7 +115,7 @@ class SqliteStore:
     async def claim(self, after: Mapping[Key, int]) -> dict[Key, Claim]:
         after = dict(after)
         try:
-            return await self._run(lambda: self._writer.claim(after))
+            return await self._run(lambda: self._writer.claim(after), "claim")
         except anyio.get_cancelled_exc_class():
             # Nobody learnt the epochs, so these must go on being reported as orphans.
             if not self._closed:
@@ -128,7 +128,7 @@ class SqliteStore:
     async def commit(self, writes: Sequence[Write]) -> set[Key]:
         writes = list(writes)
         try:
-            stale = await self._run(lambda: self._writer.commit(writes))
+            stale = await self._run(lambda: self._writer.commit(writes), "commit")
         except StoreUnavailable:
             self.reachable = False
             raise

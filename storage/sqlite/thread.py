@@ -1,12 +1,16 @@
-"""The store's own thread. It is in no pool, so a tool that blocks can never delay a commit."""
+"""The store's own thread. It is in no pool, so a tool that blocks can never delay a commit.
+
+Going back to the event loop and being woken from it costs about as much as a small commit to a fast disk. So while
+jobs are quick, their caller waits for them in place. A slow disk, a large group or a busy loop makes them slow, and the
+loop then goes on with its other work meanwhile.
+"""
 
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import TypeVar
+from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 import anyio
 import anyio.lowlevel
@@ -14,9 +18,34 @@ import anyio.lowlevel
 from perdure.storage.loops import asyncio_loop
 
 T = TypeVar("T")
+Kind: TypeAlias = Literal["commit", "claim", "read"]
+"""The jobs that a send waits for."""
 
 NUDGE = 0.002
 """How often a waiting caller hands the GIL to the thread, in seconds."""
+QUICK = 0.002
+"""The longest that a job may hold up the event loop, in seconds."""
+
+
+class _Call(Generic[T]):
+    value: T
+    error: Exception | None = None
+    wake: Callable[[], None] | None = None
+
+    def __init__(self, job: Callable[[], T], kind: Kind | None) -> None:
+        self.job = job
+        self.kind = kind
+        self.running = threading.Lock()
+        """Held until the job has ended."""
+        self.running.acquire()
+
+    def outcome(self) -> T:
+        if self.error is None:
+            return self.value
+        try:
+            raise self.error
+        finally:
+            self.error = None  # its traceback leads back here
 
 
 class StoreThread:
@@ -31,23 +60,28 @@ class StoreThread:
             import trio
 
             self._call_soon = trio.lowlevel.current_trio_token().run_sync_soon
-        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._calls: SimpleQueue[_Call[Any] | None] = SimpleQueue()
+        self._quick: set[Kind] = set()
         self._latest: anyio.Event | None = None
         threading.Thread(target=self._work, name="perdure-sqlite", daemon=True).start()
 
-    async def run(self, job: Callable[[], T]) -> T:
+    async def run(self, job: Callable[[], T], kind: Kind | None = None) -> T:
+        """If the last job of this kind was quick, the caller waits in place, for `QUICK` seconds at most."""
+        call = _Call(job, kind)
+        is_free = self._latest is None or self._latest.is_set()
+        expects_quick = is_free and kind in self._quick
+        self._calls.put(call)
+        if expects_quick and call.running.acquire(timeout=QUICK):
+            await anyio.lowlevel.checkpoint()
+        else:
+            await self._wait_on_the_loop(call)
+        return call.outcome()
+
+    async def _wait_on_the_loop(self, call: _Call[Any]) -> None:
         done = anyio.Event()
-        outcome: Future[T] = Future()
-
-        def perform() -> None:
-            try:
-                outcome.set_result(job())
-            except Exception as error:
-                outcome.set_exception(error)
-            with suppress(RuntimeError):  # the event loop has ended
-                self._call_soon(done.set)
-
-        self._jobs.put(perform)
+        call.wake = done.set
+        if not call.running.locked():  # the thread may have finished too soon to see `wake`
+            self._call_soon(done.set)
         previous = self._latest
         self._latest = done
         if previous and not previous.is_set():
@@ -55,26 +89,40 @@ class StoreThread:
         while True:
             with anyio.move_on_after(NUDGE):
                 await done.wait()
-                break
+                return
             # A loop that never idles drops the GIL at each poll, too briefly for the thread to take it, and each
             # drop restarts the interpreter's timer for a forced switch. Without this the thread can wait for minutes.
-            if not outcome.done():
+            if call.running.locked():
                 time.sleep(1e-5)
-        return outcome.result()
 
     def stop(self) -> None:
-        self._jobs.put(None)
+        self._calls.put(None)
 
     def _work(self) -> None:
-        for job in iter(self._jobs.get, None):
-            job()
-            del job  # or an idle thread would keep the last rows alive
+        for call in iter(self._calls.get, None):
+            self._perform(call)
+            del call  # or an idle thread would keep the last rows alive
+
+    def _perform(self, call: _Call[Any]) -> None:
+        began = time.monotonic()
+        try:
+            call.value = call.job()
+        except Exception as error:
+            call.error = error
+        if call.kind and time.monotonic() - began < QUICK:
+            self._quick.add(call.kind)
+        elif call.kind:
+            self._quick.discard(call.kind)
+        call.running.release()
+        if call.wake:
+            with suppress(RuntimeError):  # the event loop has ended
+                self._call_soon(call.wake)
 
 
 class NoThread:
     """Runs jobs in the caller: a store in memory never waits, and a thread would only slow it."""
 
-    async def run(self, job: Callable[[], T]) -> T:
+    async def run(self, job: Callable[[], T], kind: Kind | None = None) -> T:
         try:
             return job()
         finally:
