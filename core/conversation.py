@@ -104,7 +104,7 @@ class Conversation:
             turn=submitted,
             number=turn.attempts,
             action="step",
-            history=Bodies(self.state.transcript),
+            history=Bodies(self.state.transcript) if self.policy.reads_history else None,
             reply=reply,
             partial=draft.partial(),
             view=view_of(self.state, turn, reply),
