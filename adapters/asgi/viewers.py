@@ -67,23 +67,32 @@ async def serve_socket(
         except HTTPException as refusal:
             outlet.send([refusal_frame(request, refusal.detail)])
 
+    async def read(viewer: int) -> None:
+        while (message := await receive())["type"] == "websocket.receive":
+            data = message["text"] if message.get("text") is not None else message["bytes"]
+            if len(data) > MAX_REQUEST_BYTES:
+                await send({"type": "websocket.close", "code": 1009, "reason": TOO_LARGE})
+                return
+            with suppress(ShuttingDown):  # the outlet has been closed, which ends this
+                await take(viewer, data)
+            del data, message
+        if message.get("code") in _GOODBYES and not outlet.closed:
+            room.handle(ViewerLeft(now(), viewer, for_good=True))
+
     generation = room.generation
     await send({"type": "websocket.accept"})
     with room.viewer(outlet) as viewer, outlet.scope:
         room.show(opened(now(), viewer), generation)
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(write)
-            while (message := await receive())["type"] == "websocket.receive":
-                data = message["text"] if message.get("text") is not None else message["bytes"]
-                if len(data) > MAX_REQUEST_BYTES:
-                    await send({"type": "websocket.close", "code": 1009, "reason": TOO_LARGE})
-                    break
-                with suppress(ShuttingDown):  # the outlet has been closed, which ends this
-                    await take(viewer, data)
-                del data, message
-            if message.get("code") in _GOODBYES and not outlet.closed:
-                room.handle(ViewerLeft(now(), viewer, for_good=True))
-            tasks.cancel_scope.cancel()
+        if DIRECT_WRITE in extensions:  # only the close is left to write, and that needs no task of its own
+            with outlet.while_open:
+                await read(viewer)
+            if outlet.while_open.cancelled_caught:
+                await write()
+        else:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(write)
+                await read(viewer)
+                tasks.cancel_scope.cancel()
     if outlet.closed == "dropped" and ABORT in extensions:
         extensions[ABORT]()
 

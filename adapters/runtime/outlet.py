@@ -19,6 +19,8 @@ class Outlet:
         self.closed: Literal["done", "restart", "dropped"] | None = None
         self.scope = anyio.CancelScope()
         """Cancelled when the viewer is dropped, to free a task that is stuck in sending."""
+        self.while_open = anyio.CancelScope()
+        """Cancelled when it is closed in any way."""
         self._write = write or self._enqueue
         self._frames: list[bytes] = []
         self._queued = 0
@@ -39,6 +41,7 @@ class Outlet:
 
     def close(self, how: Literal["done", "restart", "dropped"]) -> None:
         self.closed = self.closed or how
+        self.while_open.cancel()
         if self._news:
             self._news.set()
 
