@@ -69,9 +69,9 @@ class Uploads:
                 self._freed = None
 
     async def _wait_for_room(self, kind: str) -> None:
-        store = self._runtime.node.process.store
-        deadline = anyio.current_time() + PATIENCE_SECONDS
-        while store.reachable and anyio.current_time() < deadline:
+        process = self._runtime.node.process
+        deadline = process.now() + PATIENCE_SECONDS
+        while process.store.reachable and process.now() < deadline:
             if self._unstored[kind] < MAX_UNSTORED_BYTES:
                 return
             self._freed = self._freed or anyio.Event()

@@ -12,6 +12,7 @@ from perdure.adapters.mcp.connections import Connections
 from perdure.adapters.metrics import Metrics
 from perdure.adapters.telemetry import log, log_exception
 from perdure.storage import Store, StoreUnavailable
+from perdure.storage.loops import asyncio_loop
 
 T = TypeVar("T")
 
@@ -51,11 +52,13 @@ class Process:
         self._stage: Literal["serving", "closing", "closed"] = "serving"
         self._tasks = tasks
         self._warming: anyio.Event | None = None
+        loop = asyncio_loop()
+        self._clock = loop.time if loop else anyio.current_time  # anyio would look for the loop at every reading
         # Wall time for the log, on a clock that cannot step backwards for the timers.
-        self._epoch = time.time() - anyio.current_time()
+        self._epoch = time.time() - self._clock()
 
     def now(self) -> float:
-        return self._epoch + anyio.current_time()
+        return self._epoch + self._clock()
 
     @property
     def closing(self) -> bool:

@@ -88,8 +88,8 @@ def _read(body: bytes | str, id: str, request: str, caller: Any, over_http: bool
         chat = _chat_id(fields.pop("id", None))
         fields.pop("messageId", None)
     regenerate = fields.pop("trigger", None) == "regenerate-message"
-    declared = convert(fields.pop("clientTools", None) or [], list[DeclaredTool], "`clientTools`")
-    tools = client_tools(declared)
+    declared = fields.pop("clientTools", None)
+    tools = client_tools(convert(declared, list[DeclaredTool], "`clientTools`")) if declared else []
 
     previous = glance(messages[-2]) if len(messages) > 1 else Glance()
     last = glance(messages[-1])

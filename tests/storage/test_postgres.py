@@ -12,7 +12,7 @@ import pytest
 import trio
 
 from perdure.core.log import Append, Mark
-from perdure.storage import StoreUnavailable, Write, bulletin, open_store
+from perdure.storage import StoreError, StoreUnavailable, Write, bulletin, open_store
 from perdure.storage.postgres import address, statements
 from perdure.storage.postgres.connections import open_session
 from tests.storage.owner import owner_process
@@ -403,3 +403,27 @@ def test_finding_work_marks_lists_and_usage_does_not_read_a_whole_table(postgres
 async def test_an_observer_is_no_node(postgres, url):
     async with open_store(url), open_store(url, observer=True):
         assert postgres.sql(url, "SELECT count(*) FROM perdure.nodes") == "1"
+
+
+@pytest.mark.parametrize("ending", ["close", "cancel"])
+def test_a_commit_in_flight_on_asyncio_ends_with_its_store_or_its_caller(proxy, ending):
+    async def commit(store, epoch):
+        with pytest.raises(StoreError, match="closed"):
+            await write(store, A, epoch, chunks(2))
+        return asyncio.current_task().cancelling()
+
+    async def main():
+        async with open_store(proxy.url) as store:
+            epoch = await begin(store)
+            proxy.trap(chunks(2)[0].body, "stall")
+            caller = asyncio.create_task(commit(store, epoch))
+            assert await asyncio.to_thread(proxy.sprung.wait, PATIENCE)
+            proxy.silent = False
+            if ending == "cancel":
+                caller.cancel()
+                await asyncio.wait([caller])
+                assert caller.cancelled()
+        if ending == "close":
+            assert await caller == 0
+
+    asyncio.run(main())

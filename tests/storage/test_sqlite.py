@@ -4,6 +4,7 @@ import random
 import sqlite3
 import subprocess
 import sys
+import threading
 import time
 from contextlib import AsyncExitStack, closing
 from pathlib import Path
@@ -14,6 +15,7 @@ import trio
 from perdure.core.log import Append, Mark, Row
 from perdure.storage import StoreUnavailable, Write, open_store
 from perdure.storage.sqlite import database, journal
+from perdure.storage.sqlite.thread import StoreThread
 from tests.storage.owner import owner_process
 from tests.storage.writes import PATIENCE, A, B, begin, chunks, hear, kept, log, own, refusal, write
 
@@ -223,3 +225,18 @@ async def test_an_event_loop_that_never_idles_does_not_starve_the_store(url):
             await write(store, A, await begin(store), chunks(*range(2, 50_000)), status="idle")
             assert len(await log(store)) == 49_999
         nursery.cancel_scope.cancel()
+
+
+async def test_a_job_that_was_expected_to_be_quick_does_not_hold_up_the_loop():
+    thread = StoreThread()
+    disk = threading.Event()
+
+    async def answer():
+        disk.set()
+
+    for _ in range(20):
+        await thread.run(lambda: None, "commit")
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(answer)
+        assert await thread.run(lambda: disk.wait(PATIENCE), "commit")
+    thread.stop()
