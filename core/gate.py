@@ -4,9 +4,11 @@ A record changes the state at once, so decisions never wait for the store. Only 
 here. That is why nothing is shown, acknowledged or started before it is stored.
 """
 
+from collections.abc import Sequence
+from itertools import groupby
 from typing import TypeVar
 
-from perdure.core.commands import Command
+from perdure.core.commands import Command, Send
 
 C = TypeVar("C", bound=Command)
 
@@ -24,7 +26,7 @@ class Gate:
 
     def end_event(self, head: int) -> list[Command]:
         """Return the event's commands if the log is committed up to `head`. Otherwise hold them until it is."""
-        fresh = self._fresh
+        fresh = _with_sends_joined(self._fresh) if len(self._fresh) > 1 else self._fresh
         self._fresh = []
         if fresh and self.committed < head:
             self._held.append((head, fresh))
@@ -53,3 +55,19 @@ class Gate:
 
     def _batches(self) -> list[list[Command]]:
         return [*(batch for _, batch in self._held), self._fresh]
+
+
+def _with_sends_joined(commands: list[Command]) -> list[Command]:
+    """Each `Send` costs a write to every socket, so neighbours that are for the same viewers become one."""
+    joined: list[Command] = []
+    for viewers, neighbours in groupby(commands, _viewers_of):
+        if viewers is None:
+            joined += neighbours
+        else:
+            frames = [frame for send in neighbours if isinstance(send, Send) for frame in send.frames]
+            joined.append(Send(viewers, frames))
+    return joined
+
+
+def _viewers_of(command: Command) -> Sequence[int] | None:
+    return command.viewers if isinstance(command, Send) else None

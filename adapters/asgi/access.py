@@ -3,6 +3,7 @@
 import ipaddress
 import logging
 from collections.abc import Collection
+from functools import lru_cache
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -22,6 +23,7 @@ _TEST_CLIENT = ("testclient", 50000)
 _UNCHECKED = "The server could not check this request."
 
 
+@lru_cache(maxsize=32)
 def is_loopback(host: str | None) -> bool:
     if host == "localhost" or (host or "").endswith(".localhost"):
         return True

@@ -129,7 +129,11 @@ async def serve_stream(
         room.show(opened(room.process.now(), viewer), generation)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(watch)
-            tasks.start_soon(beat)
+            if DIRECT_WRITE in extensions:  # no frames come this way, so this task is free
+                with outlet.while_open:
+                    await beat()
+            else:
+                tasks.start_soon(beat)
             while frames := await outlet.take():
                 with suppress(OSError):
                     await send({"type": "http.response.body", "body": b"".join(frames), "more_body": True})

@@ -1,6 +1,7 @@
 """Every conversation's timer, in one task."""
 
 import heapq
+import math
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -15,21 +16,26 @@ class Alarms:
         self._set: dict[Key, float] = {}
         self._heap: list[tuple[float, Key]] = []
         """It also holds times that have been replaced. They are passed over when they come up."""
-        self._earlier = anyio.Event()
+        self._sleep = anyio.CancelScope()
+        """Its deadline is the first alarm. Moving that does not wake the task."""
 
     def set(self, key: Key, at: float) -> None:
         """This replaces the conversation's earlier alarm."""
         self._set[key] = at
-        if not self._heap or at < self._heap[0][0]:
-            self._earlier.set()
+        is_first = not self._heap or at < self._heap[0][0]
         heapq.heappush(self._heap, (at, key))
+        if is_first:
+            self._sleep.deadline = self._first_deadline()
+
+    def _first_deadline(self) -> float:
+        return anyio.current_time() + (self._heap[0][0] - self._now()) if self._heap else math.inf
 
     async def run(self, ring: Callable[[Key, float], None]) -> NoReturn:
         heap = self._heap
+        never = anyio.Event()
         while True:
-            self._earlier = anyio.Event()
-            with anyio.move_on_after(heap[0][0] - self._now() if heap else None):
-                await self._earlier.wait()
+            with anyio.CancelScope(deadline=self._first_deadline()) as self._sleep:
+                await never.wait()
             now = self._now()
             while heap and heap[0][0] <= now:
                 at, key = heapq.heappop(heap)
