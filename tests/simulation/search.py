@@ -20,6 +20,7 @@ import time
 from collections import deque
 from enum import Enum
 from hashlib import blake2b
+from types import BuiltinMethodType
 from typing import Any, NamedTuple
 
 import click
@@ -123,7 +124,7 @@ def _flat(value: Any, seen: dict[int, int]) -> Any:
         return [kind.__name__, *_flat(msgspec.structs.astuple(value), seen)]
     if kind is msgspec.Raw:
         return bytes(value)
-    if isinstance(value, Codec | Policy):
+    if isinstance(value, Codec | Policy | BuiltinMethodType):
         return None
     if id(value) in seen:
         return seen[id(value)]
