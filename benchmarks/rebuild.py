@@ -7,9 +7,10 @@ an idle server. The core packs each 64 small rows into one, merging their deltas
 bytes: the peer stores one body for each chunk, and is given those. The cost of packing is paid while streaming.
 The rows since the last packing, up to 64 of them, are as the size leaves them, and weigh most in a short reply.
 
-Timed: making a `Conversation`, folding the rows into its state, and folding the reply into its parts. The peer's
-`toRecoveryPartial` does the last of these. Not timed, on either side: the read from the store, and what follows the
-rebuild, which is to plan the next attempt and build its request. The collector is set as `perdure serve` sets it.
+Timed: making a `Conversation`, folding the rows into its state, folding the reply into its parts, and closing it as a
+node does when it drops one. The peer's `toRecoveryPartial` does the third of these. Not timed, on either side: the read
+from the store, and what follows the rebuild, which is to plan the next attempt and build its request. The collector is
+set as `perdure serve` sets it. Both sides run in a loop, and so reuse warm memory, which a new process lacks.
 
 The peer has only an AI SDK codec, so each vocabulary is compared with that, on the same content.
 """
@@ -125,7 +126,9 @@ def stored_rows(policy: Policy, bodies: list[bytes]) -> list[Row]:
 def rebuild(policy: Policy, rows: list[Row]) -> Partial:
     core = Conversation("agent", "chat", policy)
     core.handle(e.Learned(0, rows))
-    return core.state.active.reply.draft().partial()
+    partial = core.state.active.reply.draft().partial()
+    core.close()
+    return partial
 
 
 def measure(policy: Policy, bodies: list[bytes], size: int, *, quick: bool) -> Measured:
@@ -184,7 +187,7 @@ def cpu_of(work: Callable[[], object], runs: int) -> float:
 
 
 def stages(codec: Codec, size: int) -> dict[str, float]:
-    """What each stage of rebuilding a mixed reply costs alone. The rest is the load, fresh memory and the collector."""
+    """What each stage of rebuilding a mixed reply costs alone. The rest is mostly loading and closing."""
     policy = Policy(codec=codec)
     rows = stored_rows(policy, list(map(codec.encode, mixed(codec, size, WORDS["ascii"]))))
 

@@ -57,6 +57,12 @@ class Conversation:
         self._handover = Handover(self.state, self._gate, self._clock, self._lifecycle)
         self._viewers = Viewers(self.agent, self.name, self.state, self._gate, self._clock)
 
+    def close(self) -> None:
+        """Forget the conversation, and free its memory now. A turn and its runs would wait for the collector."""
+        for turn in self.state.turns.values():
+            turn.runs.clear()
+        self._start_afresh()
+
     # Reading
 
     @property

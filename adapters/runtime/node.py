@@ -137,18 +137,18 @@ class Node:
                 await self._store.expire(retention)
 
     def _free_dropped_rooms(self) -> None:
-        """A room has cycles, so only a full collection frees it. Python's own can be gigabytes apart."""
+        """What is left of a closed room has cycles, so only a full collection frees it. Python's own are far apart."""
         if self._dropped >= MOST_ROOMS:
             self._dropped = 0
             gc.collect()
 
     def _drop_rooms(self, unused_since: float) -> None:
         unused = [room for room in self.rooms.values() if room.used < unused_since and not _is_in_use(room)]
+        owned = {room.key: room.epoch for room in unused if room.core.owned}
         for room in unused:
-            del self.rooms[room.key]
+            self.rooms.pop(room.key).close()
         self._dropped += len(unused)
         self.process.metrics.rooms.dec(len(unused))
-        owned = {room.key: room.epoch for room in unused if room.core.owned}
         if owned:
             self._loading.release(owned)
 
@@ -252,4 +252,5 @@ class Node:
 
 
 def _is_in_use(room: Room) -> bool:
-    return bool(room.pins) or room.core.busy
+    """One that is being given up is no longer owned, but has commands that wait for its last commit."""
+    return bool(room.pins) or room.core.busy or room.core.committed < room.core.head

@@ -431,6 +431,11 @@ class Room:
         self._attempts.cancel_all()
         self.dismiss()
 
+    def close(self) -> None:
+        """The node has dropped this room. Whatever is still on its way here finds it as after a fence."""
+        self._forget()
+        self.core.close()
+
     def dismiss(self) -> None:
         """Send every viewer to look elsewhere, and wake every waiter."""
         for outlet in self.outlets.values():
