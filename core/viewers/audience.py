@@ -185,10 +185,10 @@ class Audience:
         """Bring tabs to what is stored now that a run has ended, by its reply alone where that will do."""
         reply_will_do = self._is_shown_last(run)
         for socket in sockets:
-            if reply_will_do and socket.copy.has_reply(run.turn):
-                socket.copy.owe_reply(run.turn)
-            else:
+            if not (reply_will_do and socket.copy.has_reply(run.turn)):
                 socket.copy.fall_behind()
+            elif not _is_about_to_decide(socket, run):
+                socket.copy.owe_reply(run.turn)
         self._list_when_settled()
 
     def confirm_later(self, socket: Socket, turn: Turn) -> None:
@@ -230,3 +230,12 @@ class Audience:
         for socket in self.sockets.values():
             if socket.copy.to_correct:
                 self.send_message(socket, socket.copy.to_correct)
+
+
+def _is_about_to_decide(socket: Socket, run: Run) -> bool:
+    """Whether it has read the whole reply as its own stream, and is asked for an approval.
+
+    Its copy is right. Ours could cross its decision and undo it, and no continuation would then apply.
+    """
+    asks_for_approval = any(entry.awaits_decision for entry in run.turn.ledger.open.values())
+    return asks_for_approval and not run.resumed and run.request in socket.requests.made

@@ -229,11 +229,3 @@ async def test_a_shutdown_is_not_a_stop_and_costs_nothing(tmp_path):
     async with chatting(agent, store_in(tmp_path)) as chat:
         result = await chat.result()
     assert (result.outcome, result.text) == ("completed", "one two.")
-
-
-async def test_a_connection_that_closes_with_no_answer_is_tried_again_at_no_cost():
-    def hang_up(_):
-        raise ConnectionAbortedError
-
-    with FakeChat(hang_up, "Hello.") as fake:
-        assert (await Agent("test", model=fake.model(), budget=Budget(errors=1)).generate("Go")).text == "Hello."

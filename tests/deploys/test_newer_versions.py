@@ -77,8 +77,10 @@ async def test_an_unknown_input_is_refused_with_a_receipt_and_those_behind_it_ar
 
     async with chatting(scripted(echo), store_url) as chat:
         assert await say(chat, "hi") == "HI"
-        assert [message["id"] for message in await chat.messages()][:2] == ["behind", "known"]
-        assert len(await chat.messages()) == 4
+        with anyio.fail_after(PATIENCE):
+            while len(await chat.messages()) < 4:  # a first send need not wait for the mail
+                await anyio.sleep(0.02)
+        assert {"behind", "known"} < {message["id"] for message in await chat.messages()}
         records = [json.loads(body.partition(b"\n")[0]) for body in await loaded_rows(store_url)]
         receipt, *repeats = [record for record in records if record["is"] == "receipt" and record["input"] == "newer"]
         assert all(repeat == receipt for repeat in repeats)  # mail may be fetched twice

@@ -67,14 +67,17 @@ class Viewers:
         for node in self._nodes(conversation):
             with suppress(OSError, WebSocketException), Tab(node, "hosted", conversation) as tab:
                 tab.probe()
+                is_idle = False
                 while True:
                     frame = tab.receive()
                     if tab.text:
                         self.watching.add((conversation, "socket"))
                     if frame.get("done") and frame["outcome"] != "recovering":
                         return tab.text
-                    if frame.get("reason") == "idle":  # the turn ended while it was away
-                        return text_of(tab.of("chat_messages")[-1]["messages"][1])
+                    is_idle = is_idle or frame.get("reason") == "idle"  # the turn ended while it was away
+                    listed = tab.of("chat_messages")[-1]["messages"][-1] if is_idle else None
+                    if listed and listed["role"] == "assistant" and listed["parts"][-1].get("state") == "done":
+                        return text_of(listed)
         return None
 
     def _nodes(self, conversation):
