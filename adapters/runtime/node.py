@@ -27,6 +27,7 @@ RECHECK_SECONDS = 1.0
 """Notices are only hints, so conversations with viewers are read again this often."""
 STORE_WATCH_SECONDS = 0.25
 UNSERVED_SECONDS = 30.0
+TIDY_SECONDS = 10.0
 HANDOVER_SECONDS = 5.0
 """How long a shutdown waits for its last commit, once the grace is over."""
 HANDOVER_POLL_SECONDS = 0.005
@@ -60,7 +61,8 @@ class Node:
             self._follow_news,
             self._watch_store,
             partial(self._alarms.run, self._ring),
-            partial(self._tidy, idle, retention),
+            partial(self._tidy, idle),
+            partial(self._expire, retention),
         ]
         if self._store.shared:
             loops.append(self._recheck)
@@ -127,12 +129,17 @@ class Node:
         if key in self.rooms:
             self.rooms[key].tick(now)
 
-    async def _tidy(self, idle: float, retention: float) -> NoReturn:
+    async def _tidy(self, idle: float) -> NoReturn:
         while True:
-            await anyio.sleep(min(idle, retention, 10.0) / 2)
+            await anyio.sleep(min(idle, TIDY_SECONDS) / 2)
             is_crowded = len(self.rooms) > MOST_ROOMS
             self._drop_rooms(unused_since=self.process.now() - (0 if is_crowded else idle))
             self._free_dropped_rooms()
+
+    async def _expire(self, retention: float) -> NoReturn:
+        """After an outage one round can take minutes, so this does not share a loop with `_tidy`."""
+        while True:
+            await anyio.sleep(min(retention, TIDY_SECONDS) / 2)
             with suppress(StoreUnavailable):
                 await self._store.expire(retention)
 
