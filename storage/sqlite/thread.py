@@ -23,6 +23,8 @@ Kind: TypeAlias = Literal["commit", "claim", "read"]
 
 NUDGE = 0.002
 """How often a waiting caller hands the GIL to the thread, in seconds."""
+IDLE_NUDGE = 0.01
+"""The same while the loop is idle, when the thread waits only for the disk."""
 QUICK = 0.002
 """The longest that a job may hold up the event loop, in seconds."""
 
@@ -86,14 +88,18 @@ class StoreThread:
         self._latest = done
         if previous and not previous.is_set():
             await previous.wait()  # so that only the first caller in line nudges
+        pause = NUDGE
         while True:
-            with anyio.move_on_after(NUDGE):
+            cpu_before = time.thread_time()
+            with anyio.move_on_after(pause):
                 await done.wait()
                 return
             # A loop that never idles drops the GIL at each poll, too briefly for the thread to take it, and each
             # drop restarts the interpreter's timer for a forced switch. Without this the thread can wait for minutes.
             if call.running.locked():
                 time.sleep(1e-5)
+            loop_was_busy = time.thread_time() - cpu_before > NUDGE / 2
+            pause = NUDGE if loop_was_busy else IDLE_NUDGE
 
     def stop(self) -> None:
         self._calls.put(None)
