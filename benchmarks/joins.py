@@ -28,37 +28,38 @@ from tests.support.llama import Llama
 REPLY_TOKENS = 96
 TOKENS_PAST_THE_CUT = 24
 CUTS_PER_REPLY = 3
+PASSAGE_WORDS = 8
 VERDICTS = ("joined", "word or sentence replaced", "step replaced", "spliced")
 
 # Tune the seam on other prompts than these, or the counts will mean nothing.
 PROMPTS = {
     "prose": [
-        "Why is the sky blue?",
-        "Tell a story about a fox who is afraid of the dark.",
-        "Write a letter that invites a neighbour to dinner.",
-        "Summarise the history of the bicycle.",
-        "Explain to a beginner how a credit card works.",
+        "Why do cats purr?",
+        "Tell a story about a sailor who finds a map.",
+        "Write a letter that asks a library to extend its opening hours.",
+        "Summarise the history of the umbrella.",
+        "Explain to a beginner how a refrigerator works.",
     ],
     "list": [
-        "List six ways to learn a language, with a reason for each.",
-        "Give numbered steps for sewing on a button.",
-        "List the advantages and drawbacks of living in a city, in bullet points.",
-        "Give me a recipe for vegetable curry.",
-        "Make a checklist for a trip abroad.",
+        "List six ways to keep a desk tidy, with a reason for each.",
+        "Give numbered steps for repotting a houseplant.",
+        "List the advantages and drawbacks of travelling by train, in bullet points.",
+        "Give me a recipe for mushroom risotto.",
+        "Make a checklist for a child's birthday party.",
     ],
     "code": [
-        "Write a Python function that flattens a nested list.",
-        "Write a Bash script that counts the lines of each file in a folder.",
-        "Write a Go function that sums a slice of integers.",
-        "Write SQL that lists the customers who have never ordered.",
-        "Write a JavaScript function that capitalises each word of a sentence.",
+        "Write a Python function that converts Roman numerals to integers.",
+        "Write a Bash script that warns when a disk is nearly full.",
+        "Write a Rust function that counts the vowels in a string.",
+        "Write SQL that finds the three best-selling products of last month.",
+        "Write a JavaScript function that splits an array into chunks.",
     ],
     "table": [
-        "Make a Markdown table of six mountains, their heights and their countries.",
-        "Make a Markdown table that compares tea, coffee and cocoa.",
-        "Make a Markdown table of five Git commands and what they do.",
-        "Show a weekly meal plan as a Markdown table.",
-        "Make a Markdown table of five novels, their authors and their years.",
+        "Make a Markdown table of six lakes, their depths and their continents.",
+        "Make a Markdown table that compares cotton, wool and silk.",
+        "Make a Markdown table of five Docker commands and what they do.",
+        "Show a weekly cleaning rota as a Markdown table.",
+        "Make a Markdown table of five paintings, their painters and their years.",
     ],
 }
 _ASIDE = re.compile(r"your message|exactly this|cut off|I apologi[sz]e|I'm sorry|as an AI", re.IGNORECASE)
@@ -103,6 +104,11 @@ class CutOnce:
         return bool(found) and (rest == in_doubt or not in_doubt.startswith(rest))
 
 
+def passages(text):
+    words = re.findall(r"\w+", text.lower())
+    return {tuple(words[at : at + PASSAGE_WORDS]) for at in range(len(words) - PASSAGE_WORDS + 1)}
+
+
 def flaw(kept, final, uncut):
     """Why a continued reply reads as two answers, if it does. This shares nothing with the seam that it checks."""
     if not final.startswith(kept):
@@ -116,6 +122,8 @@ def flaw(kept, final, uncut):
     paragraphs = [] if "```" in kept else [part for part in kept.split("\n\n")[:-1] if len(part) >= 12]
     if any(part in added and part not in expected for part in paragraphs):
         return "it repeats a paragraph"
+    if (passages(added) & passages(kept)) - passages(expected):
+        return "it repeats a passage"
     if kept.count("```") % 2 and re.match(r"[^`]*```\w", added):
         return "it opens a code block inside one"
     if len(_RULE.findall(final)) > max(1, len(_RULE.findall(uncut))) and _RULE.search(added):
@@ -126,11 +134,14 @@ def flaw(kept, final, uncut):
     new = re.findall(r"\w+", added.lower())
     if not new:
         return "it stops at the cut"
-    if any(old[-count:] == new[:count] for count in range(1, len(old) + 1)):
+    only_spaces_between = kept.rstrip(" ")[-1].isalnum() and added.lstrip(" ")[0].isalnum()
+    fewest = 1 if only_spaces_between else 2  # "2." may go on with "2 cups"
+    if any(old[-count:] == new[:count] for count in range(fewest, len(old) + 1)):
         return "it repeats the words before the cut"
     if len(old) > 3 and SequenceMatcher(None, old[:8], new[:8]).ratio() > 0.5:
         return "it starts over"
-    if len(old) > 3 and " ".join(old[-4:]) in " ".join(new[:12]):
+    sentence_is_whole = kept.rstrip().endswith((".", "!", "?"))  # and the next may take up its last words
+    if len(old) > 3 and not sentence_is_whole and " ".join(old[-4:]) in " ".join(new[:12]):
         return "it goes round again"
     if kept[-1].isalpha() and expected[0].isalpha() and not added[0].isalpha():
         return "a word is left broken"

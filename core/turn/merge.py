@@ -18,7 +18,7 @@ from typing import TypeAlias
 from attrs import frozen
 
 from perdure.core.request import NOTE
-from perdure.core.turn.sentences import stops_in_code, stops_in_prose
+from perdure.core.turn.sentences import stops_in_prose
 
 ECHO_CHARS = 16
 """A shorter repeat of the prefix could as well be the text going on."""
@@ -28,6 +28,8 @@ OPENING_BYTES = 16
 """Text that repeats this much of the prefix's start has opened the answer afresh. A Chinese character counts three."""
 REPEAT_CHARS = 40
 """A new sentence that begins with this much of an earlier one is going round again."""
+STRETCH_CHARS = 56
+"""So is any text that repeats this much. The items of a list and the lines of a program often share less."""
 WINDOW_CHARS = 80
 """How far into a new sentence a fresh opening is looked for, behind words such as "Here it is again"."""
 WATCHED_CHARS = 200
@@ -78,7 +80,6 @@ class Seam:
         # A model that has repeated the anchor knows where it is, so it gets more benefit of the doubt.
         self._opening = _distinct_opening(self._body, 2 * OPENING_BYTES if self.anchor else OPENING_BYTES)
         self._has_an_opening = bool(self._opening) and len(self._body.encode()) >= OPENING_BYTES
-        self._second_opening = _second_opening(self._body)
         self._held = ""
         self._earliest = ""
         self._latest = ""
@@ -92,17 +93,23 @@ class Seam:
         return self._judge(ended=True)
 
     def strays(self, text: str) -> bool:
-        """Whether the text that follows an anchor's join quotes the note, or soon opens the answer again."""
-        self._earliest += text[: WATCHED_CHARS - len(self._earliest)]
+        """Whether the text that follows an anchor's join quotes the note, or soon says again what was shown."""
+        checked = len(self._earliest)
+        self._earliest += text[: WATCHED_CHARS - checked]
         self._latest = self._latest[-len(NOTE) :] + text
-        return self._has_strayed(self._earliest, self._latest)
+        return self._has_strayed(self._earliest, self._latest, checked)
 
-    def _has_strayed(self, earliest: str, latest: str) -> bool:
+    def _has_strayed(self, earliest: str, latest: str, checked: int = 0) -> bool:
+        if not self.anchor:
+            return False
         quotes_the_note = NOTE in latest and NOTE not in self._body
+        return quotes_the_note or (checked < len(earliest) and self._repeats(earliest, checked))
+
+    def _repeats(self, text: str, checked: int) -> bool:
+        """Whether the text has the prefix's opening, or a passage of it. What the prefix has twice is a pattern."""
         opening_is_whole = len(self._body.encode()) >= 2 * OPENING_BYTES
-        starts_over = opening_is_whole and self._has_an_opening and self._opening in earliest
-        starts_below_the_title = bool(self._second_opening) and self._second_opening in earliest
-        return bool(self.anchor) and (quotes_the_note or starts_over or starts_below_the_title)
+        starts_over = opening_is_whole and self._has_an_opening and self._opening in text
+        return starts_over or any(self._body.count(passage) == 1 for passage in _passages(text, checked))
 
     def _judge(self, *, ended: bool) -> Verdict:
         said = self._held.lstrip()
@@ -216,21 +223,20 @@ def _words_of(rest: str) -> str:
     return _LEADING_STOP.sub("", rest).lstrip()
 
 
+def _passages(text: str, checked: int) -> list[str]:
+    """Each long stretch that ends past the first `checked` characters, and each whole paragraph of prose."""
+    ends = range(max(checked + 1, STRETCH_CHARS), len(text) + 1)
+    stretches = [text[end - STRETCH_CHARS : end] for end in ends]
+    paragraphs = [f"\n\n{part}\n\n" for part in text.split("\n\n")[1:-1] if part[:1].isalpha()]
+    return stretches + [paragraph for paragraph in paragraphs if len(paragraph) >= ECHO_CHARS]
+
+
 def _distinct_end(body: str) -> str:
     """The body's last characters, enough of them to occur in it only once."""
     length = ECHO_CHARS
     while body.find(body[-length:]) < len(body) - length:
         length *= 2
     return body[-length:]
-
-
-def _second_opening(body: str) -> str:
-    """How the second paragraph begins, if it is whole and is prose. The first may be only a title or a subject."""
-    paragraphs = body.split("\n\n", 2)
-    if len(paragraphs) < 3 or stops_in_code(paragraphs[0]) or not paragraphs[1][:1].isalpha():
-        return ""
-    opening = "\n\n" + paragraphs[1][:REPEAT_CHARS]
-    return opening if len(opening) >= OPENING_BYTES and body.count(opening) == 1 else ""
 
 
 def _distinct_opening(body: str, size: int) -> str:

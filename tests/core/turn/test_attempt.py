@@ -324,8 +324,31 @@ def test_a_join_that_finishes_the_sentence_and_starts_over_is_replaced(between, 
 def test_a_join_that_starts_over_below_the_title_is_replaced():
     rig = cut("Subject: Thanks\n\nDear Ms Lovelace,\n\nI hope this finds you", continuation="anchor")
     rig.say(rig.attempt.anchor, " well.")
-    rig.say("\n\nDear Ms Lovelace,")
+    rig.say("\n\nDear Ms Lovelace,\n\n")
     assert rig.attempt.strategy is None
+
+
+QUERY = "```sql\nSELECT name FROM customers\nWHERE id NOT IN (SELECT customer FROM orders);\n```\n\n"
+FACT = "It was invented by Baron Karl von Drais in 1817, in Mannheim.\n\n"
+
+
+@pytest.mark.parametrize("size", [1, 7, 1000])
+@pytest.mark.parametrize(
+    ("shown", "added", "replaced"),
+    [
+        pytest.param(QUERY, QUERY, True, id="a query"),
+        pytest.param(FACT, FACT, True, id="a sentence"),
+        pytest.param(QUERY, QUERY.replace("NOT ", ""), False, id="a like query"),
+        pytest.param(f"{FACT}So they say.\n\n{FACT}", FACT, False, id="a refrain"),
+    ],
+)
+def test_a_join_that_soon_repeats_a_long_stretch_is_replaced(shown, added, replaced, size):
+    rig = cut(f"Here is the answer that you asked me for.\n\n{shown}That should be", continuation="anchor")
+    rig.say(rig.attempt.anchor, " all.\n\n")
+    for at in range(0, len(added), size):
+        if rig.attempt.strategy:
+            rig.say(added[at : at + size])
+    assert (rig.attempt.strategy is None) == replaced
 
 
 CODE = "Run this:\n\n```sh\nfor file in *; do\n    echo $file"
