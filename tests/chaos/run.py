@@ -26,6 +26,10 @@ CATCH_UP_SECONDS = 10
 RETENTION = 86_400
 """The audit reads the chunks of every turn, so none may expire."""
 ALARMS = ('"level":"error"', "Traceback")
+LAST_ROWS = """
+SELECT seq, left(encode(body, 'escape'), 200) FROM perdure.log
+WHERE conversation = (SELECT id FROM perdure.conversations WHERE name = '{name}') ORDER BY seq DESC LIMIT 25
+"""
 
 
 @frozen
@@ -91,7 +95,10 @@ def run(
         errand_failures, errand_counts = asyncio.run(audit_errands(url, servers[0], senders.expected, CATCH_UP_SECONDS))
         effects = outside.effects()
         hook_runs = outside.hook_runs()
-        errors = [line for server in servers for line in server.log.splitlines() if _is_alarm(line)]
+        errors = [error for server in servers for error in _errors_in(server.log)]
+        for name in sorted(unanswered | stored.unfinished):
+            print(f"Stuck: {name}; its client {'waits' if name in unanswered else 'has left'}")
+            print(postgres.sql(url, LAST_ROWS.format(name=name)))
     for line in errors[:5]:
         print(line)
     for account in islice(audit.faulty_viewings(stored, audience.viewings), 10):
@@ -127,8 +134,10 @@ def run(
     return Report(failures, counts | errand_counts, audit.failover_gaps(audience.viewings, saboteur.faults))
 
 
-def _is_alarm(line):
-    return any(alarm in line for alarm in ALARMS)
+def _errors_in(log):
+    """Each with the lines that follow it, where a traceback goes on."""
+    lines = log.splitlines()
+    return ["\n".join(lines[at : at + 80]) for at, line in enumerate(lines) if any(alarm in line for alarm in ALARMS)]
 
 
 async def _perform(audience, clients, saboteur, outside, read, names, faults, patience):

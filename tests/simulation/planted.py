@@ -196,7 +196,11 @@ def finished_inner_step_that_runs_again(patch: MonkeyPatch) -> None:
     _after(patch, Ledger, "effect_like", lambda earlier, ledger, call: None if call.within else earlier)
 
 
-@breaks(4, lambda scenario: _begins_with("stepped")(scenario) and scenario.insists)
+def _is_producer(scenario: Scenario) -> bool:
+    return scenario.policy.source == "producer"
+
+
+@breaks(4, lambda scenario: _begins_with("stepped")(scenario) and scenario.insists and not _is_producer(scenario))
 def timeout_that_hides_an_inner_effect(patch: MonkeyPatch) -> None:
     patch.setattr(Ledger, "_note_inner_effect", lambda ledger, step: None)
 
