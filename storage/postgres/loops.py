@@ -20,7 +20,10 @@ class HostLoop:
 
     async def run(self, work: Coroutine[Any, Any, T]) -> T:
         """Run it to its end, even if the caller is cancelled."""
-        return await asyncio.shield(work)
+        task = asyncio.ensure_future(work)
+        # If the caller has gone, nobody asks for its error, and asyncio would print that.
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return await asyncio.shield(task)
 
     async def run_at_once(self, work: Coroutine[Any, Any, T]) -> T:
         """Run it in the caller's task, which saves three passes of the loop. It is cancelled with the caller."""

@@ -238,3 +238,14 @@ def test_a_node_that_reads_a_wait_after_its_chunks_have_partly_expired_still_tel
     follower.handle(e.SocketOpened(0, 1))
     sent = [frame for send in follower.handle(e.Learned(0, rows)) for frame in getattr(send, "frames", ())]
     assert any(b'"done":true' in frame for frame in sent)
+
+
+def test_a_resume_waits_for_a_turn_that_is_stored_and_has_not_begun():
+    rig = Rig()
+    rig.send("first")
+    rig.finish("One.")
+    queued = rig.send("second").request
+    began = next(at for at, row in reversed(list(enumerate(rig.rows))) if b'"began"' in row.body)
+    follower = Conversation("agent", "chat", rig.policy)
+    follower.handle(e.Learned(rig.now, rig.rows[:began]))
+    assert follower.resumable() == queued
