@@ -133,15 +133,13 @@ class Handshake:
         is_first = socket.requests.lost is None
         if is_first and not probe.requests:
             probe = f.Probe(probe.id, self._lately_resumed())
-        if is_first:
-            socket.note_first_probe(self._clock.now)
         socket.requests.probe(probe)
         self._detach_if_lost(socket, probe)
         state = socket.state
         if isinstance(state, Live) and (state.attached or state.acked or probe.id is None):
             self._audience.tell([socket.viewer], "stream_resume_none", probeId=probe.id)  # it has the stream already
-        elif probe.id is not None and self._a_decision_may_follow(socket):
-            self._put_off(socket, probe, socket.first_probed_at + GRACE)
+        elif is_first and probe.id is not None and self._a_decision_may_follow():
+            self._put_off(socket, probe, self._clock.now + GRACE)
         elif socket.offer is None or probe.id is not None:  # otherwise the probe crossed our offer, which answers it
             self._audience.move(socket, Idle())
             self._answer(socket, probe)
@@ -160,12 +158,13 @@ class Handshake:
         if isinstance(state, Live) and probe.id is not None and asks_for_its_own:
             self._audience.move(socket, Live(state.head, attached=False, acked=state.acked))
 
-    def _a_decision_may_follow(self, socket: Socket) -> bool:
+    def _a_decision_may_follow(self) -> bool:
         """A decision made while connecting comes right behind the probe, and our list has just undone it in the tab.
 
-        Hearing "idle" now, the tab would resume from that copy, to which no continuation applies.
+        Hearing "idle" now, the tab would resume from that copy, to which no continuation applies. A later probe is
+        not put off: the tab has taken its copy for that one already, without the decision.
         """
-        return self._state.status == "waiting" and self._clock.now < socket.first_probed_at + GRACE
+        return self._state.status == "waiting"
 
     def _put_off(self, socket: Socket, probe: f.Probe, until: float) -> None:
         self._audience.move(socket, Probing(probe, until))

@@ -118,7 +118,6 @@ class Socket:
         self.viewer = opened.viewer
         self.caller = opened.caller
         self.vocabulary = opened.vocabulary
-        self.first_probed_at = inf
         self.requests = requests
         self.tab = tab
         self.copy = Copy(is_kept_by_client=opened.vocabulary is not None, limit=limit)
@@ -133,9 +132,6 @@ class Socket:
         self.state = state
         if isinstance(state, Live):
             self.holds = None
-
-    def note_first_probe(self, now: float) -> None:
-        self.first_probed_at = now
 
     def hold(self, run: Run | None) -> None:
         self.holds = run

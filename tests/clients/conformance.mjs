@@ -394,6 +394,20 @@ const scenarios = {
     assert.equal(runs, 0);
   },
 
+  async "an approval just after a client-side tool's answer"(scene) {
+    let tab;
+    class DecidesBehindItsSecondProbe extends WebSocket {
+      #probes = 0;
+      send(data) {
+        super.send(data);
+        if (data.includes("stream_resume_request") && ++this.#probes === 2) setTimeout(() => tab.decide(true), 10);
+      }
+    }
+    tab = await scene.open({ Socket: DecidesBehindItsSecondProbe });
+    tab.send("pay-and-locate");
+    await scene.finishStory([tab], "Both. ");
+  },
+
   async "an approval before the socket is greeted"(scene) {
     const first = await scene.begin("pay", "Paying.");
     await asked(first);

@@ -46,6 +46,7 @@ SCENARIOS = {
     "a client-side tool in two tabs": (*ALL, *OLDER_SDKS),
     "a client-side tool whose tab goes": ALL,
     "a client-side tool, and then a reload": (*ALL, *OLDER_SDKS),
+    "an approval just after a client-side tool's answer": ("useAgentChat",),
     "an approval before the socket is greeted": ("useAgentChat",),
     "an approval while the server is down": (*SOCKETS, *OURS),
     "a send while the server is down": (*SOCKETS, *OURS, "useChat", "HttpAgent"),
