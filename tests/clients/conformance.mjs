@@ -157,7 +157,8 @@ async function restsAfterTool(scene, tab, text) {
   for (const each of [tab, await scene.open()]) {
     await scene.ends([each], text);
     await sleep(1000);
-    assert((each.requests?.() ?? 0) <= 3, "it keeps sending");
+    // The resume at mounting and the send may each bring the reply, and each is then followed by one more request.
+    assert((each.requests?.() ?? 0) <= 4, `it keeps sending: ${each.requests?.()} requests`);
   }
   tab.send("hello");
   await scene.ends([tab], "Hello there.");
