@@ -123,7 +123,7 @@ class Conversation:
 
     def resumable(self) -> str | None:
         """The request to replay to a client that asks to resume and does not say what it holds."""
-        turn = self.state.active or next(iter(self.state.to_run), self.state.latest)
+        turn = self.state.to_follow
         return turn.run.request if turn and turn.whole else None
 
     # Events

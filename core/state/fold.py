@@ -129,6 +129,11 @@ class State:
         return [turn for turn in self.queue if turn.phase == "queued"]
 
     @property
+    def to_follow(self) -> Turn | None:
+        """The turn that a client joins: the one under way, or else the next to run, or else the last."""
+        return self.active or next(iter(self.to_run), self.latest)
+
+    @property
     def newest(self) -> Turn | None:
         """The turn that was submitted last."""
         return next(reversed(self.turns.values()), None)

@@ -12,7 +12,7 @@ from perdure.core.viewers.replay import ending
 
 def standing(state: State, page: Page) -> bytes:
     """It needs `needs.page`."""
-    turn = state.active or next(iter(state.to_run), state.latest)
+    turn = state.to_follow
     messages = [Raw(body) for body in page.read(state)]
     return dumps({"messages": messages, "run": _run(state, turn) if turn else None})
 
