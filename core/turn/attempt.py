@@ -233,7 +233,8 @@ class Attempt:
 
     def _join(self, ready: list[Chunk], verdict: merge.Verdict) -> None:
         if isinstance(verdict, merge.Misfit):
-            raise DoesNotFit(self.plan.misfit)
+            special_reason = self.plan.misfit_without_echo if verdict.lacks_echo else None
+            raise DoesNotFit(special_reason or self.plan.misfit)
         if isinstance(verdict, merge.Undecided):
             return
         text = verdict.text

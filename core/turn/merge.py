@@ -2,8 +2,8 @@
 
 A seam reads a continuation in two parts:
 
-1. The **echo** repeats the end of the prefix, and is swallowed. Under `anchor` it must take in the whole anchor.
-   Under `prefill` there need be none.
+1. The **echo** repeats the end of the prefix, and is swallowed. Under `anchor` it must take in the last
+   sentence or line at least. Under `prefill` there need be none.
 2. The **rest** is appended, unless it breaks into a sentence, begins another answer, or gives up.
 
 A later try is asked to go on from before the cut, and the text between is *in doubt*. If the rest begins with that
@@ -18,7 +18,7 @@ from typing import TypeAlias
 from attrs import frozen
 
 from perdure.core.request import NOTE
-from perdure.core.turn.sentences import stops_in_prose
+from perdure.core.turn.sentences import least_echo_of, stops_in_prose
 
 ECHO_CHARS = 16
 """A shorter repeat of the prefix could as well be the text going on."""
@@ -57,7 +57,8 @@ class Joined:
 
 @frozen
 class Misfit:
-    pass
+    lacks_echo: bool = False
+    """Whether the model began somewhere else, and so never came to the cut."""
 
 
 Verdict: TypeAlias = Undecided | Joined | Misfit
@@ -76,7 +77,7 @@ class Seam:
         self._body = prefix.strip()
         self._gap = prefix[len(prefix.rstrip()) :]
         self._trimmed = trimmed
-        self._shortest_echo = self.anchor or _distinct_end(self._body)
+        self._shortest_echo = min(anchor, least_echo_of(prefix), key=len) if anchor else _distinct_end(self._body)
         # A model that has repeated the anchor knows where it is, so it gets more benefit of the doubt.
         self._opening = _distinct_opening(self._body, 2 * OPENING_BYTES if self.anchor else OPENING_BYTES)
         self._has_an_opening = bool(self._opening) and len(self._body.encode()) >= OPENING_BYTES
@@ -119,7 +120,7 @@ class Seam:
             if may_become_an_echo:
                 return Undecided()
             if self.anchor:
-                return Misfit()
+                return Misfit(lacks_echo=True)
             rest = self._held
         elif not self.anchor and len(self._body) < AMBIGUOUS_CHARS:
             return Misfit()

@@ -11,9 +11,10 @@ same rules as one that never stopped.
 6. Calls that only a person can answer pause the turn.
 7. Otherwise the next step begins.
 
-Cut text is given up a little at a time. First it is continued. If that does not join, it is continued from before its
-last word, with a wider anchor, and then from before its last sentence. The word or sentence is replaced only if the
-model does not write it again. If none of these joins, the step is generated again.
+Cut text is given up a little at a time. First it is continued, and once more with a wider anchor if the model did not
+repeat the first. If that does not join, it is continued from before its last word, and then from before its last
+sentence. The word or sentence is replaced only if the model does not write it again. If none of these joins, the step
+is generated again.
 """
 
 from typing import TypeAlias
@@ -43,6 +44,7 @@ MAX_RETRY_AFTER = 60.0
 SOURCE_CHANGED = "The agent changed between a model and a producer after this turn had run a tool, so it cannot go on."
 NOT_RECOVERED = "The reply was interrupted, and the agent chose not to recover it."
 
+ANCHOR_MISFIT = "the continuation did not repeat the anchor."
 WORD_MISFIT = "the continuation did not join the last word."
 SENTENCE_MISFIT = "the continuation did not join the last sentence."
 STEP_MISFIT = "the continuation did not join the step's text."
@@ -111,6 +113,8 @@ class Plan:
     """The text that was shown after `prefix`. It stays if the continuation begins with it."""
     misfit: str = STEP_MISFIT
     """The reason to store if the continuation does not join."""
+    misfit_without_echo: str | None = None
+    """The reason to store instead if it does not repeat the anchor, where a wider anchor is left to try."""
 
 
 def what_next(turn: Turn, policy: Policy, now: float, *, calls_idle: bool, choice: RecoveryChosen | None) -> Next:
@@ -150,7 +154,7 @@ def _after_cut(turn: Turn, policy: Policy, cause: Cause, choice: RecoveryChosen 
     if choice and not choice.resume:
         keeps_partial = persist or turn.reply.settled_to or unshown_effects(turn)
         return GiveUp(NOT_RECOVERED, None if keeps_partial else firm_offset(turn))
-    gives_up_the_step = _misfit_of(turn) not in (None, WORD_MISFIT, SENTENCE_MISFIT)
+    gives_up_the_step = _misfit_of(turn) not in (None, ANCHOR_MISFIT, WORD_MISFIT, SENTENCE_MISFIT)
     strategy = "restart" if gives_up_the_step else turn.continuation or policy.continuation
     return Recover(strategy, persist, _where_to_close_calls(turn))
 
@@ -219,8 +223,12 @@ def plan(turn: Turn, strategy: Strategy, *, persist: bool) -> Plan:
 def _anchored(turn: Turn, firm: int, prefix: str) -> Plan | None:
     """The next try at a join. None if nothing of the step would stand."""
     misfit = _misfit_of(turn)
-    if misfit is None:
-        return Plan("continue", turn.reply.offset, "anchor", prefix, anchor_of(prefix), misfit=WORD_MISFIT)
+    if misfit in (None, ANCHOR_MISFIT):
+        widest = wide_anchor_of(prefix)
+        anchor = widest if misfit else anchor_of(prefix)
+        without_echo = None if anchor == widest else ANCHOR_MISFIT
+        end = turn.reply.offset
+        return Plan("continue", end, "anchor", prefix, anchor, misfit=WORD_MISFIT, misfit_without_echo=without_echo)
     if misfit == WORD_MISFIT:
         standing = without_last_word(prefix)
         anchor = wide_anchor_of(standing)

@@ -5,9 +5,12 @@ starts a message with a line from the middle loses the indentation, forgets the 
 """
 
 import re
+from collections.abc import Callable
 
 ANCHOR_CHARS = 12
 """A model that begins with fewer of the right characters may have done so by chance."""
+LINE_CHARS = 5
+"""Fewer will do if they are all of the last sentence or line, since that is the text to go on from anyway."""
 SENTENCE_CHARS = 400
 """A sentence is looked for this far back. Repeating more than that would be slow, and seldom exact."""
 BLOCK_CHARS = 2000
@@ -38,10 +41,15 @@ def sentence_start(text: str, place: int) -> int:
 
 def _block_start(text: str, place: int) -> int:
     """The top of the code block, table or indented passage that `place` is in. Otherwise, `place` itself."""
-    earliest = max(0, place - BLOCK_CHARS)
-    fence = text.rfind(_FENCE, earliest, place)
+    fence = text.rfind(_FENCE, max(0, place - BLOCK_CHARS), place)
     if fence >= 0 and text.count(_FENCE, 0, place) % 2 == 1:
         return fence
+    return _passage_start(text, place)
+
+
+def _passage_start(text: str, place: int) -> int:
+    """The top of the table or indented passage that `place` is in. Otherwise, `place` itself."""
+    earliest = max(0, place - BLOCK_CHARS)
     line = text.rfind("\n", 0, place) + 1
     while line >= earliest:
         above = text.rfind("\n", 0, max(0, line - 1)) + 1
@@ -55,10 +63,17 @@ def _block_start(text: str, place: int) -> int:
 
 def anchor_of(prefix: str) -> str:
     """The prefix's last sentence, with as many before it as it takes to be long enough and to occur only once."""
-    text = prefix.strip()
-    length = ANCHOR_CHARS
+    return _distinct_sentences(prefix.strip(), ANCHOR_CHARS, _block_start)
+
+
+def least_echo_of(prefix: str) -> str:
+    """How little of an anchor a model may repeat, and still show that it is at the cut with the layout in mind."""
+    return _distinct_sentences(prefix.strip(), LINE_CHARS, _passage_start)
+
+
+def _distinct_sentences(text: str, length: int, top_of: Callable[[str, int], int]) -> str:
     while length < len(text):
-        start = _block_start(text, sentence_start(text, len(text) - length))
+        start = top_of(text, sentence_start(text, len(text) - length))
         if text.find(text[start:]) == start:
             return text[start:]
         length = 2 * (len(text) - start)

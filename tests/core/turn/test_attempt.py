@@ -205,10 +205,34 @@ UNFINISHED = " At the top he found the"
 
 
 def after_a_misfit(times=2, **policy):
+    """The first try closes the sentence that it was told to repeat, and the others begin somewhere else."""
     rig = cut(STANDS + UNFINISHED, continuation="anchor", **policy)
-    for _ in range(times):
+    rig.say(rig.attempt.anchor + ". Then")
+    for _ in range(times - 1):
         rig.say("Once upon a time")
     return rig
+
+
+@pytest.mark.parametrize("source", ["model", "producer"])
+def test_a_model_that_does_not_repeat_the_anchor_gets_a_wider_one_at_the_same_cut(codec, source):
+    rig = cut(STANDS + UNFINISHED, continuation="anchor", codec=codec, source=source)
+    rig.say("Once upon a time")
+    assert rig.attempt.anchor == STANDS + UNFINISHED
+    rig.finish(rig.attempt.anchor, " lamp.")
+    assert (rig.text, rig.turn.reply.revision) == (STANDS + UNFINISHED + " lamp.", 0)
+
+
+def test_no_anchor_is_asked_for_twice():
+    rig = cut(STANDS + UNFINISHED, continuation="anchor")
+    anchors = []
+    while rig.attempt.anchor:
+        anchors.append(rig.attempt.anchor)
+        rig.say("Once upon a time")
+    assert anchors == [UNFINISHED.strip(), STANDS + UNFINISHED, STANDS + " At the top he found", STANDS[13:]]
+
+    rig = cut("It was late, and the", continuation="anchor")
+    rig.say("Once upon a time")
+    assert rig.attempt.anchor == "It was late, and"
 
 
 @pytest.mark.parametrize("source", ["model", "producer"])
@@ -282,8 +306,8 @@ def test_a_sentence_is_replaced_after_a_settled_call_which_stays(codec):
     rig.report("look", output=1)
     rig.say(STANDS + UNFINISHED)
     rig.crash()
-    rig.say("Once upon a time")
-    rig.say("Once upon a time")
+    for _ in range(3):
+        rig.say("Once upon a time")
     rig.finish(rig.attempt.anchor, " It was cold.")
     assert [part.get("text") or part["output"] for part in rig.parts] == ["Let me look.", 1, STANDS + " It was cold."]
 
@@ -293,7 +317,7 @@ def test_a_sentence_cannot_be_cut_out_of_a_delta_that_has_metadata():
     rig.send()
     rig.say({"type": "text-delta", "id": "t", "delta": STANDS + UNFINISHED, "providerMetadata": {"a": {"b": 1}}})
     rig.crash()
-    rig.say("Once upon a time")
+    rig.say(rig.attempt.anchor + ". Then")
     rig.finish("Another answer.")
     assert rig.text == "Another answer."
 
