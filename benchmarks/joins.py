@@ -35,7 +35,7 @@ VERDICTS = ("joined", "word or sentence replaced", "step replaced", "spliced")
 PROMPTS = {
     "prose": [
         "Why do leaves change colour in autumn?",
-        "Tell a story about a baker who loses her keys.",
+        "Tell a story about a goat that wins a race.",
         "Write an email that thanks a neighbour for feeding a dog.",
         "Summarise the history of the pencil.",
         "Explain to a beginner how a compass works.",
@@ -52,7 +52,7 @@ PROMPTS = {
         "Write a Bash script that deletes log files older than a week.",
         "Write a Go function that finds the largest number in a slice.",
         "Write SQL that gives the average salary in each department.",
-        "Write a JavaScript function that capitalises each word of a string.",
+        "Write a JavaScript function that checks whether a year is a leap year.",
     ],
     "table": [
         "Make a Markdown table of six bridges, their lengths and their cities.",
