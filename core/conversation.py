@@ -53,6 +53,7 @@ class Conversation:
         self._receipts = Receipts(self.state, self._gate, awaited)
         self._backlog = Backlog(self.state, self._gate)
         self._lifecycle = Lifecycle((self.agent, self.name), self._writer, self._gate, self._clock, self.policy)
+        self._generation = self._lifecycle.generation
         self._admission = Admission(self._writer, self._clock, self.policy, self._lifecycle)
         self._handover = Handover(self.state, self._gate, self._clock, self._lifecycle)
         self._viewers = Viewers(self.agent, self.name, self.state, self._gate, self._clock)
@@ -134,8 +135,8 @@ class Conversation:
         if type(event) is e.Committed:
             return self._committed(event.seq)
         if type(event) is e.Produced:
-            self._lifecycle.report(event)
-            if self._lifecycle.attempt:
+            self._generation.report(event)
+            if self._generation.attempt:
                 self._tell_viewers()
                 return self._commands()
         elif isinstance(event, e.Fenced):
@@ -160,9 +161,9 @@ class Conversation:
             case e.Asked():
                 self._backlog.add(self._expect(event.input))
             case e.Prepared() | e.Finished() | e.Failed() | e.EffectWanted() | e.KeptAlive():
-                lifecycle.report(event)
+                self._generation.report(event)
             case e.Summarised() | e.RequestBegan() | e.RequestEnded() | e.SaveWanted():
-                lifecycle.report(event)
+                self._generation.report(event)
             case e.Tick():
                 self._tick()
             case e.Learned():
@@ -200,7 +201,7 @@ class Conversation:
                 assert_never(event)
 
     def _committed(self, seq: int) -> list[c.Command]:
-        self._lifecycle.watchdog.before_commit()
+        self._generation.watchdog.before_commit()
         self._receipts.confirm(seq)
         return self._gate.confirm(seq)
 
@@ -215,7 +216,7 @@ class Conversation:
         key = event.key
         late = LateResult(f"{key.turn}/{key.step}/{key.position}", key, event.report)
         if self.owned:
-            self._lifecycle.tool_ended(event)
+            self._generation.tool_ended(event)
         if not event.report.is_definite:
             return
         if self.owned and not needs.turn(self.state, key.turn):
@@ -339,7 +340,7 @@ class Conversation:
     def _fenced(self) -> list[c.Command]:
         """Drop all that is uncommitted. Running tools finish, and their results go to the new owner."""
         gate = self._gate
-        attempt = self._lifecycle.attempt
+        attempt = self._generation.attempt
         waiting = self._backlog.items
         commands: list[c.Command] = [c.CancelAttempt(attempt.id)] if attempt else []
         commands += gate.revoke(c.CancelAttempt)

@@ -9,8 +9,10 @@ import anyio
 from perdure.adapters.runtime.batching import Batching
 from perdure.adapters.runtime.process import Process, persistently
 from perdure.adapters.runtime.room import UNLOADABLE, Room
-from perdure.core.log import Row
-from perdure.storage import Claim, Key, StoreUnavailable
+from perdure.core.events import Recalled
+from perdure.core.inputs import Input, Submit
+from perdure.core.log import Recall, Row
+from perdure.storage import Claim, Found, Key, StoreUnavailable
 
 CLAIMS_AT_ONCE = 200
 
@@ -72,7 +74,27 @@ class Loading:
         if overtaken:
             await self.read(overtaken)
 
+    async def recall(self, room: Room, recall: Recall) -> None:
+        generation = room.generation
+        if recall.spans is None:
+            found = Found(marks=[], rows=await self._store.read_kept(room.key))
+        else:
+            found = await self._store.find(room.key, recall.spans)
+        if self._store.shared and not (room.core.owned and found.rows):
+            await self.catch_up(room)  # what is missing may have been cleared by another node
+        if room.generation == generation:
+            room.handle(Recalled(self._process.now(), recall, found.rows, found.marks))
+
     # Claiming
+
+    async def claim_for(self, room: Room, input: Input) -> None:
+        """A first message saves a trip by presuming that the conversation is new. If it is not, we are fenced."""
+        seems_new = isinstance(input, Submit) and room.core.head == 0 and room.generation == 0
+        claim = self._store.presume(room.key) if seems_new and room not in self._claims else None
+        if claim:
+            room.acquire(claim)
+        else:
+            await self.claim(room).wait()
 
     def claim(self, room: Room) -> anyio.Event:
         if room not in self._claims:
@@ -83,9 +105,6 @@ class Loading:
         if self._process.closed:
             tried.set()
         return tried
-
-    def is_claiming(self, room: Room) -> bool:
-        return room in self._claims
 
     async def claim_forever(self) -> NoReturn:
         try:

@@ -26,7 +26,7 @@ from perdure.adapters.tracing.spans import Spans
 from perdure.core import Conversation
 from perdure.core import commands as c
 from perdure.core import events as e
-from perdure.core.inputs import Input, Submit
+from perdure.core.inputs import Input
 from perdure.core.log import Append, Recall, Row
 from perdure.core.needs import Need
 from perdure.core.state.records import Receipt
@@ -42,10 +42,11 @@ MAX_FAULT_PAUSE = 5.0
 class Loader(Protocol):
     """What a room asks of the node, which does these things for many rooms at once."""
 
-    def claim(self, room: "Room") -> anyio.Event:
-        """Try to become the owner. The event is set once that has been tried."""
+    async def claim_for(self, room: "Room", input: Input) -> None:
+        """Try to become the owner."""
 
-    def is_claiming(self, room: "Room") -> bool: ...
+    async def recall(self, room: "Room", recall: Recall) -> None:
+        """Give the room's core the part of the past that it asks for."""
 
     async def catch_up(self, room: "Room") -> None:
         """Bring the room up to date with the store."""
@@ -282,7 +283,7 @@ class Room:
                     raise
             else:
                 if recall:
-                    await self._recall(recall)
+                    await self._loader.recall(self, recall)
                 elif await self._holds_once_settled():
                     return seen
             if self.generation != generation:
@@ -317,7 +318,7 @@ class Room:
                 self._routing.pop(0)
                 self.handle(e.Asked(self.process.now(), input))
             elif not tried_to_claim and not self.process.closing:
-                await self._claim_for(input)
+                await self._loader.claim_for(self, input)
                 tried_to_claim = True
             else:
                 try:
@@ -327,33 +328,9 @@ class Room:
                 self._routing.pop(0)
         self._notify()
 
-    async def _claim_for(self, input: Input) -> None:
-        """A first message saves a trip by presuming that the conversation is new. If it is not, we are fenced."""
-        seems_new = isinstance(input, Submit) and self.core.head == 0 and self.generation == 0
-        claim = self.process.store.presume(self.key) if seems_new and not self._loader.is_claiming(self) else None
-        if claim:
-            self.acquire(claim)
-        else:
-            await self._loader.claim(self).wait()
-
-    async def _recall(self, recall: Recall) -> None:
-        store = self.process.store
-        generation = self.generation
-        if recall.spans is None:
-            rows = await store.read_kept(self.key)
-            marks = []
-        else:
-            found = await store.find(self.key, recall.spans)
-            rows = found.rows
-            marks = found.marks
-        if store.shared and not (self.core.owned and rows):
-            await self._loader.catch_up(self)  # what is missing may have been cleared by another node
-        if self.generation == generation:
-            self.handle(e.Recalled(self.process.now(), recall, rows, marks))
-
     async def _recall_for_core(self, recall: Recall) -> None:
         try:
-            await persistently(partial(self._recall, recall))
+            await persistently(partial(self._loader.recall, self, recall))
         except ShuttingDown:
             pass
         except Exception as error:

@@ -10,12 +10,13 @@ A call that is cancelled cancels its other half, and waits for that to end.
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from typing import Any, Generic, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import anyio
 import trio
 
 from perdure.adapters.trio_server.guest import Guest, open_guest
+from perdure.storage.outcome import Outcome
 
 T = TypeVar("T")
 Loop: TypeAlias = Literal["asyncio", "trio"]
@@ -34,28 +35,13 @@ class Bridge:
         return await job(*args)
 
 
-class _Outcome(Generic[T]):
-    """What a job on the other loop returned or raised."""
-
-    value: T
-    error: BaseException | None = None
-
-    def unwrap(self) -> T:
-        if self.error is None:
-            return self.value
-        try:
-            raise self.error
-        finally:
-            self.error = None  # its traceback leads back here
-
-
 class _AsyncioBridge(Bridge):
     def __init__(self, guest: Guest, nursery: trio.Nursery) -> None:
         self._guest = guest
         self._nursery = nursery
 
     async def to_app(self, job: Callable[..., Awaitable[T]], *args: Any) -> T:
-        outcome = _Outcome[T]()
+        outcome = Outcome[T]()
         done = trio.Event()
         scopes: list[anyio.CancelScope] = []
 
@@ -82,7 +68,7 @@ class _AsyncioBridge(Bridge):
         return outcome.unwrap()
 
     async def to_server(self, job: Callable[..., Awaitable[T]], *args: Any) -> T:
-        outcome = _Outcome[T]()
+        outcome = Outcome[T]()
         done = asyncio.Event()
         scope = trio.CancelScope(shield=True)
 

@@ -7,11 +7,10 @@ A load may begin at a checkpoint. The state then lacks the turns and messages fr
 until `restore` folds in the parts that someone has recalled.
 """
 
-import re
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
-from attrs import define, field
+from attrs import define
 from msgspec import Raw
 from msgspec.structs import replace
 
@@ -20,6 +19,7 @@ from perdure.core.codecs.codec import Chunk, Codec
 from perdure.core.log import Mark, Recall, Row, Status
 from perdure.core.state import context, marks
 from perdure.core.state import records as r
+from perdure.core.state.call_ids import CallIds
 from perdure.core.state.chunks import Reply
 from perdure.core.state.debts import Debts
 from perdure.core.state.ledger import Ledger
@@ -30,7 +30,6 @@ from perdure.core.text import Json, dumps, loads
 
 REPLIES_IN_MEMORY = 3
 RECEIPTS_IN_MEMORY = 1024
-_RANDOM_RUN = re.compile(r"[A-Za-z0-9]{20}")
 
 
 class PastIsMissing(Exception):
@@ -45,21 +44,6 @@ class SinceCheckpoint:
     first_message: int = 0
     turns: int = 0
     kept_bytes: int = 0
-
-
-@define
-class CallIds:
-    """The ids that a new call may not have.
-
-    Messages that are not in memory may hold any id that a provider makes by counting, but none that it makes at random.
-    """
-
-    _transcript: Transcript = field(eq=False, repr=False)
-    known: set[str] = field(factory=set)
-
-    def __contains__(self, id: object) -> bool:
-        may_be_in_the_past = self._transcript.held_from > 0 and not _RANDOM_RUN.search(str(id))
-        return id in self.known or may_be_in_the_past
 
 
 class State:

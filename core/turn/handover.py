@@ -95,13 +95,13 @@ class Handover:
 
     def _has_work_to_finish(self, leaving: _Leaving) -> bool:
         lifecycle = self._lifecycle
-        attempt = lifecycle.attempt
+        attempt = lifecycle.generation.attempt
         if attempt and leaving.start_effects_until is not None and not self._gate.holds(c.StartAttempt):
             if self._clock.now < leaving.start_effects_until:
                 lifecycle.calls.run(attempt.turn)
             if lifecycle.calls.idle and not lifecycle.is_between_steps:
                 return True
-        if lifecycle.fitting.summarising and leaving.start_effects_until is not None:
+        if lifecycle.generation.fitting.summarising and leaving.start_effects_until is not None:
             return True
         return lifecycle.calls.running or lifecycle.outbox.runs_a_hook
 

@@ -10,12 +10,13 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any, Generic, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import anyio
 import anyio.lowlevel
 
 from perdure.storage.loops import asyncio_loop
+from perdure.storage.outcome import Outcome
 
 T = TypeVar("T")
 Kind: TypeAlias = Literal["commit", "claim", "read"]
@@ -29,9 +30,7 @@ QUICK = 0.002
 """The longest that a job may hold up the event loop, in seconds."""
 
 
-class _Call(Generic[T]):
-    value: T
-    error: Exception | None = None
+class _Call(Outcome[T]):
     wake: Callable[[], None] | None = None
 
     def __init__(self, job: Callable[[], T], kind: Kind | None) -> None:
@@ -40,14 +39,6 @@ class _Call(Generic[T]):
         self.running = threading.Lock()
         """Held until the job has ended."""
         self.running.acquire()
-
-    def outcome(self) -> T:
-        if self.error is None:
-            return self.value
-        try:
-            raise self.error
-        finally:
-            self.error = None  # its traceback leads back here
 
 
 class StoreThread:
@@ -77,7 +68,7 @@ class StoreThread:
             await anyio.lowlevel.checkpoint()
         else:
             await self._wait_on_the_loop(call)
-        return call.outcome()
+        return call.unwrap()
 
     async def _wait_on_the_loop(self, call: _Call[Any]) -> None:
         done = anyio.Event()
