@@ -34,32 +34,32 @@ VERDICTS = ("joined", "word or sentence replaced", "step replaced", "spliced")
 # Tune the seam on other prompts than these, or the counts will mean nothing.
 PROMPTS = {
     "prose": [
-        "Why do leaves change colour in autumn?",
-        "Tell a story about a goat that wins a race.",
-        "Write an email that thanks a neighbour for feeding a dog.",
-        "Summarise the history of the pencil.",
-        "Explain to a beginner how a compass works.",
+        "Why does bread rise?",
+        "Tell a story about a postman who befriends a crow.",
+        "Write a note that asks a teacher for a day off.",
+        "Summarise the history of the telescope.",
+        "Explain to a beginner how a zip fastener works.",
     ],
     "list": [
-        "List six ways to stay warm in winter, with a reason for each.",
-        "Give numbered steps for ironing a shirt.",
-        "List the advantages and drawbacks of living in a village, in bullet points.",
-        "Give me a recipe for lentil soup.",
-        "Make a checklist for a job interview.",
+        "List six ways to remember names, with a reason for each.",
+        "Give numbered steps for washing a window.",
+        "List the advantages and drawbacks of owning a boat, in bullet points.",
+        "Give me a recipe for potato salad.",
+        "Make a checklist for a first day at school.",
     ],
     "code": [
-        "Write a Python function that merges two sorted lists.",
-        "Write a Bash script that deletes log files older than a week.",
-        "Write a Go function that finds the largest number in a slice.",
-        "Write SQL that gives the average salary in each department.",
-        "Write a JavaScript function that checks whether a year is a leap year.",
+        "Write a Python function that transposes a matrix.",
+        "Write a Bash script that prints the five largest files in a folder.",
+        "Write a Java method that counts the digits of a number.",
+        "Write SQL that finds duplicate email addresses.",
+        "Write a JavaScript function that turns Celsius into Fahrenheit.",
     ],
     "table": [
-        "Make a Markdown table of six bridges, their lengths and their cities.",
-        "Make a Markdown table that compares oak, pine and bamboo.",
-        "Make a Markdown table of five HTTP methods and what they do.",
-        "Show a five-day lunch menu as a Markdown table.",
-        "Make a Markdown table of five operas, their composers and their years.",
+        "Make a Markdown table of six deserts, their areas and their continents.",
+        "Make a Markdown table that compares rice, wheat and maize.",
+        "Make a Markdown table of five keyboard shortcuts and what they do.",
+        "Show a weekend's sightseeing plan as a Markdown table.",
+        "Make a Markdown table of five inventions, their inventors and their years.",
     ],
 }
 _ASIDE = re.compile(r"your message|exactly this|cut off|I apologi[sz]e|I'm sorry|as an AI", re.IGNORECASE)
@@ -147,7 +147,8 @@ def flaw(kept, final, uncut):
         return "a word is left broken"
     if expected[0].isspace() and added[0].isalnum() and kept[-1].isalnum():
         return "two words run together"
-    if re.search(r"[\w,]\s*$", kept) and expected.lstrip()[:1].islower() and re.match(r"\.?\s*[A-Z]", added):
+    begins_a_sentence = re.match(r"\.?\s*[A-Z](?![A-Z])", added)  # which "HTTP" need not
+    if re.search(r"[\w,]\s*$", kept) and expected.lstrip()[:1].islower() and begins_a_sentence:
         return "a new sentence begins inside the cut one"
     return None
 

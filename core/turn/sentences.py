@@ -68,7 +68,9 @@ def anchor_of(prefix: str) -> str:
 
 def least_echo_of(prefix: str) -> str:
     """How little of an anchor a model may repeat, and still show that it is at the cut with the layout in mind."""
-    return _distinct_sentences(prefix.strip(), LINE_CHARS, _passage_start)
+    echo = _distinct_sentences(prefix.strip(), LINE_CHARS, _passage_start)
+    is_one_word = " " not in echo  # an answer to the note may well begin with the same one
+    return anchor_of(prefix) if is_one_word else echo
 
 
 def _distinct_sentences(text: str, length: int, top_of: Callable[[str, int], int]) -> str:

@@ -54,7 +54,7 @@ def judged(strategy, prefix, said, size):
         pytest.param("anchor", "1. Boil it.\n2", "1. Boil it.\n2. Peel it.", ". Peel it.", id="a list's number"),
         pytest.param("anchor", "It is tilted by 23", "It is tilted by 23.5°.", ".5°.", id="a decimal point"),
         pytest.param("anchor", "1. Wipe the desk.\n2. Use", "2. Use a tray.", " a tray.", id="the last line alone"),
-        pytest.param("anchor", "```py\nx = 1\nprint(", "x = 1\nprint(x)", "x)", id="code without its fence"),
+        pytest.param("anchor", "```py\nx = 1\ny = x +", "x = 1\ny = x + 1", " 1", id="code without its fence"),
         pytest.param("anchor", "All done.", "All done.", "", id="anchor of a whole reply"),
     ],
 )
@@ -77,6 +77,7 @@ def test_a_continuation_joins(strategy, prefix, said, added, size):
         pytest.param("anchor", "def f():\n    x = 1\n    return", "return x\nprint(x)", id="an indented line alone"),
         pytest.param("anchor", "| a |\n|---|\n| Mars", "| Mars |\n|---|", id="a table's last row alone"),
         pytest.param("anchor", "It was late. The", "The night was long.", id="a last word that any text begins with"),
+        pytest.param("anchor", "It fades in autumn. Chlorophyll", "Chlorophyll is indeed", id="one word alone"),
         pytest.param("anchor", PREFIX, ANCHOR, id="only the anchor of an unfinished sentence"),
         pytest.param("anchor", "The steps are these:", "The steps are these:", id="only the anchor of a lead-in"),
         pytest.param("anchor", PREFIX, f"{ANCHOR}\n\n{PREFIX} plants.", id="the anchor, and then starts over"),
