@@ -107,10 +107,12 @@ class Seam:
         return quotes_the_note or (checked < len(earliest) and self._repeats(earliest, checked))
 
     def _repeats(self, text: str, checked: int) -> bool:
-        """Whether the text has the prefix's opening, or a passage of it. What the prefix has twice is a pattern."""
+        """Whether the text has the prefix's opening, its anchor or a passage of it. What it has twice is a pattern."""
         opening_is_whole = len(self._body.encode()) >= 2 * OPENING_BYTES
         starts_over = opening_is_whole and self._has_an_opening and self._opening in text
-        return starts_over or any(self._body.count(passage) == 1 for passage in _passages(text, checked))
+        across_the_cut = (self.anchor + self._gap + text.removeprefix(self._gap))[:STRETCH_CHARS]
+        obeys_the_note_again = len(across_the_cut) == STRETCH_CHARS and f"\n\n{across_the_cut}" in text
+        return starts_over or obeys_the_note_again or any(self._body.count(passage) == 1 for passage in _passages(text, checked))
 
     def _judge(self, *, ended: bool) -> Verdict:
         said = self._held.lstrip()

@@ -200,6 +200,15 @@ def test_a_join_that_goes_on_to_quote_the_note_is_replaced(codec):
     assert rig.text == "Another answer."
 
 
+def test_a_join_whose_next_paragraph_says_the_cut_sentence_again_is_replaced():
+    rig = cut("Here is the query. Replace `your_table", continuation="anchor")
+    rig.say(rig.attempt.anchor, "` with the actual name of your table in the database.\n\n")
+    assert "actual name" in rig.text
+    rig.say("Replace `your_table` with the actual name of your table in")
+    rig.finish("Another answer.")
+    assert rig.text == "Another answer."
+
+
 STANDS = "It was late. The keeper climbed the stairs."
 UNFINISHED = " At the top he found the"
 
