@@ -4,6 +4,9 @@ A loop in a second thread would starve whenever the other one is busy. So each t
 runs until it would block, or has had its slice of time. Trio then waits in its place, on the selector's descriptor and
 for its next timer.
 
+A message passes through some ten tasks before its model is called. If each hand-over waited for all other I/O, a busy
+node would be late by ten times its round. So each loop follows up what it has begun before anything new is taken in.
+
 It is stepped from an instrument, and not from a task, so that no trio task is current while asyncio code runs. Trio
 code that strays in then fails with an error of its own, where it would otherwise corrupt the stepping task.
 """
@@ -20,6 +23,9 @@ import trio
 
 SLICE_SECONDS = 0.002
 """A busy loop lets trio run after this long."""
+LONG_SLICE_SECONDS = 0.001
+ROUNDS = 6
+"""How many rounds in a row either loop gets, for its tasks to hand work on to each other."""
 
 
 class _Selector(selectors.DefaultSelector):
@@ -27,6 +33,7 @@ class _Selector(selectors.DefaultSelector):
 
     loop: asyncio.AbstractEventLoop
     slice_end = 0.0
+    rounds_without_a_poll = 0
     due = -math.inf
     """When the loop must run again, even if no descriptor is ready."""
 
@@ -37,8 +44,12 @@ class _Selector(selectors.DefaultSelector):
         return self.is_due() or bool(super().select(0))
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        ready = super().select(0)
         now = monotonic()
+        if timeout == 0 and self.rounds_without_a_poll:
+            self.rounds_without_a_poll -= 1
+            return []
+        self.rounds_without_a_poll = ROUNDS
+        ready = super().select(0)
         if not ready and timeout != 0:
             self.due = math.inf if timeout is None else now + timeout
             self.loop.stop()
@@ -55,6 +66,7 @@ class Guest(trio.abc.Instrument):
         self._selector.loop = self.loop
         self._alarm = trio.CancelScope()
         self._resting = trio.lowlevel.ParkingLot()
+        self._rounds_for_trio = 0
         self._clock_offset = trio.current_time() - monotonic()
 
     def wake(self) -> None:
@@ -64,9 +76,14 @@ class Guest(trio.abc.Instrument):
 
     def after_io_wait(self, timeout: float) -> None:
         selector = self._selector
+        if self._rounds_for_trio:
+            self._rounds_for_trio -= 1
+            return
         if not selector.has_work():
             return
-        selector.slice_end = monotonic() + SLICE_SECONDS
+        began = monotonic()
+        selector.slice_end = began + SLICE_SECONDS
+        selector.rounds_without_a_poll = 0
         sniffio.thread_local.name = "asyncio"
         try:
             self.loop.run_forever()
@@ -74,6 +91,8 @@ class Guest(trio.abc.Instrument):
             selector.due = -math.inf
         finally:
             sniffio.thread_local.name = "trio"
+        if monotonic() - began > LONG_SLICE_SECONDS:
+            self._rounds_for_trio = ROUNDS
         # The alarm is moved before trio looks at its deadlines. So it ends trio's polls, and hardly ever has to ring.
         if selector.is_due():
             self._alarm.deadline = math.inf
