@@ -6,7 +6,8 @@ expire chunks, and load a long conversation from its checkpoint.
 
 from typing import Literal, NamedTuple, TypeAlias
 
-from attrs import Factory, define, frozen
+from attrs import frozen
+from msgspec import Struct
 
 Status: TypeAlias = Literal["empty", "idle", "running", "waiting"]
 """`running` needs an owner even with no client. `waiting` waits for a person. `empty` was never used, or cleared."""
@@ -68,8 +69,7 @@ class Recall:
     """Read these marks and the rows that they name. With None, read every kept row."""
 
 
-@define
-class Append:
+class Append(Struct):
     """Store all of this or none of it, then report `Committed(seq)` with the last row's `seq`."""
 
     rows: list[Row]
@@ -77,18 +77,18 @@ class Append:
     """The conversation's new status, if it changed."""
     floor: int | None = None
     """If set: unkept rows below this `seq` belong to earlier turns, and a load may leave them out."""
-    drops: list[tuple[int, int]] = Factory(list)
+    drops: list[tuple[int, int]] = []
     """After adding `rows` and `marks`, delete every row with `low <= seq < high`."""
-    consumed: list[str] = Factory(list)
+    consumed: list[str] = []
     """Ids of posted inputs to remove from the inbox."""
     base: int | None = None
     """If set: a load may leave out every row below this `seq`, which is a checkpoint."""
-    marks: list[Mark] = Factory(list)
+    marks: list[Mark] = []
     due: float | None = None
     """If set: from this Unix time on, the conversation needs an owner whatever its status. Infinity means never."""
     listing: Listing | None = None
     """If set: it replaces the conversation's listing."""
-    usage: list[Usage] = Factory(list)
+    usage: list[Usage] = []
     """Filed once, under the owner that this append leaves the conversation with, or else the one that it had."""
 
     @property

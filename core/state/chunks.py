@@ -33,6 +33,7 @@ from perdure.core.text import dumps
 
 MAX_DELTA_CHARS = 2**16
 """Merged deltas go out in pieces of this size, so that no replay frame passes a client's message limit."""
+MAX_CHAR_BYTES = 4
 ENTRY_BYTES = 128
 """What each chunk or run of deltas adds to a reply's size, beyond its own bytes."""
 GAP_BYTES = 32
@@ -84,6 +85,8 @@ class Reply:
         self._gaps = 0
         self._bytes = 0
         self._measured = 0
+        self._entries_measured = 0
+        self._size_measured = 0
         self._encoded: tuple[int, int, list[Piece], list[bytes]] = (0, 0, [], [])
 
     @property
@@ -109,7 +112,17 @@ class Reply:
                 self._bytes += len(dumps(entry))
             self._measured = end
             index += 1
-        return self._bytes + GAP_BYTES * self._gaps + ENTRY_BYTES * (len(self._entries) - self._gaps)
+        self._entries_measured = len(self._entries)
+        self._size_measured = self._bytes + GAP_BYTES * self._gaps + ENTRY_BYTES * (len(self._entries) - self._gaps)
+        return self._size_measured
+
+    def exceeds(self, limit: int) -> bool:
+        """Whether `size` does. While one run of deltas grows far below the limit, nothing is measured."""
+        if len(self._entries) == self._entries_measured:
+            most_added = MAX_CHAR_BYTES * (self.offset - self._measured)
+            if self._size_measured + most_added <= limit:
+                return False
+        return self.size > limit
 
     # Growing
 

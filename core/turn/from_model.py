@@ -76,17 +76,28 @@ class FromModel:
         self.cursor: Json | None = None
 
     def take(self, events: Sequence[m.ModelEvent]) -> list[Chunk]:
-        if events and all(isinstance(event, m.KeepAlive) for event in events):
-            return []  # the step does not begin until it has something in it
-        chunks = self._opening
-        self._opening = []
         try:
-            self._stream(chunks, "text", "".join(events))  # type: ignore[arg-type]
+            text = "".join(events)  # type: ignore[arg-type]
         except TypeError:  # not all text
-            for kind, group in groupby(self._unwrapped(events), type):
-                for event in _merged(kind, group):
-                    self._write(chunks, event)
+            return self._take_mixed(events)
+        chunks = self._take_opening()
+        if text:
+            chunks.append(self._codec.delta(self._enter(chunks, "text"), text))
         return chunks
+
+    def _take_mixed(self, events: Sequence[m.ModelEvent]) -> list[Chunk]:
+        if all(isinstance(event, m.KeepAlive) for event in events):
+            return []  # the step does not begin until it has something in it
+        chunks = self._take_opening()
+        for kind, group in groupby(self._unwrapped(events), type):
+            for event in _merged(kind, group):
+                self._write(chunks, event)
+        return chunks
+
+    def _take_opening(self) -> list[Chunk]:
+        opening = self._opening
+        self._opening = []
+        return opening
 
     def finish(self, calls: Sequence[tuple[m.ToolCall, Call]]) -> tuple[list[Chunk], list[Call]]:
         """Close the response, and return its calls under the ids that clients were shown."""

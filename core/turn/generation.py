@@ -163,7 +163,7 @@ class Generation:
 
     def end_if_too_large(self, turn: Turn) -> bool:
         limit = self._policy.max_reply_bytes
-        is_too_large = turn.reply.size > limit
+        is_too_large = turn.reply.exceeds(limit)
         if is_too_large:
             self.end(turn, "failed", f"The reply passed its limit of {limit} bytes.")
         return is_too_large
