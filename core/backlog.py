@@ -6,7 +6,7 @@ that is asked of a long one, nothing needs recalling and an item leaves in the e
 
 from typing import TypeAlias
 
-from attrs import frozen
+from msgspec import Struct
 
 from perdure.core import events as e
 from perdure.core import needs
@@ -17,22 +17,19 @@ from perdure.core.state.fold import State
 from perdure.core.state.turn import Turn
 
 
-@frozen
-class Ask:
+class Ask(Struct, frozen=True):
     """An input that came through this process."""
 
     input: Input
 
 
-@frozen
-class Mail:
+class Mail(Struct, frozen=True):
     """An input that another process left in the inbox."""
 
     input: Input | Unreadable
 
 
-@frozen
-class TakeOver:
+class TakeOver(Struct, frozen=True):
     """Stands behind the mail that was there at a claim, which may hold a stop or a tool's result."""
 
     cut: Turn | None

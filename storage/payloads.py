@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from hashlib import sha256
 
 import msgspec
-from attrs import Factory, define
+from msgspec import Struct
 
 from perdure.core.log import Row
 from perdure.storage.store import Key
@@ -27,13 +27,12 @@ CUT = struct.Struct(">32sQ")
 _decode_container = msgspec.json.Decoder(list[msgspec.Raw] | dict[str, msgspec.Raw]).decode
 
 
-@define
-class CutRows:
-    rows: list[Row] = Factory(list)
+class CutRows(Struct):
+    rows: list[Row] = []
     """Every row, without its payloads."""
-    cuts: dict[int, bytes] = Factory(dict)
+    cuts: dict[int, bytes] = {}
     """By `seq`, for the rows that had any."""
-    payloads: dict[bytes, memoryview] = Factory(dict)
+    payloads: dict[bytes, memoryview] = {}
     """By digest."""
 
 

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 from urllib.parse import urlsplit
 
-from attrs import frozen
+from msgspec import Struct
 from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
 
@@ -41,8 +41,7 @@ def _hostname(url: str) -> str | None:
         return None
 
 
-@frozen
-class Guard:
+class Guard(Struct, frozen=True):
     origins: Collection[str]
     hosts: Collection[str] | None
     """Names that the server answers to besides loopback ones. None for any name."""

@@ -5,7 +5,8 @@ Whose conversation it is, is not decided here. The user goes with each input, re
 
 from typing import Any, NamedTuple
 
-from attrs import evolve, frozen
+from attrs import evolve
+from msgspec import Struct
 from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
 
@@ -26,8 +27,7 @@ class Visit(NamedTuple):
     """None in an app whose conversations do not belong to people."""
 
 
-@frozen
-class Door:
+class Door(Struct, frozen=True):
     runtime: Runtime
     guard: Guard
     authorize: Hook[Access, Any] | None

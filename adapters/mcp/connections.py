@@ -16,7 +16,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import anyio
-from attrs import Factory, define
+from msgspec import Struct, field
 
 from perdure.adapters.mcp.offers import NotReceived, Offer, tools_of
 from perdure.adapters.mcp.server import Address, Mcp
@@ -90,11 +90,10 @@ class _Unreachable(Exception):
     pass
 
 
-@define
-class _Opening:
+class _Opening(Struct):
     """One try to connect, and the session that came of it."""
 
-    decided: anyio.Event = Factory(anyio.Event)
+    decided: anyio.Event = field(default_factory=anyio.Event)
     session: "Session | None" = None
     calls: int = 0
     is_suspect: bool = False

@@ -6,7 +6,7 @@ import re
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeAlias
 
-from attrs import frozen
+from msgspec import Struct
 
 from perdure.adapters.mcp.server import Mcp
 from perdure.adapters.telemetry import log
@@ -27,8 +27,7 @@ class AnswerLost(Exception):
     """The server may have received the call."""
 
 
-@frozen
-class Offer:
+class Offer(Struct, frozen=True):
     """One tool, as a server lists it."""
 
     name: str

@@ -5,7 +5,7 @@ import urllib.parse
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from attrs import frozen
+from msgspec import Struct
 
 from perdure.adapters.models.model import ModelError
 from perdure.core.request import ModelRequest
@@ -24,8 +24,7 @@ def image_type(encoded: str, declared: str) -> str:
     return next((kind for start, kind in _FIRST_BYTES.items() if encoded.startswith(start)), declared)
 
 
-@frozen
-class Attachment:
+class Attachment(Struct, frozen=True):
     media_type: str
     name: str
     url: str

@@ -1,17 +1,16 @@
 """The tool calls of one response, held back until the response is whole."""
 
-from attrs import Factory, define
+from msgspec import Struct
 
 from perdure.core.model import Finish, FinishReason, ModelEvent, ToolCall, ToolInput
 from perdure.core.text import Json
 
 
-@define
-class PendingCall:
+class PendingCall(Struct):
     index: int
     id: str
     name: str
-    pieces: list[str] = Factory(list)
+    pieces: list[str] = []
     data: Json | None = None
     withdrawn: bool = False
 

@@ -13,7 +13,8 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import TypeAlias
 
-from attrs import define, evolve
+from attrs import evolve
+from msgspec import Struct
 
 from perdure.adapters.models.model import ContinuationRefused, Model, ModelError, name_of
 from perdure.adapters.telemetry import log
@@ -42,8 +43,7 @@ async def _tell_nobody(name: str) -> None:
     pass
 
 
-@define(eq=False)
-class _Member:
+class _Member(Struct, eq=False):
     model: Model
     place: int
     mark: str

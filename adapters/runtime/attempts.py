@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Literal
 
 import anyio
-from attrs import Factory, define
+from msgspec import Struct
 from msgspec.structs import replace
 
 from perdure.adapters.hooks import Turn
@@ -34,12 +34,11 @@ KEEP_ALIVE_SECONDS = 1.0
 """The core hears of a provider's signs of life at most this often."""
 
 
-@define
-class _Running:
+class _Running(Struct):
     scope: anyio.CancelScope
     feed: Feed
     on_stall: Callable[[], object] | None = None
-    requests: list[Work] = Factory(list)
+    requests: list[Work] = []
     """A producer's own."""
 
 

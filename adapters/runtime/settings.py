@@ -6,8 +6,8 @@
 from collections.abc import Callable, Mapping, Sequence
 
 import anyio
-from attrs import evolve, frozen
-from msgspec import UNSET
+from msgspec import UNSET, Struct
+from msgspec.structs import replace
 
 from perdure.adapters.definition import Definition, by_name, check_model, servers_among
 from perdure.adapters.hooks import CallSettings, Step, StepSettings, Turn, call_hook
@@ -19,16 +19,14 @@ from perdure.core.state.records import Submitted
 from perdure.core.text import Json
 
 
-@frozen
-class Settings:
+class Settings(Struct, frozen=True):
     model: Model | None
     instructions: str | None
     tools: Mapping[str, Tool]
     limit: int | None
 
 
-@frozen
-class StepRequest:
+class StepRequest(Struct, frozen=True):
     """What one model request is made from."""
 
     settings: Settings
@@ -119,18 +117,18 @@ def _changed(request: StepRequest, turn: Turn, chosen: object) -> StepRequest:
     try:
         if chosen.model is not UNSET:
             check_model(chosen.model)
-            settings = evolve(settings, model=chosen.model or settings.model)
+            settings = replace(settings, model=chosen.model or settings.model)
         if chosen.instructions is not UNSET:
-            settings = evolve(settings, instructions=chosen.instructions)
+            settings = replace(settings, instructions=chosen.instructions)
         if chosen.tools is not UNSET:
             if servers_among(chosen.tools):
                 raise TypeError("an Mcp belongs to the agent or to prepare_call. Its tools are then in step.tools.")
-            settings = evolve(settings, tools=by_name(chosen.tools))
+            settings = replace(settings, tools=by_name(chosen.tools))
         messages = None if chosen.messages is UNSET else _checked_messages(chosen.messages)
     except (TypeError, ValueError) as error:
         raise ModelError(f"prepare_step chose invalid settings: {error}") from None
     if messages is None:
-        return evolve(request, settings=settings)
+        return replace(request, settings=settings)
     # The reply always comes last, or the model would make its calls again. One that is being continued stays as it is.
     replies = [message for message in messages if message["id"] == turn.id and not turn.prefix]
     history = [message for message in messages if message["id"] != turn.id]

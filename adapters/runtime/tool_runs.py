@@ -7,7 +7,8 @@ from functools import partial
 from typing import Any
 
 import anyio
-from attrs import Factory, define, evolve
+from attrs import evolve
+from msgspec import Struct, field
 
 from perdure.adapters.hooks import call_hook
 from perdure.adapters.runtime.faults import is_fault, wrong_loop
@@ -32,13 +33,12 @@ class _Refused(Exception):
     """The tool was not called."""
 
 
-@define
-class _Effect:
+class _Effect(Struct):
     """A side effect that a producer or a tool is waiting for."""
 
     tool: Tool
-    context: contextvars.Context = Factory(contextvars.copy_context)
-    settled: anyio.Event = Factory(anyio.Event)
+    context: contextvars.Context = field(default_factory=contextvars.copy_context)
+    settled: anyio.Event = field(default_factory=anyio.Event)
     result: Result | None = None
 
 

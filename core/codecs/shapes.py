@@ -3,11 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from attrs import frozen
+from msgspec import Struct
 
 
-@frozen
-class Kind:
+class Kind(Struct, frozen=True):
     """The values that a field may hold. `description` completes the sentence "It must be ..."."""
 
     description: str
@@ -30,8 +29,7 @@ ANY = of_type("any value", object)
 INTEGER = Kind("an integer", lambda value: type(value) is int)
 
 
-@frozen
-class Field:
+class Field(Struct, frozen=True):
     name: str
     required: bool
     kind: Kind

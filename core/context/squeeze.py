@@ -11,7 +11,7 @@ size that was refused. `relief` then names the next measure until the view is wi
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from attrs import frozen
+from msgspec import Struct
 from msgspec.structs import replace
 
 from perdure.core.context.trims import as_text, shortened
@@ -40,8 +40,7 @@ INSTRUCTIONS = (
 )
 
 
-@frozen
-class Fold:
+class Fold(Struct, frozen=True):
     """Ask for a summary of `text` and of the summary so far."""
 
     text: str

@@ -17,7 +17,7 @@ Each model has a context of its own, so what a small or strict one cannot take i
 from itertools import filterfalse
 from typing import NamedTuple
 
-from attrs import Factory, define
+from msgspec import Struct
 from msgspec.structs import replace
 
 from perdure.core.state import records as r
@@ -32,21 +32,20 @@ MAX_RETRIALS = 6
 """After so many refusals, a step puts no more suspects back."""
 
 
-@define
-class Trial:
+class Trial(Struct):
     target: int | None = None
     """The size that all but the current message must come down to, in characters."""
     is_crowded: bool = False
     squeezes: int = 0
-    windows: dict[str, int] = Factory(dict)
+    windows: dict[str, int] = {}
     summary: r.Summary | None = None
     summary_requests: int = 0
     summary_failures: int = 0
-    shortened: list[r.Trim] = Factory(list)
+    shortened: list[r.Trim] = []
     rung: int = 0
     """How many rungs of the ladder of leaner requests have been tried."""
-    leaner: list[r.Trim] = Factory(list)
-    still_refused: list[r.Trim] = Factory(list)
+    leaner: list[r.Trim] = []
+    still_refused: list[r.Trim] = []
     """The suspects that were put back in vain."""
     switches: int = 0
     """How often the step has gone to another model, and so begun its trial again."""

@@ -10,8 +10,7 @@ until `restore` folds in the parts that someone has recalled.
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
-from attrs import define
-from msgspec import Raw
+from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from perdure.core.codecs import codec_named
@@ -36,8 +35,7 @@ class PastIsMissing(Exception):
     """The store does not have rows that a checkpoint rests on."""
 
 
-@define
-class SinceCheckpoint:
+class SinceCheckpoint(Struct):
     """What has been added to the log since its last checkpoint, or since its start."""
 
     seq: int = 0

@@ -9,7 +9,7 @@ from hashlib import blake2b
 from typing import Any, Literal, TypeAlias
 
 import msgspec
-from attrs import define
+from msgspec import Struct
 
 from perdure.core.state.records import Call, CallKey, Deferred, Result
 from perdure.core.text import dumps, loads
@@ -24,8 +24,7 @@ def signature(name: str, arguments: Any) -> Signature:
     return name, msgspec.json.encode(as_stored, order="sorted").decode()
 
 
-@define
-class Entry:
+class Entry(Struct):
     key: CallKey
     call: Call
     approved: bool | None = None

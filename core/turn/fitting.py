@@ -11,7 +11,7 @@ Each measure is a record in the turn's trial, so a crash loses none of them. See
 becomes what later turns use.
 """
 
-from attrs import evolve, frozen
+from msgspec import Struct
 from msgspec.structs import replace
 
 from perdure.core import commands as c
@@ -38,8 +38,7 @@ SUMMARY_BACKOFF = 1.0
 PAYLOAD_TOO_LARGE = 413
 
 
-@frozen
-class _Summarising:
+class _Summarising(Struct, frozen=True):
     id: str
     request: int
     fold: squeeze.Fold
@@ -202,7 +201,7 @@ class Fitting:
         if summarising is None or turn is None or summarising.id != event.attempt:
             return
         if isinstance(event, e.Prepared):
-            self._summarising = evolve(summarising, request=self._meter.send(turn, summarising.request, event.model))
+            self._summarising = replace(summarising, request=self._meter.send(turn, summarising.request, event.model))
             return
         self._summarising = None
         fold = summarising.fold

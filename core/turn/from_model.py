@@ -13,7 +13,7 @@ from string import ascii_letters, digits
 from typing import Any
 
 import msgspec
-from attrs import define
+from msgspec import Struct
 
 from perdure.core import model as m
 from perdure.core.codecs.codec import Chunk, Codec, Lane
@@ -49,8 +49,7 @@ class InvalidEvent(Exception):
     """A model yielded something that is no `ModelEvent`."""
 
 
-@define
-class _Streamed:
+class _Streamed(Struct):
     id: str
     name: str
     chars: int = 0

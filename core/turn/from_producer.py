@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
-from attrs import Factory, define
+from msgspec import Struct, field
 
 from perdure.core.codecs.codec import Chunk, Codec, Lane, Role
 from perdure.core.codecs.draft import Draft, is_settled, tool_name
@@ -28,11 +28,10 @@ class ProducerFailed(Exception):
     """The producer yielded its vocabulary's error chunk."""
 
 
-@define
-class _Reused:
+class _Reused(Struct):
     """A call under an id that the reply already has."""
 
-    scratch: Draft = Factory(Draft)
+    scratch: Draft = field(default_factory=Draft)
     judged: bool = False
     id: str | None = None
     """Its new id, if it is a new call."""

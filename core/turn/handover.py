@@ -12,7 +12,7 @@ deliveries always finish first. Given time, so does the response under way:
 be read, a debt of an unknown kind. A foreign turn that was under way is failed if none of them takes it.
 """
 
-from attrs import frozen
+from msgspec import Struct
 
 from perdure.core import commands as c
 from perdure.core.clock import Clock
@@ -29,15 +29,13 @@ FOREIGN_PATIENCE = 60.0
 FOREIGN = "This reply was begun by another version of the agent or the server, and no node that can read it took it up."
 
 
-@frozen
-class _Leaving:
+class _Leaving(Struct, frozen=True):
     force: bool
     start_effects_until: float | None
     """None if the response under way is not waited for."""
 
 
-@frozen
-class _Offered:
+class _Offered(Struct, frozen=True):
     """Since when the conversation has been left to others, with which turn, and how far its log had come."""
 
     turn: Turn | None

@@ -9,7 +9,7 @@ Both may be lost at any moment, and the next owner then starts from the log.
 
 from typing import assert_never
 
-from attrs import frozen
+from msgspec import Struct
 
 from perdure.core import commands as c
 from perdure.core import events as e
@@ -34,8 +34,7 @@ STEERED = "steered"
 HOOK_TIMEOUT = 30.0
 
 
-@frozen
-class _Question:
+class _Question(Struct, frozen=True):
     """An `AskRecovery` that has no answer yet."""
 
     id: str

@@ -15,7 +15,7 @@ Output is held back only while one of these is still open, so a good join shows 
 import re
 from typing import TypeAlias
 
-from attrs import frozen
+from msgspec import Struct
 
 from perdure.core.request import NOTE
 from perdure.core.turn.sentences import least_echo_of, stops_in_prose
@@ -42,21 +42,18 @@ _FULL_STOP = re.compile(r"\.\s|。")
 _LEADS_ON = ",:(，：、（"
 
 
-@frozen
-class Undecided:
+class Undecided(Struct, frozen=True):
     pass
 
 
-@frozen
-class Joined:
+class Joined(Struct, frozen=True):
     text: str
     """What to append."""
     replaces: bool = False
     """Whether the text in doubt must be withdrawn first."""
 
 
-@frozen
-class Misfit:
+class Misfit(Struct, frozen=True):
     lacks_echo: bool = False
     """Whether the model began somewhere else, and so never came to the cut."""
 
@@ -112,7 +109,8 @@ class Seam:
         starts_over = opening_is_whole and self._has_an_opening and self._opening in text
         across_the_cut = (self.anchor + self._gap + text.removeprefix(self._gap))[:STRETCH_CHARS]
         obeys_the_note_again = len(across_the_cut) == STRETCH_CHARS and f"\n\n{across_the_cut}" in text
-        return starts_over or obeys_the_note_again or any(self._body.count(passage) == 1 for passage in _passages(text, checked))
+        repeats_a_passage = any(self._body.count(passage) == 1 for passage in _passages(text, checked))
+        return starts_over or obeys_the_note_again or repeats_a_passage
 
     def _judge(self, *, ended: bool) -> Verdict:
         said = self._held.lstrip()

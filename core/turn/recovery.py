@@ -20,7 +20,7 @@ is generated again.
 from typing import TypeAlias
 from zlib import crc32
 
-from attrs import frozen
+from msgspec import Struct
 
 from perdure.core.codecs.codec import Role
 from perdure.core.events import RecoveryChosen
@@ -51,56 +51,47 @@ STEP_MISFIT = "the continuation did not join the step's text."
 """The reasons that a misfit is stored with. The next plan depends on which it was, also after a crash."""
 
 
-@frozen
-class LeaveToOthers:
+class LeaveToOthers(Struct, frozen=True):
     pass
 
 
-@frozen
-class GiveUp:
+class GiveUp(Struct, frozen=True):
     reason: str
     keep: int | None = None
     """If set, the reply is first withdrawn to this offset."""
 
 
-@frozen
-class Rest:
+class Rest(Struct, frozen=True):
     until: float
 
 
-@frozen
-class RunCalls:
+class RunCalls(Struct, frozen=True):
     pass
 
 
-@frozen
-class AskTheAgent:
+class AskTheAgent(Struct, frozen=True):
     cause: Cause
 
 
-@frozen
-class Recover:
+class Recover(Struct, frozen=True):
     strategy: Strategy
     persist: bool
     close_calls_at: int | None
     """If set, the reply is first withdrawn to this offset, and the calls that then stand are given their results."""
 
 
-@frozen
-class WaitForAPerson:
+class WaitForAPerson(Struct, frozen=True):
     pass
 
 
-@frozen
-class BeginStep:
+class BeginStep(Struct, frozen=True):
     pass
 
 
 Next: TypeAlias = LeaveToOthers | GiveUp | Rest | RunCalls | AskTheAgent | Recover | WaitForAPerson | BeginStep
 
 
-@frozen
-class Plan:
+class Plan(Struct, frozen=True):
     """How an attempt builds on the reply."""
 
     action: Action

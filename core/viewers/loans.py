@@ -20,7 +20,7 @@ An idempotent tool needs no loan, and every tab is given its calls.
 
 from collections.abc import Container
 
-from attrs import define
+from msgspec import Struct
 
 from perdure.core.clock import Clock
 from perdure.core.inputs import Borrow
@@ -36,8 +36,7 @@ FIRST_REFUSAL = 3.0
 RETRY = 1.0
 
 
-@define
-class _Wait:
+class _Wait(Struct):
     """A run's wait for a client tool, as this node has seen it."""
 
     run: Run

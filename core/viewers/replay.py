@@ -1,6 +1,6 @@
 """What a viewer needs, to get from what it holds to where a run is now. Sockets and streams share this."""
 
-from attrs import define, frozen
+from msgspec import Struct
 
 from perdure.core.codecs.codec import Chunk, Ending, Role, RunIds
 from perdure.core.events import Holds
@@ -12,8 +12,7 @@ from perdure.core.state.turn import Run, Turn
 from perdure.core.text import Json
 
 
-@frozen
-class Replay:
+class Replay(Struct, frozen=True):
     """Chunks that set the client's history, then the reply between two offsets."""
 
     snapshot: list[Chunk]
@@ -21,16 +20,14 @@ class Replay:
     stop: int
 
 
-@define
-class Reached:
+class Reached(Struct):
     """How far a viewer has been sent a reply, and in which revision."""
 
     reply: Reply
     offset: int
 
 
-@frozen
-class Retraction:
+class Retraction(Struct, frozen=True):
     offset: int
     """What the viewer holds stands up to here."""
     chunks: list[Chunk] | None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from math import inf
 from typing import TypeAlias
 
-from attrs import frozen
+from msgspec import Struct
 
 from perdure.core import inputs as i
 from perdure.core.events import SocketOpened
@@ -17,28 +17,24 @@ from perdure.core.wire.cloudflare import Probe
 REQUESTS_REMEMBERED = 64
 
 
-@frozen
-class Idle:
+class Idle(Struct, frozen=True):
     """It listens, and will get the next run live from its start."""
 
 
-@frozen
-class Greeted:
+class Greeted(Struct, frozen=True):
     """It is expected to probe. If it has not by `until`, it is offered the run unasked."""
 
     until: float
 
 
-@frozen
-class Probing:
+class Probing(Struct, frozen=True):
     """Its probe has no answer yet."""
 
     probe: Probe
     remind_at: float
 
 
-@frozen
-class Live:
+class Live(Struct, frozen=True):
     """It gets the current run's chunks as they come, in frames that begin with `head`."""
 
     head: bytes
@@ -51,8 +47,7 @@ class Live:
 SocketState: TypeAlias = Idle | Greeted | Probing | Live
 
 
-@frozen
-class Offer:
+class Offer(Struct, frozen=True):
     request: str
     probed: bool
 

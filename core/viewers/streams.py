@@ -10,7 +10,7 @@ otherwise goes on into the run that the answer begins.
 from collections.abc import Sequence
 from typing import Literal
 
-from attrs import define
+from msgspec import Struct
 
 from perdure.core import needs
 from perdure.core.codecs.codec import Chunk, Ending
@@ -30,8 +30,7 @@ from perdure.core.wire import sse
 EXPIRED = "This reply can no longer be replayed. Load the conversation's messages instead."
 
 
-@define
-class _Stream:
+class _Stream(Struct):
     viewer: int
     dialect: Dialect
     run: Run

@@ -6,7 +6,8 @@ and their lists and endings leave it out.
 
 from collections.abc import Container, Iterable
 
-from attrs import Factory, define, evolve
+from attrs import evolve
+from msgspec import Struct
 
 from perdure.core.codecs.codec import Chunk, Codec, Ending, Role
 from perdure.core.state.chunks import Piece
@@ -16,8 +17,7 @@ from perdure.core.text import Json, dumps, loads
 from perdure.core.viewers.replay import ending
 
 
-@define(eq=False)
-class Tab:
+class Tab(Struct, eq=False):
     codec: Codec
     name: str
     """Two viewers with one name are one tab, such as before and after a reconnect."""
@@ -26,7 +26,7 @@ class Tab:
     opened_at: float
     follows: Run | None = None
     """A stream's run. A socket follows every run."""
-    withheld: dict[str, Chunk] = Factory(dict)
+    withheld: dict[str, Chunk] = {}
     """For each call that it has been shown as unfinished, the chunk that makes it whole."""
     lacks_calls: bool = False
     """Whether its last list or ending left out calls that the run waits on."""

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
-from attrs import frozen
 from msgspec import Raw, Struct
 
 from perdure.core import inputs as i
@@ -34,28 +33,24 @@ _MAX_PROBED_REQUESTS = 16
 # From the client
 
 
-@frozen
-class Probe:
+class Probe(Struct, frozen=True):
     """Asks whether there is a stream to resume."""
 
     id: str | None
     requests: Sequence[str]
 
 
-@frozen
-class Ack:
+class Ack(Struct, frozen=True):
     """Accepts the offer of a stream."""
 
     request: str
 
 
-@frozen
-class Rpc:
+class Rpc(Struct, frozen=True):
     id: Any
 
 
-@frozen
-class Malformed:
+class Malformed(Struct, frozen=True):
     reason: str
     request: str | None = None
 

@@ -8,7 +8,7 @@ from itertools import accumulate
 from operator import itemgetter
 
 import msgspec
-from attrs import Factory, define
+from msgspec import Struct
 
 from perdure.core.log import Append, Row, Status, Usage
 from perdure.storage import payloads
@@ -19,13 +19,12 @@ NO_ROWS = [Row(0, False, b"")]
 """Stands in for the rows of a write that has none, so that its epoch is still checked."""
 
 
-@define
-class Owned:
+class Owned(Struct):
     """A conversation that this node has claimed."""
 
     id: int
     epoch: int
-    digests: set[bytes] = Factory(set)
+    digests: set[bytes] = set()
     """Payloads that the store is known to hold, which need not be sent again."""
     erased_below: int = 0
     creates: Key | None = None

@@ -14,7 +14,7 @@ from contextlib import suppress
 from itertools import count
 from sqlite3 import OperationalError
 
-from attrs import define
+from msgspec import Struct
 
 from perdure.storage import payloads
 from perdure.storage.sqlite import expiry
@@ -27,8 +27,7 @@ from perdure.storage.store import DUE_AT_ONCE, Claim, Key, News, Write
 POST = "INSERT OR IGNORE INTO inbox (agent, name, id, body) SELECT * FROM {given}"
 
 
-@define
-class Owned:
+class Owned(Struct):
     id: int
     epoch: int
     head: int

@@ -9,7 +9,7 @@ from typing import Any
 
 import anyio
 from anyio.lowlevel import current_token
-from attrs import define
+from msgspec import Struct
 
 from perdure.adapters.models.http.response import CONNECT_SECONDS
 from perdure.adapters.models.http.target import Api
@@ -18,8 +18,7 @@ from perdure.adapters.models.http.target import Api
 STREAMS_PER_POOL = 64
 
 
-@define
-class _Pool:
+class _Pool(Struct):
     """One SDK client, and how many streams use its connections. A retired one closes after the last of them."""
 
     client: Any

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from urllib.parse import quote, unquote, urlsplit
 
-from attrs import frozen
+from msgspec import Struct
 
 from perdure.adapters.models.http.proxies import proxy_for
 from perdure.adapters.models.model import ModelError
@@ -15,8 +15,7 @@ _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[\t -~]*")
 
 
-@frozen
-class Api:
+class Api(Struct, frozen=True):
     """A provider's API. `sdk` is the name of its package, which also begins the names of its variables."""
 
     sdk: str
@@ -56,8 +55,7 @@ ANTHROPIC = Api(
 )
 
 
-@frozen
-class Target:
+class Target(Struct, frozen=True):
     base_url: str
     query: str
     headers: Mapping[str, str]
