@@ -18,6 +18,9 @@ from perdure.core.text import Json, dumps
 
 Line: TypeAlias = Chunk | int
 
+MOST_JOINED = 96
+"""More would only be copied through memory that the processor's cache does not hold."""
+
 _decode_lines = msgspec.json.Decoder(dict | int).decode_lines
 _decode_record = msgspec.json.Decoder(Output).decode
 
@@ -55,7 +58,7 @@ def _joined_outputs(rows: list[Row]) -> Iterator[Row]:
         except msgspec.ValidationError:  # a newer version's kind of row
             start = -1
         follows_on = start > offset >= 0
-        if pieces and not follows_on:
+        if pieces and (not follows_on or len(pieces) == MOST_JOINED):
             yield Row(seq, False, b"\n".join(pieces))
             pieces = []
         pieces.append(lines if pieces else row.body)
