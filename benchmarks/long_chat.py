@@ -149,7 +149,8 @@ class Tab:
         raise NotImplementedError
 
     def settle(self) -> None:
-        pass
+        """Wait for the server to finish what follows a turn, so that this counts towards the right chat."""
+        time.sleep(SETTLE)
 
     def close(self) -> None:
         self.http.close()
