@@ -1,0 +1,53 @@
+import asyncio
+import socket
+from contextlib import contextmanager
+
+import trio
+
+from perdure.adapters.trio_server.bridge import open_bridge
+from perdure.adapters.trio_server.guest import ROUNDS
+
+
+def on_the_guest(job):
+    async def main():
+        with trio.fail_after(30):
+            async with open_bridge("asyncio") as bridge:
+                return await bridge.to_app(job, bridge)
+
+    return trio.run(main)
+
+
+@contextmanager
+def always_readable(call):
+    loop = asyncio.get_running_loop()
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        theirs.send(b"x")
+        loop.add_reader(ours, call)
+        try:
+            yield
+        finally:
+            loop.remove_reader(ours)
+
+
+def test_tasks_hand_work_on_before_more_is_read_but_not_for_ever():
+    async def job(bridge):
+        reads = []
+        with always_readable(lambda: reads.append(None)):
+            for _ in range(20 * ROUNDS):
+                await asyncio.sleep(0)
+        return len(reads)
+
+    assert 10 <= on_the_guest(job) <= 10 * ROUNDS
+
+
+def test_a_task_that_never_waits_does_not_starve_trio():
+    async def job(bridge):
+        nap = asyncio.create_task(bridge.to_server(trio.sleep, 0.01))
+        rounds = 0
+        while not nap.done():
+            await asyncio.sleep(0)
+            rounds += 1
+        return rounds
+
+    assert on_the_guest(job) > ROUNDS
