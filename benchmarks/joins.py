@@ -22,6 +22,7 @@ import trio
 
 from perdure.adapters import Agent, Budget, Runtime
 from perdure.adapters.models import Anthropic, Finish, ModelRequest, OpenAIChat
+from perdure.core.turn.sentences import least_echo_of
 from perdure.core.wire.checks import text_message
 from tests.support.llama import Llama
 
@@ -34,32 +35,32 @@ VERDICTS = ("joined", "word or sentence replaced", "step replaced", "spliced")
 # Tune the seam on other prompts than these, or the counts will mean nothing.
 PROMPTS = {
     "prose": [
-        "Why does bread rise?",
-        "Tell a story about a postman who befriends a crow.",
-        "Write a note that asks a teacher for a day off.",
-        "Summarise the history of the telescope.",
-        "Explain to a beginner how a zip fastener works.",
+        "Why does ice float?",
+        "Tell a story about a robot that learns to paint.",
+        "Write a message that congratulates a colleague on a promotion.",
+        "Summarise the history of chocolate.",
+        "Explain to a beginner how a lock and key work.",
     ],
     "list": [
-        "List six ways to remember names, with a reason for each.",
-        "Give numbered steps for washing a window.",
-        "List the advantages and drawbacks of owning a boat, in bullet points.",
-        "Give me a recipe for potato salad.",
-        "Make a checklist for a first day at school.",
+        "List six ways to keep a garden free of weeds, with a reason for each.",
+        "Give numbered steps for wrapping a present.",
+        "List the advantages and drawbacks of renting a flat, in bullet points.",
+        "Give me a recipe for apple crumble.",
+        "Make a checklist for buying a used car.",
     ],
     "code": [
-        "Write a Python function that transposes a matrix.",
-        "Write a Bash script that prints the five largest files in a folder.",
-        "Write a Java method that counts the digits of a number.",
-        "Write SQL that finds duplicate email addresses.",
-        "Write a JavaScript function that turns Celsius into Fahrenheit.",
+        "Write a Python function that finds the median of a list.",
+        "Write a Bash script that asks for a name and greets it.",
+        "Write a C function that returns the length of a string.",
+        "Write SQL that counts the orders of each month.",
+        "Write a JavaScript function that shuffles an array.",
     ],
     "table": [
-        "Make a Markdown table of six deserts, their areas and their continents.",
-        "Make a Markdown table that compares rice, wheat and maize.",
-        "Make a Markdown table of five keyboard shortcuts and what they do.",
-        "Show a weekend's sightseeing plan as a Markdown table.",
-        "Make a Markdown table of five inventions, their inventors and their years.",
+        "Make a Markdown table of six islands, their areas and their oceans.",
+        "Make a Markdown table that compares buses, trams and taxis.",
+        "Make a Markdown table of five SQL keywords and what they do.",
+        "Show a week's reading plan as a Markdown table.",
+        "Make a Markdown table of five films, their directors and their years.",
     ],
 }
 _ASIDE = re.compile(r"your message|exactly this|cut off|I apologi[sz]e|I'm sorry|as an AI", re.IGNORECASE)
@@ -99,7 +100,8 @@ class CutOnce:
 
     def _is_past_the_cut(self, request):
         """Whether the model has repeated the anchor, and is not merely writing what was shown after it."""
-        _, found, rest = self.said[-1].partition(request.anchor) if request.anchor else ("", True, self.said[-1])
+        echo = min(request.anchor, least_echo_of(request.prefix), key=len) if request.anchor else ""
+        _, found, rest = self.said[-1].partition(echo) if echo else ("", True, self.said[-1])
         in_doubt = self._prefix.rstrip()[len(request.prefix) :] if request.anchor else ""
         return bool(found) and (rest == in_doubt or not in_doubt.startswith(rest))
 
@@ -128,6 +130,15 @@ def flaw(kept, final, uncut):
         return "it opens a code block inside one"
     if len(_RULE.findall(final)) > max(1, len(_RULE.findall(uncut))) and _RULE.search(added):
         return "it gives the table a second header"
+    above, _, cut_line = kept.rpartition("\n")
+    above = above.rpartition("\n")[2]
+    rest_of_line, ended, _ = added.partition("\n")
+    is_a_whole_row = ended and cut_line.startswith("|") and above.startswith("|")
+    if is_a_whole_row and (cut_line + rest_of_line).count("|") != above.count("|"):
+        return "a table's row has the wrong number of cells"
+    cut_sentence = (re.split(r"[.!?]\s+|\n", kept)[-1] + added)[:30]
+    if cut_sentence[:1].isupper() and final.count(cut_sentence) > max(1, uncut.count(cut_sentence)):
+        return "it begins the cut sentence again"
     if added[:20] == expected[:20] or (added and added.startswith(expected)):
         return None  # it goes on as the uncut reply did
     old = re.findall(r"\w+", kept.lower())

@@ -24,8 +24,11 @@ import trio
 SLICE_SECONDS = 0.002
 """A busy loop lets trio run after this long."""
 LONG_SLICE_SECONDS = 0.001
+"""After a slice of this length, trio is likely to have work of its own."""
 ROUNDS = 6
 """How many rounds in a row either loop gets, for its tasks to hand work on to each other."""
+FOLLOW_UP_SECONDS = 0.02
+"""Those rounds end sooner if they take this long."""
 
 
 class _Selector(selectors.DefaultSelector):
@@ -45,7 +48,8 @@ class _Selector(selectors.DefaultSelector):
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         now = monotonic()
-        if timeout == 0 and self.rounds_without_a_poll:
+        may_follow_up = self.rounds_without_a_poll and now < self.slice_end + FOLLOW_UP_SECONDS
+        if timeout == 0 and may_follow_up:
             self.rounds_without_a_poll -= 1
             return []
         self.rounds_without_a_poll = ROUNDS
@@ -67,6 +71,7 @@ class Guest(trio.abc.Instrument):
         self._alarm = trio.CancelScope()
         self._resting = trio.lowlevel.ParkingLot()
         self._rounds_for_trio = 0
+        self._stepped_at = -math.inf
         self._clock_offset = trio.current_time() - monotonic()
 
     def wake(self) -> None:
@@ -76,7 +81,7 @@ class Guest(trio.abc.Instrument):
 
     def after_io_wait(self, timeout: float) -> None:
         selector = self._selector
-        if self._rounds_for_trio:
+        if self._rounds_for_trio and monotonic() < self._stepped_at + FOLLOW_UP_SECONDS:
             self._rounds_for_trio -= 1
             return
         if not selector.has_work():
@@ -91,8 +96,8 @@ class Guest(trio.abc.Instrument):
             selector.due = -math.inf
         finally:
             sniffio.thread_local.name = "trio"
-        if monotonic() - began > LONG_SLICE_SECONDS:
-            self._rounds_for_trio = ROUNDS
+        self._stepped_at = monotonic()
+        self._rounds_for_trio = ROUNDS if self._stepped_at - began > LONG_SLICE_SECONDS else 0
         # The alarm is moved before trio looks at its deadlines. So it ends trio's polls, and hardly ever has to ring.
         if selector.is_due():
             self._alarm.deadline = math.inf

@@ -156,7 +156,7 @@ class Attempt:
         plan = self.plan
         if not plan.prefix:
             return None
-        return merge.Seam(plan.prefix, plan.anchor, plan.in_doubt, trimmed=isinstance(self._source, FromModel))
+        return merge.Seam(plan.prefix, plan.anchor, plan.in_doubt, is_model=isinstance(self._source, FromModel))
 
     def _add(self, chunks: Sequence[Chunk]) -> None:
         sense = self._codec.sense

@@ -2,8 +2,8 @@
 
 A seam reads a continuation in two parts:
 
-1. The **echo** repeats the end of the prefix, and is swallowed. Under `anchor` it must take in the last
-   sentence or line at least. Under `prefill` there need be none.
+1. The **echo** repeats the end of the prefix, and is swallowed. Under `anchor` it must take in the anchor, or
+   the last line of a list or of code. Under `prefill` there need be none.
 2. The **rest** is appended, unless it breaks into a sentence, begins another answer, or gives up.
 
 A later try is asked to go on from before the cut, and the text between is *in doubt*. If the rest begins with that
@@ -18,7 +18,13 @@ from typing import TypeAlias
 from msgspec import Struct
 
 from perdure.core.request import NOTE
-from perdure.core.turn.sentences import least_echo_of, stops_in_prose
+from perdure.core.turn.sentences import (
+    least_echo_of,
+    split_after_sentence,
+    stops_in_a_short_row,
+    stops_in_code,
+    stops_in_prose,
+)
 
 ECHO_CHARS = 16
 """A shorter repeat of the prefix could as well be the text going on."""
@@ -26,6 +32,8 @@ AMBIGUOUS_CHARS = 4
 """A prefill this short cannot be told from its own continuation."""
 OPENING_BYTES = 16
 """Text that repeats this much of the prefix's start has opened the answer afresh. A Chinese character counts three."""
+SENTENCE_OPENING_CHARS = 32
+"""Text that repeats this much of the cut sentence's start has begun it afresh."""
 REPEAT_CHARS = 40
 """A new sentence that begins with this much of an earlier one is going round again."""
 STRETCH_CHARS = 56
@@ -64,17 +72,19 @@ Verdict: TypeAlias = Undecided | Joined | Misfit
 class Seam:
     """Judges one continuation of `prefix`. With no `anchor`, that is a prefill's.
 
-    `in_doubt` was shown after the prefix, and its writer does not know it. `trimmed` says that its writer was not
-    shown the prefix's trailing whitespace either.
+    `in_doubt` was shown after the prefix, and its writer does not know it. A writer that `is_model`, and not a
+    producer, was not shown the prefix's trailing whitespace either.
     """
 
-    def __init__(self, prefix: str, anchor: str = "", in_doubt: str = "", *, trimmed: bool = True) -> None:
+    def __init__(self, prefix: str, anchor: str = "", in_doubt: str = "", *, is_model: bool = True) -> None:
         self.anchor = anchor
         self._in_doubt = in_doubt
         self._body = prefix.strip()
         self._gap = prefix[len(prefix.rstrip()) :]
-        self._trimmed = trimmed
-        self._shortest_echo = min(anchor, least_echo_of(prefix), key=len) if anchor else _distinct_end(self._body)
+        self._trimmed = is_model
+        self._shortest_echo = anchor or _distinct_end(self._body)
+        if anchor and is_model:  # only a model says that it has finished, and so can be held to closing its code block
+            self._shortest_echo = min(anchor, least_echo_of(prefix), key=len)
         # A model that has repeated the anchor knows where it is, so it gets more benefit of the doubt.
         self._opening = _distinct_opening(self._body, 2 * OPENING_BYTES if self.anchor else OPENING_BYTES)
         self._has_an_opening = bool(self._opening) and len(self._body.encode()) >= OPENING_BYTES
@@ -104,13 +114,19 @@ class Seam:
         return quotes_the_note or (checked < len(earliest) and self._repeats(earliest, checked))
 
     def _repeats(self, text: str, checked: int) -> bool:
-        """Whether the text has the prefix's opening, its anchor or a passage of it. What it has twice is a pattern."""
+        """Whether the text has the prefix's opening, a passage or the cut sentence. What it has twice is a pattern."""
         opening_is_whole = len(self._body.encode()) >= 2 * OPENING_BYTES
         starts_over = opening_is_whole and self._has_an_opening and self._opening in text
-        across_the_cut = (self.anchor + self._gap + text.removeprefix(self._gap))[:STRETCH_CHARS]
-        obeys_the_note_again = len(across_the_cut) == STRETCH_CHARS and f"\n\n{across_the_cut}" in text
         repeats_a_passage = any(self._body.count(passage) == 1 for passage in _passages(text, checked))
-        return starts_over or obeys_the_note_again or repeats_a_passage
+        return starts_over or repeats_a_passage or self._begins_the_cut_sentence_again(text)
+
+    def _begins_the_cut_sentence_again(self, text: str) -> bool:
+        """A model may finish the sentence, and then obey the note a second time."""
+        joined = self.anchor + self._gap + text.removeprefix(self._gap)
+        sentence, after = split_after_sentence(joined, len(self.anchor) - 1)
+        opening = sentence[:SENTENCE_OPENING_CHARS]
+        is_prose = opening[:1].isupper() and len(opening) >= ECHO_CHARS
+        return is_prose and opening in after and self._body.count(opening) <= 1 and not stops_in_code(self._body)
 
     def _judge(self, *, ended: bool) -> Verdict:
         said = self._held.lstrip()
@@ -160,6 +176,9 @@ class Seam:
     def _breaks_in(self, rest: str) -> bool:
         """Whether the rest begins in a way that the prefix's last characters leave no room for."""
         last = self._body[-1]
+        ends_the_line = rest.lstrip(" ").startswith("\n") and "\n" not in self._gap
+        if ends_the_line and stops_in_a_short_row(self._body):
+            return True
         if rest.startswith("\n"):
             leads_to_a_word = self._gap == " " or (not self._gap and stops_in_prose(self._body))
             return rest.lstrip()[:1].isupper() and (last.isalnum() or last == ",") and leads_to_a_word

@@ -10,7 +10,7 @@ from collections.abc import Callable
 ANCHOR_CHARS = 12
 """A model that begins with fewer of the right characters may have done so by chance."""
 LINE_CHARS = 5
-"""Fewer will do if they are all of the last sentence or line, since that is the text to go on from anyway."""
+"""Fewer will do if they are all of a list item or of a line of code."""
 SENTENCE_CHARS = 400
 """A sentence is looked for this far back. Repeating more than that would be slow, and seldom exact."""
 BLOCK_CHARS = 2000
@@ -24,6 +24,7 @@ GREETING_WORDS = 3
 
 _FENCE = "```"
 _STOP = r"""(?<!\d)[.!?]["'”’)*]* +(?=[^\sa-z])"""  # neither "1. Boil" nor "e.g. eggs"
+_LIST_ITEM = re.compile(r"(\d+\.|[-*]) \S")
 _PARAGRAPH = re.compile(r"\n\n(?=\S)")
 _BREAK = re.compile(rf"\n\s*|{_STOP}|[。！？]\s*")
 
@@ -67,10 +68,13 @@ def anchor_of(prefix: str) -> str:
 
 
 def least_echo_of(prefix: str) -> str:
-    """How little of an anchor a model may repeat, and still show that it is at the cut with the layout in mind."""
-    echo = _distinct_sentences(prefix.strip(), LINE_CHARS, _passage_start)
-    is_one_word = " " not in echo  # an answer to the note may well begin with the same one
-    return anchor_of(prefix) if is_one_word else echo
+    """How little of an anchor a model may repeat, and still show that it is at the cut with the layout in mind.
+
+    In prose that is all of it, since a comment on the note may well begin with a few of the same words.
+    """
+    text = prefix.strip()
+    is_a_line = stops_in_code(text) or _LIST_ITEM.match(text, sentence_start(text, len(text) - 1))
+    return _distinct_sentences(text, LINE_CHARS, _passage_start) if is_a_line else anchor_of(text)
 
 
 def _distinct_sentences(text: str, length: int, top_of: Callable[[str, int], int]) -> str:
@@ -105,6 +109,20 @@ def without_last_sentence(prefix: str) -> str:
     """What stands if the last sentence is replaced, with no trailing whitespace."""
     text = prefix.rstrip()
     return text[: sentence_start(text, len(text) - 1)].rstrip()
+
+
+def split_after_sentence(text: str, place: int) -> tuple[str, str]:
+    """The sentence that has the character at `place`, and what follows it."""
+    end = _BREAK.search(text, place)
+    stop = end.end() if end else len(text)
+    return text[sentence_start(text, place) : stop].rstrip(), text[stop:]
+
+
+def stops_in_a_short_row(text: str) -> bool:
+    """Whether the last line is a table's row with fewer cells than the one above."""
+    earlier, _, row = text.rpartition("\n")
+    above = earlier.rpartition("\n")[2]
+    return row.startswith("|") and above.startswith("|") and row.count("|") < above.count("|")
 
 
 def stops_in_code(text: str) -> bool:

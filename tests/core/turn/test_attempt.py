@@ -200,13 +200,25 @@ def test_a_join_that_goes_on_to_quote_the_note_is_replaced(codec):
     assert rig.text == "Another answer."
 
 
-def test_a_join_whose_next_paragraph_says_the_cut_sentence_again_is_replaced():
-    rig = cut("Here is the query. Replace `your_table", continuation="anchor")
-    rig.say(rig.attempt.anchor, "` with the actual name of your table in the database.\n\n")
-    assert "actual name" in rig.text
-    rig.say("Replace `your_table` with the actual name of your table in")
+@pytest.mark.parametrize("between", [" ", "\n", "\n\n"])
+@pytest.mark.parametrize(
+    ("rest", "again"),
+    [(" name.", " name."), (" name to the one that you use.", " name to the one in your schema.")],
+    ids=["a short one", "a long one in other words"],
+)
+def test_a_join_that_begins_the_cut_sentence_again_is_replaced(between, rest, again):
+    rig = cut("That is the query. Change the table's", continuation="anchor")
+    rig.say(rig.attempt.anchor, rest + between)
+    assert rest in rig.text
+    rig.say("Change the table's" + again)
     rig.finish("Another answer.")
     assert rig.text == "Another answer."
+
+
+def test_a_producer_must_repeat_the_whole_anchor():
+    rig = cut("Like this:\n```py\nx = 1\ny = x +", continuation="anchor", source="producer")
+    rig.say("y = x + 1")
+    assert (rig.text, rig.turn.attempts) == ("Like this:\n```py\nx = 1\ny = x +", 3)
 
 
 STANDS = "It was late. The keeper climbed the stairs."

@@ -78,6 +78,8 @@ def test_a_continuation_joins(strategy, prefix, said, added, size):
         pytest.param("anchor", "| a |\n|---|\n| Mars", "| Mars |\n|---|", id="a table's last row alone"),
         pytest.param("anchor", "It was late. The", "The night was long.", id="a last word that any text begins with"),
         pytest.param("anchor", "It fades in autumn. Chlorophyll", "Chlorophyll is indeed", id="one word alone"),
+        pytest.param("anchor", "It rises. Here is", "Here is the rest of my answer:", id="a comment that begins alike"),
+        pytest.param("anchor", "| a | b |\n|---|", "| a | b |\n|---|\n| c | d |", id="a row that lacks a cell"),
         pytest.param("anchor", PREFIX, ANCHOR, id="only the anchor of an unfinished sentence"),
         pytest.param("anchor", "The steps are these:", "The steps are these:", id="only the anchor of a lead-in"),
         pytest.param("anchor", PREFIX, f"{ANCHOR}\n\n{PREFIX} plants.", id="the anchor, and then starts over"),
