@@ -15,7 +15,7 @@ from perdure.adapters.runtime.outlet import Outlet
 from perdure.adapters.runtime.process import ShuttingDown
 from perdure.adapters.runtime.room import Room
 from perdure.core.events import FrameReceived, SocketOpened, StreamOpened, ViewerLeft
-from perdure.core.wire.refusals import refusal_frame, request_sent
+from perdure.core.wire.cloudflare import refusal, request_sent
 from perdure.core.wire.sizes import MAX_REQUEST_BYTES, TOO_LARGE
 from perdure.core.wire.sse import KEEP_ALIVE
 
@@ -64,8 +64,8 @@ async def serve_socket(
             async with taking(len(data), request is not None):
                 room.handle(FrameReceived(now(), viewer, data, id))
                 await room.settled()  # so that a client cannot pile up work while the store is slow
-        except HTTPException as refusal:
-            outlet.send([refusal_frame(request, refusal.detail)])
+        except HTTPException as refused:
+            outlet.send([refusal(request, refused.detail)])
 
     async def read(viewer: int) -> None:
         while (message := await receive())["type"] == "websocket.receive":

@@ -78,10 +78,8 @@ class Handshake:
                 self._ack(socket, frame.request)
             case f.Rpc():
                 self._audience.send([socket.viewer], [f.rpc_refusal(frame.id)])
-            case f.Malformed(request=str(request)):
-                self._audience.send([socket.viewer], [f.done(request, Ending("failed", frame.reason))])
             case f.Malformed():
-                self._audience.tell([socket.viewer], "error", error=frame.reason)
+                self._audience.send([socket.viewer], [f.refusal(frame.request, frame.reason)])
             case None:
                 pass
             case _:

@@ -29,6 +29,7 @@ T = TypeVar("T")
 
 _OUTCOMES = {"completed": "completed", "waiting": "completed", "stopped": "aborted", "failed": "error"}
 _MAX_PROBED_REQUESTS = 16
+_NAME_OR_NULL: Any = str | None
 
 # From the client
 
@@ -95,8 +96,8 @@ def parse_frame(data: str | bytes, id: str, caller: Any, speaks: str, reads: str
         if not isinstance(data, str):
             raise BadRequest("Frames must be text, not binary.")
         envelope = parse(data, _Envelope, "frame")
-        if envelope.type == "cf_agent_use_chat_request":  # it holds the whole history, so it is skimmed only once
-            request = check_id(parse(envelope.id, str, "request id"), "request id")
+        request = _request_begun(envelope, id)
+        if request and envelope.type == "cf_agent_use_chat_request":  # it holds the history, so it is skimmed only once
             _check_vocabulary(speaks, reads)
             init = parse(_needed(envelope.init or None, "init"), _Init, "`init`")
             _, input = ai_sdk_request(init.body, id, request, caller)
@@ -108,13 +109,29 @@ def parse_frame(data: str | bytes, id: str, caller: Any, speaks: str, reads: str
         if not _is_about_chat(envelope.type):
             return None
         if envelope.type == "tanstack-run":
-            named = parse(envelope.run_id, object, "request id") or id
-            request = check_id(convert(named, str, "request id"), "request id")
             _check_vocabulary(speaks, "ag-ui")
         members = parse(data, _Members, "frame")
         return fitted(_read(envelope.type, members, id, request or "", caller), len(data))
     except BadRequest as error:
         return Malformed(str(error), request)
+
+
+def request_sent(data: str | bytes, id: str) -> str | None:
+    """The request that a frame begins, if it is a send. Nothing else is built, since there may be no room for it."""
+    try:
+        return _request_begun(parse(data, _Envelope, "frame"), id)
+    except BadRequest:
+        return None  # `parse_frame` says what is wrong with it
+
+
+def _request_begun(envelope: _Envelope, id: str) -> str | None:
+    """A TanStack send that names no request goes by the frame's `id`."""
+    if envelope.type == "cf_agent_use_chat_request":
+        return check_id(parse(envelope.id, str, "request id"), "request id")
+    if envelope.type == "tanstack-run":
+        named: str | None = parse(envelope.run_id, _NAME_OR_NULL, "request id")
+        return check_id(named or id, "request id")
+    return None
 
 
 def wrong_vocabulary(speaks: str, reads: str) -> str:
@@ -238,6 +255,11 @@ def done(request: str, ending: Ending, *, asked: str | None = None, replay: bool
         messageIds=[asked] if asked else None,
         replay=replay or None,
     )
+
+
+def refusal(request: str | None, reason: str) -> bytes:
+    """The answer to a frame that was not taken. It ends the request, if the frame began one."""
+    return done(request, Ending("failed", reason)) if request else notice("error", error=reason)
 
 
 def detach(request: str) -> bytes:

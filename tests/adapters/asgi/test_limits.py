@@ -161,3 +161,12 @@ def test_turns_are_limited_for_each_caller_and_in_all_but_recovery_is_not(tmp_pa
     with Server(f"{AGENTS}:guarded", store, max_turns=1) as server:
         cut = 'perdure_interruptions_total{agent="sdk",cause="crash"} 5'
         until(lambda: cut in server.http.get("/metrics", headers=ANN).text, "all five to be recovered")
+
+
+def test_a_send_with_a_stray_member_counts_towards_the_limit_on_turns():
+    with Server(f"{AGENTS}:unguarded", "sqlite://", max_turns=1) as server:
+        assert post(server, "first", "hang") == 200
+        with Tab(server, "sdk", "second") as tab:
+            init = {"body": json.dumps({"messages": [user("short")]})}
+            tab.send("use_chat_request", id="request", runId=1, init=init)
+            assert "limit of 1 replies" in tab.done("request")["body"]
