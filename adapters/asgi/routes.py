@@ -170,7 +170,9 @@ class Routes:
             _, input = ag_ui_request(body, new_id(), None, tanstack=tanstack)
             if cursor is None:
                 return await self._send(request, visit, input, "ag-ui")
-        return self._stream(visit, "ag-ui", input.request, cursor=cursor, alias=input.request, tab=input.request)
+        run = input.request
+        may_answer = await self._may_answer(request, visit, run)
+        return self._stream(visit, "ag-ui", run, cursor=cursor, alias=run, tab=run, may_answer=may_answer)
 
     async def _ag_ui_read(self, request: Request, cursor: str | None) -> Responder:
         query = request.query_params

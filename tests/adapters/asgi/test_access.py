@@ -4,6 +4,8 @@ import json
 import socket
 import uuid
 
+import anyio
+import httpx2
 import pytest
 from starlette.applications import Starlette
 from starlette.testclient import TestClient
@@ -215,3 +217,21 @@ def test_with_no_hook_a_proxy_that_adds_no_header_is_known_by_its_http_version(l
     with socket.create_connection(("127.0.0.1", local.port)) as link:
         link.sendall(b"GET /agents/sdk/c/get-messages HTTP/1.0\r\nHost: 127.0.0.1\r\n\r\n")
         assert link.makefile("rb").readline().split()[1] == b"403"
+
+
+@pytest.mark.parametrize("may_send", [True, False])
+async def test_a_reconnecting_post_is_given_a_client_tool_only_if_it_may_send(may_send):
+    @tool(client=True)
+    def locate() -> str: ...
+
+    agent = Agent("agui", model=ScriptedModel(Call("locate")), tools=[locate], vocabulary="ag-ui")
+    app = App(agent, "sqlite://", authorize=lambda access: may_send or access.action == "read")
+    async with app.runtime, httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://test") as http:
+        chat = app.runtime.chat(agent, "c")
+        request = await chat.send("Where am I?")
+        await chat.result(request)
+        body = {"threadId": "c", "runId": request, "messages": []}
+        shown = ""
+        with anyio.move_on_after(30 if may_send else 1):  # a stream that is not given the call stays open
+            shown = (await http.post("/api/agui/ag-ui", json=body, headers={"last-event-id": "-1"})).text
+    assert ("pendingToolCallIds" in shown) is may_send
