@@ -96,10 +96,7 @@ def _read(body: bytes | Raw, id: str, caller: Any, tanstack: bool) -> tuple[str,
     resumed = [_resume_answer(resume) for resume in run.resume or ()]
     if last.role != "user":
         return thread, Respond(id, _answers_since_user(messages, allowance) + resumed, request=request, caller=caller)
-    try:
-        sent = sent_message(user_message(shallow(allowance.parse(messages[-1], dict[str, Any], "message"), "message")))
-    except ValueError as error:
-        raise BadRequest(str(error)) from None
+    sent = _sent(allowance.parse(messages[-1], dict[str, Any], "message"))
     answers = _answers_since_user(messages[:-1], allowance) + resumed
     fields = shallow(given(state=run.state, context=run.context, forwardedProps=run.forwarded_props), "request body")
     tools = client_tools(run.tools or [])
@@ -108,6 +105,15 @@ def _read(body: bytes | Raw, id: str, caller: Any, tanstack: bool) -> tuple[str,
     submit = Submit(id, request, sent, rerun=rerun, answers=answers, fields=fields, caller=caller, client_tools=tools)
     submit.after = last_in_ag_ui(messages[:-1])
     return thread, submit
+
+
+def _sent(message: Json) -> Json:
+    """The user's message as it is stored. Its `agUi` holds what it takes to give it back as it came."""
+    try:
+        converted = user_message(shallow(message, "message"))
+    except ValueError as error:
+        raise BadRequest(str(error)) from None
+    return sent_message(converted) | given(agUi=converted.get("agUi"))
 
 
 def _answers_since_user(messages: list[Raw], allowance: Allowance) -> list[Answer]:

@@ -44,7 +44,7 @@ def user_message(message: Json) -> Json:
     if not isinstance(name, str | None) or not isinstance(metadata, dict | None):
         raise ValueError("a user message's `name` must be a string and its `metadata` an object")
     kept = given(name=name)
-    came_as_list = not isinstance(message.get("content"), str)
+    came_as_list = isinstance(message.get("content"), list)
     if came_as_list and all(part["type"] == "text" for part in parts):
         kept["list"] = True  # text alone would otherwise go back as a string
     return given(id=message["id"], role="user", parts=parts, metadata=metadata, agUi=kept or None)
@@ -245,7 +245,8 @@ def _arguments(part: Json) -> str:
 def _result(part: Json) -> Json:
     """The tool message of a settled call."""
     id = part["toolCallId"]
-    fields = result_fields(part["state"], part.get("errorText", part.get("output")))
+    state = part["state"]
+    fields = result_fields(state, part.get("errorText" if state == "output-error" else "output"))
     kept = part.get("agUiResult")
     if kept:
         fields = {"content": fields["content"], **kept}

@@ -6,6 +6,8 @@ from perdure.core.codecs import AGUICodec
 from perdure.core.codecs.ag_ui.messages import tanstack_interrupts, to_ag_ui, to_tanstack, user_message
 from perdure.core.codecs.codec import Ending, Role, RunIds
 from perdure.core.codecs.draft import Draft
+from perdure.core.text import dumps
+from perdure.core.wire.ag_ui import ag_ui_request
 
 codec = AGUICodec()
 RUN = RunIds("chat", "request", "m")
@@ -184,7 +186,8 @@ IMAGE = {"type": "image", "source": {"type": "data", "value": "AAAA", "mimeType"
 )
 def test_a_user_message_round_trips(fields):
     wire = {"id": "u", "role": "user", **fields}
-    assert to_ag_ui([user_message(wire)]) == [wire]
+    _, submit = ag_ui_request(dumps({"threadId": "t", "runId": "r", "messages": [wire]}), "id", None)
+    assert to_ag_ui([submit.message]) == [wire]
 
 
 def test_a_tanstack_user_message_with_an_image():
@@ -208,3 +211,9 @@ def test_a_tanstack_user_message_with_an_image():
 def test_a_malformed_user_message_is_refused(fields):
     with pytest.raises(ValueError, match=r"user message|mimeType"):
         user_message({"id": "u", "role": "user", "content": "hi", **fields})
+
+
+def test_an_imported_output_is_shown_though_its_error_is_null():
+    call = {"type": "tool-add", "toolCallId": "c", "state": "output-available", "output": 5, "errorText": None}
+    _, result = to_ag_ui([{"id": "m", "role": "assistant", "parts": [call]}])
+    assert result["content"] == "5"
