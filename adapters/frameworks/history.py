@@ -3,6 +3,7 @@
 from collections.abc import Container, Sequence
 
 from perdure.adapters.hooks import Turn
+from perdure.adapters.models.body import denial_reason
 from perdure.adapters.models.model import ContinuationRefused
 from perdure.core.prompt import split_files
 from perdure.core.request import framework_messages
@@ -31,5 +32,5 @@ def has_files(turn: Turn) -> bool:
 
 
 def denial(part: Json) -> str:
-    reason = part.get("approval", {}).get("reason")
+    reason = denial_reason(part)
     return f"The user denied this call: {reason}" if reason else "The user denied this call."

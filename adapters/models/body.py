@@ -101,7 +101,12 @@ def result_of(call: Json) -> tuple[str, list[Json]]:
         return as_text(output), files
     if call["state"] == "output-error":
         return f"Error: {call.get('errorText') or 'the call failed.'}", []
-    approval = call.get("approval")
-    reason = approval.get("reason") if isinstance(approval, dict) else None
+    reason = denial_reason(call)
     denial = "The user denied this call, so it did not run."
     return (f"{denial} Their reason: {reason}" if reason else denial), []
+
+
+def denial_reason(call: Json) -> object:
+    """What the user gave as their reason, if anything. An imported call's `approval` may be of any type."""
+    approval = call.get("approval")
+    return approval.get("reason") if isinstance(approval, dict) else None

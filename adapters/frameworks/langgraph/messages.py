@@ -10,6 +10,7 @@ from langchain_core.outputs import LLMResult
 from perdure.adapters.chat import new_id
 from perdure.adapters.frameworks.history import UNREADABLE_FILE, denial
 from perdure.adapters.frameworks.relay import source, usage_of
+from perdure.adapters.models.body import provider_data
 from perdure.adapters.models.calls import PendingCalls, count
 from perdure.adapters.runtime.invocation import as_json
 from perdure.core.codecs.draft import is_call, parsed, tool_name
@@ -41,7 +42,7 @@ def langchain_messages(history: Iterable[Json]) -> list[BaseMessage]:
             messages.append(HumanMessage(blocks if has_files else text_of(message), id=id))
         else:
             calls = [part for part in parts if is_call(part)]
-            native = calls[0].get("callProviderMetadata", {}).get(_KEY, {}) if calls else {}
+            native = provider_data(calls[0], _KEY) if calls else {}
             wanted = [{"id": part["toolCallId"], "name": tool_name(part), "args": part["input"]} for part in calls]
             messages.append(AIMessage(**{"content": text_of(message), **native}, id=id, tool_calls=wanted))
             for part in calls:

@@ -8,6 +8,7 @@ from openai.types.responses import Response, ResponseFunctionToolCall
 
 from perdure.adapters.frameworks.history import UNREADABLE_FILE, denial
 from perdure.adapters.frameworks.relay import source, usage_of
+from perdure.adapters.models.body import provider_data
 from perdure.adapters.models.calls import count
 from perdure.adapters.models.findings import file_from
 from perdure.core.codecs.draft import is_call, is_settled, tool_name
@@ -41,14 +42,15 @@ def failure_text(error: str) -> str:
 def _response_items(message: Json) -> Iterator[Json]:
     calls = [part for part in message["parts"] if is_call(part)]
     text = text_of(message)
-    before = _kept(calls[0]).get("before") if calls else None
+    before = provider_data(calls[0], _KEY).get("before") if calls else None
     if before:
         yield from before
     elif text:
         yield {"role": "assistant", "content": text}
     for part in calls:
         # A provider refuses a call's own id without the reasoning that came with it.
-        kept = {name: value for name, value in _kept(part).items() if name in _CALL_FIELDS and (before or name != "id")}
+        data = provider_data(part, _KEY)
+        kept = {name: value for name, value in data.items() if name in _CALL_FIELDS and (before or name != "id")}
         arguments = dumps(part["input"]).decode()
         yield {
             "type": "function_call",
@@ -61,16 +63,11 @@ def _response_items(message: Json) -> Iterator[Json]:
         yield {"type": "function_call_output", "call_id": part["toolCallId"], "output": _result(part)}
 
 
-def _kept(call: Json) -> Json:
-    kept: Json = call.get("callProviderMetadata", {}).get(_KEY, {})
-    return kept
-
-
 def _result(part: Json) -> str | list[Json]:
     if part["state"] == "output-denied":
         return failure_text(denial(part))
     if part["state"] == "output-error":
-        return failure_text(part.get("errorText", ""))
+        return failure_text(part.get("errorText") or "")
     told, files = split_files(part.get("output"))
     return [{"type": "input_text", "text": _as_text(told)}, *map(_content, files)] if files else _as_text(told)
 

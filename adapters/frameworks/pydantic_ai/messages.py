@@ -78,7 +78,7 @@ def _result(part: Json) -> m.ToolReturnPart:
     if part["state"] == "output-denied":
         return m.ToolReturnPart(name, denial(part), id, outcome="denied")
     if part["state"] == "output-error":
-        return m.ToolReturnPart(name, part.get("errorText", ""), id, outcome="failed")
+        return m.ToolReturnPart(name, part.get("errorText") or "", id, outcome="failed")
     return m.ToolReturnPart(name, for_model(part.get("output")), id)
 
 

@@ -286,3 +286,13 @@ async def test_under_trio_the_turn_fails_at_once_and_points_to_the_asgi_app(make
 def test_one_name_is_not_taken_for_a_list_of_letters(make):
     with pytest.raises(TypeError, match="list of tool names"):
         make(None, idempotent="look")
+
+
+@on_asyncio
+async def test_imported_calls_may_have_null_for_the_fields_that_they_lack(make, tmp_path):
+    nulls = dict.fromkeys(("output", "errorText", "approval", "callProviderMetadata"))
+    states = ("output-available", "output-error", "output-denied")
+    calls = [nulls | {"type": "tool-old", "toolCallId": state, "state": state, "input": {}} for state in states]
+    async with running(make(lambda seen: ["Hello."], []), tmp_path) as runtime:
+        await runtime.chat("a", "c").import_messages([{"role": "assistant", "parts": calls}])
+        assert (await ask(runtime)).text == "Hello."
