@@ -210,5 +210,5 @@ class Runtime:
 
     def _model_methods(self, name: str) -> list[Callable[[], Any]]:
         """An optional method of each model that has it. Agents may share a model."""
-        models = {id(agent.model): agent.model for agent in self._all.values()}
+        models = {id(model): model for agent in self._all.values() for model in (agent.model, agent.summariser)}
         return [getattr(model, name) for model in models.values() if hasattr(model, name)]

@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 from perdure.adapters import Agent, App, Runtime, ToolContext, tool
-from perdure.adapters.models import Call
+from perdure.adapters.models import Call, ScriptedModel
 from tests.adapters.scenes import chatting, eventually, on_both_loops, results, scripted, states
 
 
@@ -146,3 +146,18 @@ def test_a_clean_up_that_never_ends_is_cancelled_too(monkeypatch):
 
     result = asyncio.run(scripted(Call("work"), "Done.", tools=[work]).generate("Go"))
     assert "timed out" in results(result.message)[0]
+
+
+async def test_a_summarisers_model_is_warmed_and_closed_with_the_runtime():
+    story = []
+
+    class Summariser(ScriptedModel):
+        def warm(self):
+            story.append("warmed")
+
+        async def aclose(self):
+            story.append("closed")
+
+    async with chatting(scripted("Hello.", summariser=Summariser("In short."))):
+        await eventually(lambda: story)
+    assert story == ["warmed", "closed"]
