@@ -78,6 +78,11 @@ async def erase(host: Host, command: c.Erase) -> None:
     host.handle(e.Delivered(host.process.now(), command.debt, ok))
 
 
+def note_recovery(host: Host, attempt: c.StartAttempt) -> None:
+    agent, _ = host.key
+    host.process.metrics.recoveries.labels(agent, attempt.strategy or attempt.action).inc()
+
+
 def note(host: Host, notice: Notice) -> None:
     metrics = host.process.metrics
     agent, conversation = host.key

@@ -132,7 +132,7 @@ class Room:
                     self._receipts[command.receipt.input] = command.receipt
             case c.StartAttempt():
                 if command.action != "step":
-                    self.process.metrics.recoveries.labels(self.agent.name, command.strategy or command.action).inc()
+                    reports.note_recovery(self, command)
                 self._attempts.start(command)
             case c.Summarise():
                 self._attempts.start(command)

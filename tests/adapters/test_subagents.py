@@ -276,3 +276,13 @@ async def test_erasing_an_owner_waits_for_their_children(tmp_path):
     async with Runtime(agent, store_in(tmp_path)) as runtime:
         await runtime.erase("ann")
         assert not [file.name for file in tmp_path.iterdir() if b"SECRET" in file.read_bytes()]
+
+
+async def test_a_childs_recoveries_are_counted_under_the_name_of_its_interruptions():
+    agent = parent_of(child_of([["One ", ModelError("down", transient=True), "two."]]))
+    async with Runtime(agent, "sqlite://") as runtime:
+        chat = runtime.chat(agent, "c")
+        await chat.result(await chat.send("Go"))
+    metrics = runtime.metrics.exposition().decode()
+    assert 'interruptions_total{agent="researcher/child",cause="error"} 1' in metrics
+    assert 'recoveries_total{agent="researcher/child",kind="prefill"} 1' in metrics
