@@ -139,11 +139,8 @@ def _submit(state: State, submit: i.Submit) -> Recall | None:
     """Most sends are new, which one lookup shows. One that names something old needs the turn behind it."""
     names = _unknown_request(state, submit.request)
     message_id = submit.message["id"] if submit.message else None
-    if (
-        _is_old(state, message_id)
-        or _is_old(state, submit.regenerate_after)
-        or state.transcript.off_branch(submit.after)
-    ):
+    names_an_old_message = _is_old(state, message_id) or _is_old(state, submit.regenerate_after)
+    if names_an_old_message or state.transcript.off_branch(submit.after):
         return everything(state)
     for id in (message_id, submit.regenerate_after):
         if id is not None and id not in state.asked_by and id not in state.turns:

@@ -120,7 +120,7 @@ class Spans:
         turn, span = self.open
         self.open = None
         ending = turn.run.ending
-        span.set_attributes(attributes.of_usage(_own_usage(turn) - self._used_before))
+        span.set_attributes(attributes.of_usage(turn.own_usage - self._used_before))
         span.set_attribute("perdure.outcome", ending.outcome if ending else "handed over")
         if ending and ending.outcome == "failed":
             otel.fail(span, "failed")
@@ -153,17 +153,8 @@ class Spans:
         }
         span = otel.start(f"invoke_agent {self._agent}", turn.trace, "INTERNAL", known)
         self.open = (turn, span)
-        self._used_before = _own_usage(turn)
+        self._used_before = turn.own_usage
         traceparent = otel.traceparent(span)
         if not turn.trace:
             self._handle(Traced(self._now(), id, traceparent))
         return traceparent
-
-
-def _own_usage(turn: Turn) -> Counter[str]:
-    """Without its children's, which is on their spans."""
-    usage = Counter(turn.usage)
-    for request in turn.requests:
-        if request.purpose == "child" and request.outcome == "completed" and not request.estimated:
-            usage.subtract(request.usage)
-    return usage

@@ -56,6 +56,7 @@ TOOL = Role.TOOL
 RESULT = Role.RESULT
 STEP_START = Role.STEP_START
 OTHER = Role.OTHER
+DELTAS = (DELTA, RICH_DELTA)
 
 Sense: TypeAlias = tuple[Role, Lane, str]
 """A chunk's role, its lane (`NO_LANE` if it has none) and its text."""
@@ -130,7 +131,7 @@ class Codec(ABC):
 
     def is_content(self, chunk: Chunk) -> bool:
         """Whether the chunk is streaming text, reasoning or tool input."""
-        return self._sense_any(chunk)[0] in (Role.DELTA, Role.RICH_DELTA)
+        return self._sense_any(chunk)[0] in DELTAS
 
     def finish_reason(self, chunk: Chunk) -> str | None:
         """Why a producer's response ended, if this chunk of its own says so."""

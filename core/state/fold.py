@@ -90,10 +90,14 @@ class State:
     def status(self) -> Status:
         if self.active and self.active.phase == "paused":
             return "waiting"
-        if self.active or self.queue:
+        if self.has_unfinished_turn:
             return "running"
         is_used = self.transcript.count or self.turns or self._is_described or self.debts.holds_a_send
         return "idle" if is_used else "empty"
+
+    @property
+    def has_unfinished_turn(self) -> bool:
+        return bool(self.active or self.queue)
 
     def admits(self, user: str | None) -> bool:
         """Whether a user may read and write here: it is theirs, or nobody has used it. None stands for the server."""
@@ -273,7 +277,7 @@ class State:
             self._file_question(turn)
             # A message that was already queued is no answer to an outcome that its writer had not seen.
             self.barred = {name: seq for name, seq in self.barred.items() if seq > turn.seq}
-        turn.begin(self.transcript.branch[-1] if self.transcript.branch else None)
+        turn.begin(self.transcript.last)
 
     def _shrink(self, old: Turn) -> None:
         """Clients tend to send the same fields with every turn, so turns in a row share one copy."""

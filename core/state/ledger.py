@@ -94,6 +94,10 @@ class Entry(Struct):
         return self.result is None and self.call.runner == "client" and not self.awaits_decision
 
     @property
+    def awaits_a_person(self) -> bool:
+        return self.awaits_decision or self.awaits_output
+
+    @property
     def needs_a_loan(self) -> bool:
         """Whether it is a client's to run, and only one tab may do so."""
         return self.call.runner == "client" and not self.call.idempotent
@@ -127,7 +131,7 @@ class Ledger:
 
     @property
     def awaits_a_person(self) -> bool:
-        return any(entry.awaits_decision or entry.awaits_output for entry in self.open.values())
+        return any(entry.awaits_a_person for entry in self.open.values())
 
     def effect_like(self, call: Call) -> Entry | None:
         """The entry from the last time that this side effect was asked for."""
@@ -162,7 +166,7 @@ class Ledger:
         """A child goes back to work once the last of its questions has an answer."""
         relay = entry.call.relay
         others = self.relays_of(relay.via).values() if relay else ()
-        if relay and not any(other.awaits_decision or other.awaits_output for other in others):
+        if relay and not any(other.awaits_a_person for other in others):
             self.entries[relay.via].waits = False
             self.set_to_work.append(relay.via)
 

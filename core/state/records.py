@@ -165,6 +165,11 @@ class Metered(Stored, tag="metered"):
     usage: dict[str, int] = {}
     estimated: bool = False
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether it completed with counts that are not our estimate. Only those add up to a turn's `usage`."""
+        return self.outcome == "completed" and not self.estimated
+
 
 class Account(Struct, omit_defaults=True):
     """How a turn ended and for whom, without anything that it said or did."""

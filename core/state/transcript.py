@@ -58,6 +58,11 @@ class Transcript:
         return self.tree.count
 
     @property
+    def last(self) -> int | None:
+        """The number of the branch's last message."""
+        return self.branch[-1] if self.branch else None
+
+    @property
     def first_id(self) -> str | None:
         """The id of the branch's first message, if it is in memory."""
         first = self.in_memory.get(self.branch[0]) if self.branch else None

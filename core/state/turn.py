@@ -19,6 +19,7 @@ A turn is always in one of seven phases, and only a record moves it:
 was, and `interruption` is set until work starts again.
 """
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Literal, TypeAlias, assert_never
 
@@ -143,6 +144,15 @@ class Turn:
         usages = [request.usage for request in self.requests]
         return sum(usage.get("input_tokens", 0) + usage.get("output_tokens", 0) for usage in usages)
 
+    @property
+    def own_usage(self) -> Counter[str]:
+        """`usage` without that of its children."""
+        usage = Counter(self.usage)
+        for request in self.requests:
+            if request.purpose == "child" and request.is_exact:
+                usage.subtract(request.usage)
+        return usage
+
     def message(self, stop: int | None = None) -> Json | None:
         """The reply as a message, whole or up to an offset. None while it shows nothing."""
         message = self.reply.draft(stop).message(self.id)
@@ -206,7 +216,7 @@ class Turn:
         self._credit_progress()
         for request in record.requests:
             self.requests.append(replace(request, purpose="child"))
-            if request.outcome == "completed" and not request.estimated:
+            if request.is_exact:
                 self._count_usage(request.usage)
 
     def close_trial(self) -> Trial:
@@ -291,23 +301,25 @@ class Turn:
         self.interruption = None
         self.attempts += 1
         if record.action == "step":
-            self.step_offset = self.reply.offset
-            self.reply.saved_to = self.step_offset
+            self._begin_step(self.reply.offset)
         if record.strategy != "reattach":
             self.cursor = None
 
     def _save(self, record: r.Saved) -> None:
         self.saved.append(record.state)
         if record.offset is not None:
-            self.step_offset = record.offset
-            self.reply.saved_to = self.step_offset
+            self._begin_step(record.offset)
+
+    def _begin_step(self, offset: int) -> None:
+        self.step_offset = offset
+        self.reply.saved_to = offset
 
     def _meter(self, record: r.Metered) -> None:
         self.open_requests.pop(record.number, None)
         self.trial.apply(record)
         if record.outcome != "unsent":
             self.requests.append(record)
-        if record.outcome == "completed" and not record.estimated:
+        if record.is_exact:
             self._count_usage(record.usage)
 
     def _withdraw(self, offset: int) -> None:

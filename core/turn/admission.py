@@ -199,7 +199,7 @@ class Admission:
     def _may_try_again(self, asker: Turn | None) -> bool:
         """A turn that left no reply may be tried again, unless it acted: only a regenerate repeats that."""
         state = self._state
-        if state.active or state.queue:
+        if state.has_unfinished_turn:
             return False
         was_regenerated = state.latest is not None and state.latest.submitted.message is None
         tried = state.latest if was_regenerated else asker
@@ -328,7 +328,7 @@ class Admission:
 def changes_nothing(state: State, input: i.Input) -> bool:
     match input:
         case i.Stop():
-            return not (state.active or state.queue or state.debts.holds_a_send)
+            return not (state.has_unfinished_turn or state.debts.holds_a_send)
         case i.Clear() | i.Respond(insist=False):
             return state.head == 0
     return False

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from perdure.core.clock import Clock
-from perdure.core.codecs.codec import Chunk, Lane, Role
+from perdure.core.codecs.codec import DELTAS, Chunk, Lane, Role
 from perdure.core.codecs.draft import Draft, Partial
 from perdure.core.model import Finish, ToolCall
 from perdure.core.policy import Policy
@@ -33,7 +33,6 @@ from perdure.core.turn.terms import left_to_a_person
 from perdure.core.writer import Writer
 
 MAX_HELD_CHUNKS = 10_000
-_DELTAS = (Role.DELTA, Role.RICH_DELTA)
 
 
 class DoesNotFit(Exception):
@@ -83,10 +82,6 @@ class Attempt:
         self._progressed = False
         self._chose_to_stop = False
         """Whether the model of a continuation by anchor has said that its answer is whole."""
-
-    @property
-    def anchor(self) -> str:
-        return self.plan.anchor
 
     @property
     def finish_reason(self) -> str | None:
@@ -200,7 +195,7 @@ class Attempt:
         if lane[0] == "tool":
             return True
         if role is not Role.OTHER:
-            return role in _DELTAS and bool(text)
+            return role in DELTAS and bool(text)
         scratch = Draft()
         self._codec.fold(scratch, [chunk])
         return bool(scratch.partial().parts)
@@ -219,7 +214,7 @@ class Attempt:
         self, seam: merge.Seam, ready: list[Chunk], chunk: Chunk, role: Role, lane: Lane, text: str
     ) -> None:
         kind, _ = lane
-        if kind == "text" and role in _DELTAS:
+        if kind == "text" and role in DELTAS:
             self._incoming = lane
             self._join(ready, seam.feed(text))
         elif kind == "tool":
@@ -261,7 +256,7 @@ class Attempt:
 
     def _write_into_cut(self, ready: list[Chunk], role: Role, text: str) -> None:
         assert self._redirect
-        if role in _DELTAS:
+        if role in DELTAS:
             if self._seam and self._seam.strays(text):
                 raise DoesNotFit(recovery.STEP_MISFIT)
             ready.append(self._codec.delta(self._redirect.cut, text))

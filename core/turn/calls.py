@@ -72,7 +72,7 @@ class Calls:
         calls = [self._with_time_limit(call) for call in repeats.matched(turn, planned.calls)]
         self._writer.write(replace(planned, calls=calls))
         for entry in list(turn.ledger.open.values()):
-            if entry.awaits_decision or entry.awaits_output:
+            if entry.awaits_a_person:
                 self._outbox.expire(entry, entry.call.wait_timeout)
         for call in calls:
             if call.approval and call.runner != "producer":  # a producer has written its own request

@@ -9,6 +9,8 @@ which each sends through its outbox, so either can crash or move to another node
 What a child waits for is *relayed*: the parent shows it as a call of its own, which its model never sees.
 """
 
+from typing import Literal
+
 from msgspec.structs import replace
 
 from perdure.core import inputs as i
@@ -18,7 +20,7 @@ from perdure.core.state import records as r
 from perdure.core.state.ledger import Entry
 from perdure.core.state.turn import Turn
 from perdure.core.text import Json
-from perdure.core.turn.from_model import own_call_id
+from perdure.core.turn.from_model import approval_id, own_call_id
 from perdure.core.wire.checks import text_message
 
 MAX_DEPTH = 4
@@ -78,7 +80,7 @@ def relayed(entry: Entry, asked: r.Call) -> r.Call:
         asked.name,
         asked.arguments,
         runner="child" if asked.approval else "client",
-        approval=f"approve-{id}" if asked.approval else "",
+        approval=approval_id(id) if asked.approval else "",
         idempotent=asked.idempotent and not asked.approval,
         relay=r.Relay(entry.key, asked.id),
     )
@@ -97,7 +99,7 @@ def news(turn: Turn) -> i.ChildNews:
     parent = turn.submitted.parent
     assert parent
     number = 2 * len(turn.runs) + (turn.phase == "ended")
-    awaited = [entry for entry in turn.ledger.open.values() if entry.awaits_decision or entry.awaits_output]
+    awaited = [entry for entry in turn.ledger.open.values() if entry.awaits_a_person]
     return i.ChildNews(
         f"{turn.id}-news-{number}",
         key=parent.key,
@@ -117,7 +119,8 @@ def _results_of_questions(turn: Turn) -> dict[str, r.Result]:
         was_asked = entry.call.approval or entry.call.runner == "client"
         part = draft.call(entry.call.id) if was_asked else None
         if part and is_settled(part):
-            kind = entry.result.kind if entry.result else "ok" if "output" in part else "error"
+            as_shown: Literal["ok", "error"] = "ok" if "output" in part else "error"
+            kind = entry.result.kind if entry.result else as_shown
             results[entry.call.id] = r.Result(kind, part.get("output"), part.get("errorText", ""))
     return results
 

@@ -31,9 +31,25 @@ def own_call_id(seed: str) -> str:
     return "".join(_ID_ALPHABET[byte % len(_ID_ALPHABET)] for byte in digest)
 
 
-def whole_call(codec: Codec, id: str, name: str, input: Any, parent: str) -> list[Chunk]:
+def approval_id(call: str) -> str:
+    """The id under which clients are asked to approve a call."""
+    return f"approve-{call}"
+
+
+def whole_call(
+    codec: Codec,
+    id: str,
+    name: str,
+    input: Any,
+    parent: str,
+    data: Json | None = None,
+    *,
+    provider_executed: bool = False,
+) -> list[Chunk]:
+    """The chunks of a call that was never streamed."""
     arguments = codec.delta(("tool", id), dumps(input).decode())
-    return [*codec.call_start(id, name, parent), arguments, *codec.call_end(id, name, input)]
+    end = codec.call_end(id, name, input, data, provider_executed=provider_executed)
+    return [*codec.call_start(id, name, parent), arguments, *end]
 
 
 def _merged(kind: type, events: Iterable[Any]) -> Iterable[m.ModelEvent]:
@@ -111,7 +127,7 @@ class FromModel:
                 chunks += self._codec.call_rejected(id, name, parsed(arguments), terms.invalid, call.data)
             else:
                 chunks += self._codec.call_end(id, name, parsed(arguments), call.data)
-            approval = f"approve-{id}" if terms.approval else ""
+            approval = approval_id(id) if terms.approval else ""
             planned.append(msgspec.structs.replace(terms, id=id, name=name, arguments=arguments, approval=approval))
         return chunks, planned
 
@@ -146,9 +162,9 @@ class FromModel:
             case m.ProviderToolCall():
                 self._close(chunks)
                 id = self._unique(event.id)
-                chunks += codec.call_start(id, event.name, self._parent)
-                chunks.append(codec.delta(("tool", id), dumps(event.input).decode()))
-                chunks += codec.call_end(id, event.name, event.input, event.data, provider_executed=True)
+                chunks += whole_call(
+                    codec, id, event.name, event.input, self._parent, event.data, provider_executed=True
+                )
                 chunks += codec.output(id, event.name, loads(dumps(event.output)))
             case m.ProviderItem():
                 self._close(chunks)

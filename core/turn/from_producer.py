@@ -17,7 +17,7 @@ from perdure.core.codecs.draft import Draft, is_settled, tool_name
 from perdure.core.codecs.translate import Translator, news_of_call
 from perdure.core.state.ledger import Signature, signature
 from perdure.core.text import Json
-from perdure.core.turn.from_model import own_call_id, whole_call
+from perdure.core.turn.from_model import approval_id, own_call_id, whole_call
 from perdure.core.turn.results import INTERRUPTED
 
 STARTED_OVER: Chunk = {}
@@ -136,7 +136,7 @@ class FromProducer:
         if is_settled(part):
             del self._reused[id]
         if reused.id and part["state"] != "approval-responded":
-            yield from news_of_call(self._codec, reused.id, part | {"approval": {"id": f"approve-{reused.id}"}})
+            yield from news_of_call(self._codec, reused.id, part | {"approval": {"id": approval_id(reused.id)}})
 
 
 def _identity(part: Json) -> tuple[str, Signature]:

@@ -74,7 +74,7 @@ class Generation:
             partial=partial,
             strategy=plan.strategy,
             prefix=plan.prefix,
-            anchor=attempt.anchor,
+            anchor=plan.anchor,
             cursor=turn.cursor,
             view=view,
             step=turn.ledger.steps + 1,
@@ -119,9 +119,9 @@ class Generation:
         self.watchdog.hear()
 
     def _request_began(self, turn: Turn, event: e.RequestBegan) -> None:
-        limit = self._policy.max_turn_tokens
-        if limit and turn.tokens >= limit:
-            self.end(turn, "failed", f"The turn reached its limit of {limit} tokens.")
+        error = recovery.out_of_tokens(turn, self._policy)
+        if error:
+            self.end(turn, "failed", error)
             return
         size = view_of(self._state, turn, turn.reply.draft().message(turn.id)).size
         self._requests[event.ticket] = self._meter.begin(turn, "step", event.model, size, turn.reply.offset)

@@ -22,7 +22,7 @@ from zlib import crc32
 
 from msgspec import Struct
 
-from perdure.core.codecs.codec import Role
+from perdure.core.codecs.codec import DELTAS, Role
 from perdure.core.events import RecoveryChosen
 from perdure.core.model import Strategy
 from perdure.core.policy import Budget, Policy
@@ -124,10 +124,10 @@ def what_next(turn: Turn, policy: Policy, now: float, *, calls_idle: bool, choic
             return Rest(until)
     if not calls_idle:
         return RunCalls()
-    limit = policy.max_turn_tokens
     needs_a_request = turn.phase == "generating" or not turn.ledger.open
-    if limit and needs_a_request and turn.tokens >= limit:
-        return GiveUp(f"The turn reached its limit of {limit} tokens.")
+    error = out_of_tokens(turn, policy) if needs_a_request else None
+    if error:
+        return GiveUp(error)
     if turn.phase == "generating":
         assert interruption, "with no attempt under way, the step was cut"
         return _after_cut(turn, policy, interruption.cause, choice)
@@ -173,6 +173,12 @@ def exhausted(budget: Budget, spent: Spent, reason: str) -> str | None:
     if spent.interruptions >= budget.interruptions:
         return f"The reply was interrupted {spent.interruptions} times, so it was given up."
     return None
+
+
+def out_of_tokens(turn: Turn, policy: Policy) -> str | None:
+    """The error that ends the turn, if it may make no further request."""
+    limit = policy.max_turn_tokens
+    return f"The turn reached its limit of {limit} tokens." if limit and turn.tokens >= limit else None
 
 
 def backoff(budget: Budget, turn: Turn, interruption: Interrupted) -> float:
@@ -243,7 +249,7 @@ def continuable_text(turn: Turn, firm: int) -> str:
     for role, (kind, _), text in map(reply.codec.sense, reply.chunks(firm)):
         if kind == "tool":
             return ""
-        if kind == "text" and role in (Role.DELTA, Role.RICH_DELTA):
+        if kind == "text" and role in DELTAS:
             texts.append(text)
     prefix = "".join(texts)
     return prefix if prefix.strip() else ""
@@ -253,7 +259,7 @@ def _offset_after(turn: Turn, firm: int, chars: int) -> int | None:
     """Where the first characters of the cut step's text end. None if there are none, or no cut can be made there."""
     for end, chunk in turn.reply.pieces(firm):
         role, (kind, _), text = turn.codec.sense(chunk)
-        if kind != "text" or role not in (Role.DELTA, Role.RICH_DELTA):
+        if kind != "text" or role not in DELTAS:
             continue
         if 0 < chars <= len(text):
             surplus = len(text) - chars

@@ -16,7 +16,7 @@ from perdure.core.text import loads
 
 def inheritance(state: State) -> list[r.Inherited]:
     """For a turn that is about to answer the transcript's last message."""
-    question = state.transcript.branch[-1] if state.transcript.branch else None
+    question = state.transcript.last
     earlier = next((turn for turn in reversed(state.turns.values()) if turn.question == question), None)
     if earlier is None or question is None:
         return []

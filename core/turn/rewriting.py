@@ -35,7 +35,7 @@ class Rewriting:
             number = versions[switch.version - 1]
         if transcript.is_on_branch(number):
             return None
-        if self._state.active or self._state.queue:
+        if self._state.has_unfinished_turn:
             return r.Receipt(switch.id, refusal="busy", reason="A turn is unfinished. Stop it before switching.")
         self.go_to(transcript.tree.newest_under(number))
         return None
@@ -87,7 +87,7 @@ class Rewriting:
 
     def add(self, input: i.Import) -> r.Receipt | None:
         state = self._state
-        if state.active or state.queue:
+        if state.has_unfinished_turn:
             return r.Receipt(input.id, refusal="busy", reason="A turn is unfinished. Stop it before importing.")
         for message in input.messages:
             if state.transcript.position(message["id"]) is not None:

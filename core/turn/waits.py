@@ -16,9 +16,9 @@ from perdure.core.gate import Gate
 from perdure.core.state import records as r
 from perdure.core.state.ledger import Entry
 from perdure.core.state.turn import Run, Turn
-from perdure.core.text import dumps
 from perdure.core.turn import children, results
 from perdure.core.turn.calls import Calls
+from perdure.core.turn.from_model import whole_call
 from perdure.core.turn.outbox import Outbox
 from perdure.core.writer import Writer
 
@@ -98,7 +98,7 @@ class Waits:
             return
         if entry.deferred:
             self._calls.finish(entry, results.result_of(entry, i.Report("timeout")))
-        elif entry.awaits_decision or entry.awaits_output:
+        elif entry.awaits_a_person:
             self._calls.drop(entry, results.not_run(NOT_ANSWERED if entry.awaits_decision else CLIENT_SILENT))
         self._go_on(turn, expire.id)
 
@@ -142,18 +142,14 @@ class Waits:
 
     def _relay(self, turn: Turn, entry: Entry, call: r.Call) -> None:
         codec = turn.codec
-        input = parsed(call.arguments)
         self._writer.write(r.Relayed(self._clock.now, call))
-        chunks = codec.call_start(call.id, call.name, turn.id)
-        chunks.append(codec.delta(("tool", call.id), dumps(input).decode()))
-        chunks += codec.call_end(call.id, call.name, input, {RELAY_MARK: {"parentCallId": entry.call.id}})
+        mark = {RELAY_MARK: {"parentCallId": entry.call.id}}
+        chunks = whole_call(codec, call.id, call.name, parsed(call.arguments), turn.id, mark)
         if call.approval:
             chunks += codec.approval_request(call.id, call.approval)
         self._writer.output(turn, chunks)
 
     def _go_on(self, turn: Turn, request: str) -> None:
         """No client asked for this run, so it goes by the id of the input that began it."""
-        if turn.phase != "paused":
-            return
-        if not turn.ledger.awaits_a_person:
+        if turn.phase == "paused" and not turn.ledger.awaits_a_person:
             self._writer.write(r.Resumed(request, self._clock.now))

@@ -4,6 +4,7 @@ from perdure.core.codecs.ag_ui.messages import tanstack_interrupts, to_tanstack
 from perdure.core.state.fold import State
 from perdure.core.text import Json, loads
 from perdure.core.viewers.replay import ending
+from perdure.core.wire.ag_ui import ticket
 
 
 def hydration(state: State, conversation: str) -> Json:
@@ -15,6 +16,6 @@ def hydration(state: State, conversation: str) -> Json:
     messages = [*map(loads, state.messages(reply=how is not None)), *state.queued_messages()]
     return {
         "messages": to_tanstack(messages),
-        "activeRun": {"runId": f"{run.request}~{conversation.encode().hex()}"} if run and joins else None,
+        "activeRun": {"runId": ticket(run.request, conversation)} if run and joins else None,
         "interrupts": tanstack_interrupts(how, run.request) if run and how and not joins else None,
     }

@@ -168,11 +168,13 @@ def _resume_answer(resume: _Resume) -> Answer:
     raise BadRequest('An approval\'s `payload` must be true, false or {"approved": true or false}.')
 
 
-def read_ticket(run_id: str, conversation: str | None) -> tuple[str | None, str]:
-    """The conversation and the request that a client means.
+def ticket(request: str, conversation: str) -> str:
+    """A join names only a run, so the run id that we give a client names its conversation too."""
+    return f"{request}~{conversation.encode().hex()}"
 
-    A join names only a run, so our run ids carry both, as `{request}~{conversation in hex}`.
-    """
+
+def read_ticket(run_id: str, conversation: str | None) -> tuple[str | None, str]:
+    """The conversation and the request that a client means. Its run id may be a `ticket`."""
     request, tilde, suffix = run_id.rpartition("~")
     try:
         named = bytes.fromhex(suffix).decode()

@@ -96,9 +96,13 @@ def _check_part(part: Json) -> None:
     if not isinstance(kind, str):
         raise BadRequest("Each part of a message needs a `type`.")
     needed = _CALL_FIELDS if _could_pass_for_a_call(part) else _STRING_FIELDS.get(kind, ())
-    for name in needed:
+    _check_strings(part, needed)
+
+
+def _check_strings(part: Json, names: Sequence[str]) -> None:
+    for name in names:
         if not isinstance(part.get(name), str):
-            raise BadRequest(f"A {kind[:40]!r} part needs the string field `{name}`.")
+            raise BadRequest(f"A {part['type'][:40]!r} part needs the string field `{name}`.")
 
 
 def _could_pass_for_a_call(part: Json) -> bool:
@@ -114,9 +118,7 @@ def checked_emitted_part(value: object) -> Json:
         return part
     if kind not in _EMITTED_FIELDS:
         raise BadRequest(f"A tool emits a source, a file, or a `data-*` part with `data`, not this {kind[:40]!r} part.")
-    for name in _EMITTED_FIELDS[kind]:
-        if not isinstance(part.get(name), str):
-            raise BadRequest(f"A {kind!r} part needs the string field `{name}`.")
+    _check_strings(part, _EMITTED_FIELDS[kind])
     return part
 
 

@@ -29,6 +29,7 @@ from perdure.adapters.telemetry import log_exception
 from perdure.adapters.tools import DEFAULT_TIMEOUT
 from perdure.core.codecs.draft import parsed
 from perdure.core.model import Finish, Reasoning, ReasoningEnd, ToolInput
+from perdure.core.turn.from_model import approval_id
 
 _OTHER_HISTORIES = ("session", "previous_response_id", "auto_previous_response_id", "conversation_id")
 
@@ -152,7 +153,7 @@ class _Run:
     async def _ask(self, gated: Collection[str | None]) -> None:
         relay = self._relay
         await relay.tools_ended()
-        approvals = {call: f"approve-{call.id}" for call in relay.open if call.framework_id in gated}
+        approvals = {call: approval_id(call.id) for call in relay.open if call.framework_id in gated}
         if len(approvals) < len(gated):
             raise ModelError("Only a function tool of the agent itself can ask for approval.")
         relay.wait_for_person(approvals, [])

@@ -35,6 +35,7 @@ from perdure.adapters.telemetry import log_exception
 from perdure.adapters.tools import DEFAULT_TIMEOUT, ToolError
 from perdure.core.model import File, ProviderToolCall, Reasoning, ReasoningEnd, ToolCall, ToolInput
 from perdure.core.text import dumps
+from perdure.core.turn.from_model import approval_id
 
 _FEEDBACK = (x.ToolRetryError, x.ToolFailedError, x.ModelRetry, x.ToolFailed)
 """Their text was written for the model."""
@@ -126,7 +127,7 @@ class _Pausing(_Cheap):
     async def handle_deferred_tool_calls(self, ctx: RunContext[Any], *, requests: DeferredToolRequests) -> None:
         gated, external = ({call.tool_call_id for call in calls} for calls in (requests.approvals, requests.calls))
         self.relay.wait_for_person(
-            {call: f"approve-{call.id}" for call in self.relay.open if call.framework_id in gated},
+            {call: approval_id(call.id) for call in self.relay.open if call.framework_id in gated},
             [call for call in self.relay.open if call.framework_id in external],
         )
         raise _Paused
