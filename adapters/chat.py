@@ -169,11 +169,9 @@ class Chat:
             outlet = Outlet()
             with room.viewer(outlet) as viewer:
                 room.handle(StreamOpened(room.process.now(), viewer, "chunks", followed, "request", user=self._user))
-                lines = await outlet.take()
-                while lines:
+                async for lines in outlet:
                     for line in lines:
                         yield loads(line)
-                    lines = await outlet.take()
             if outlet.closed != "done":
                 raise StreamBroken(StreamBroken.__doc__)
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import AsyncIterable, Callable, Sequence
-from typing import Any, Literal, TypeAlias, TypeGuard
+from typing import Any, Literal, TypeAlias
 
 from perdure.adapters.hooks import (
     Access,
@@ -18,7 +18,7 @@ from perdure.adapters.hooks import (
 )
 from perdure.adapters.lifespan import Lifespan, check_lifespan
 from perdure.adapters.mcp.server import Mcp
-from perdure.adapters.models.model import Model, name_of
+from perdure.adapters.models.model import Model, is_model, name_of
 from perdure.adapters.tools import Tool, check_function
 from perdure.core.codecs import Codec
 from perdure.core.model import Strategy
@@ -33,10 +33,6 @@ Vocabulary: TypeAlias = Literal["ai-sdk", "ag-ui", "pi"]
 Summariser: TypeAlias = Model | Hook[SummaryRequest, str]
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
-
-
-def is_model(value: object) -> TypeGuard[Model]:
-    return hasattr(value, "stream") and hasattr(value, "continuation")
 
 
 def _chosen_summariser(summariser: Summariser | bool, producer: Producer | None) -> Summariser | None:

@@ -30,6 +30,11 @@ def dumps(value: object) -> bytes:
         return _encode(_mended(msgspec.to_builtins(value, builtin_types=[msgspec.Raw])))
 
 
+def as_text(value: object) -> str:
+    """A string as it is, and any other value as JSON."""
+    return value if isinstance(value, str) else dumps(value).decode()
+
+
 def loads(data: bytes | str | msgspec.Raw, shape: Any = Any, hook: Callable[[type, Any], Any] | None = None) -> Any:
     """Parse JSON into `shape`. Raises `msgspec.DecodeError`, also for bytes that are not UTF-8 or nest too deep."""
     try:

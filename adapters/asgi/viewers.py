@@ -50,7 +50,7 @@ async def serve_socket(
 
     async def write() -> None:
         with suppress(OSError, RuntimeError, WebSocketDisconnect):  # how hosts say that the peer is gone
-            while frames := await outlet.take():
+            async for frames in outlet:
                 for frame in frames:
                     await send({"type": "websocket.send", "text": frame.decode()})
             code, reason = _CLOSES.get(outlet.closed or "", (1013, ""))
@@ -68,14 +68,17 @@ async def serve_socket(
             outlet.send([refusal(request, refused.detail)])
 
     async def read(viewer: int) -> None:
-        while (message := await receive())["type"] == "websocket.receive":
+        while True:
+            message = await receive()
+            if message["type"] != "websocket.receive":
+                break
             data = message["text"] if message.get("text") is not None else message["bytes"]
             if len(data) > MAX_REQUEST_BYTES:
                 await send({"type": "websocket.close", "code": 1009, "reason": TOO_LARGE})
                 return
             with suppress(ShuttingDown):  # the outlet has been closed, which ends this
                 await take(viewer, data)
-            del data, message
+            del data, message  # they may be large, and the next frame may be long in coming
         if message.get("code") in _GOODBYES and not outlet.closed:
             room.handle(ViewerLeft(now(), viewer, for_good=True))
 
@@ -134,7 +137,7 @@ async def serve_stream(
                     await beat()
             else:
                 tasks.start_soon(beat)
-            while frames := await outlet.take():
+            async for frames in outlet:
                 with suppress(OSError):
                     await send({"type": "http.response.body", "body": b"".join(frames), "more_body": True})
             tasks.cancel_scope.cancel()

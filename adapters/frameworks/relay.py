@@ -14,6 +14,7 @@ from attrs import Factory, define
 from perdure.adapters.frameworks.tool_calls import CALLS_BEFORE_WAIT, WAITING, Terms, ToolCalls, running_tool
 from perdure.adapters.hooks import Turn
 from perdure.adapters.models.failures import from_status
+from perdure.adapters.models.findings import web_link
 from perdure.adapters.models.model import ModelError
 from perdure.adapters.runtime.invocation import as_json
 from perdure.adapters.tools import ToolError
@@ -26,7 +27,6 @@ from perdure.core.turn.from_model import FromModel
 BACKLOG = 256
 """The framework is held up once this many events or chunks wait to be taken."""
 
-NO_FINISH_REASON = "the model's stream ended with no finish reason."
 NOT_RUN = "The agent did not run this call."
 
 
@@ -303,9 +303,7 @@ def _reopened(part: Json) -> OpenCall:
 
 
 def source(url: object, title: object, filename: object = None) -> Source:
-    """Clients put a source's address in a link as it is, so only one of the web is kept."""
-    link = url if isinstance(url, str) and url.lower().startswith(("http://", "https://")) else None
-    return Source(link, mend(str(title)) if title else None, mend(str(filename)) if filename else None)
+    return Source(web_link(url), mend(str(title)) if title else None, mend(str(filename)) if filename else None)
 
 
 def too_long(error: Exception) -> ModelError:

@@ -6,14 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 from perdure.adapters.models.anthropic_reader import Reader
 from perdure.adapters.models.anthropic_request import prompt_of, tool_of
-from perdure.adapters.models.body import Author, checked_settings, with_settings
+from perdure.adapters.models.body import Author, checked_settings, system_text, with_settings
 from perdure.adapters.models.calls import count
 from perdure.adapters.models.endpoint import Endpoint, OnEndpoint, continuation_refusal
 from perdure.adapters.models.http.route import Route
 from perdure.adapters.models.http.target import ANTHROPIC
 from perdure.adapters.models.model import checked_strategy
 from perdure.core.model import ModelEvent, Strategy
-from perdure.core.prompt import text_of
 from perdure.core.request import ModelRequest
 from perdure.core.text import Json
 
@@ -61,11 +60,9 @@ class Anthropic(OnEndpoint):
         self._endpoint = Endpoint(Route(ANTHROPIC, base_url, api_key, headers, client), extras)
 
     def stream(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
-        # Only the newest models take a system message among the others, and all of them take this.
-        system = [request.instructions, *(text_of(m) for m in request.messages if m["role"] == "system")]
         body: Json = {
             "model": self.model,
-            "system": "\n\n".join(filter(None, system)) or None,
+            "system": system_text(request) or None,  # only the newest models take a system message among the others
             "stream": True,
             "cache_control": {"type": "ephemeral"},
         }

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from perdure.adapters.models.anthropic_request import Prompt
-from perdure.adapters.models.body import Author, as_text
+from perdure.adapters.models.body import Author
 from perdure.adapters.models.calls import PendingCall, PendingCalls, count
 from perdure.adapters.models.failures import Reported
 from perdure.adapters.models.findings import source_from
@@ -14,7 +14,7 @@ from perdure.adapters.models.model import ModelError
 from perdure.adapters.models.sse import Decoder
 from perdure.core.codecs.draft import parsed
 from perdure.core.model import FinishReason, ModelEvent, ProviderItem, ProviderToolCall, Reasoning, ReasoningEnd
-from perdure.core.text import Json
+from perdure.core.text import Json, as_text
 
 _REASONS: dict[str, FinishReason] = {
     "end_turn": "stop",

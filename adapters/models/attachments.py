@@ -88,5 +88,6 @@ def check_question(request: ModelRequest, attach: Callable[[Attachment], object]
     parts = next((message["parts"] for message in reversed(messages) if message["role"] == "user"), ())
     for file in [Attachment.of(part) for part in parts if part["type"] == "file"]:
         if not (attach(file) or file.as_text()):
-            form = "a link to a file" if file.encoded is None else "a file" if file.encoded else "an empty file"
+            held = "a file" if file.encoded else "an empty file"
+            form = "a link to a file" if file.encoded is None else held
             raise ModelError(f"the message has {form} of type {file.media_type[:100]}, which this model cannot take")

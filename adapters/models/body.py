@@ -5,8 +5,10 @@ from collections.abc import Iterable, Mapping
 from hashlib import blake2b
 from typing import Any
 
-from perdure.core.prompt import split_files
-from perdure.core.text import Json, dumps
+from perdure.core.prompt import split_files, text_of
+from perdure.core.request import ModelRequest
+from perdure.core.text import Json, as_text, dumps
+from perdure.core.turn.from_model import own_call_id
 
 GO_ON = "Continue."
 """Stands for the user where a provider needs a user's message and the history has none."""
@@ -71,8 +73,16 @@ class Author:
         return data if data.get("by", self._mark) == self._mark else {}
 
 
-def as_text(value: object) -> str:
-    return value if isinstance(value, str) else dumps(value).decode()
+def system_text(request: ModelRequest) -> str:
+    """The instructions and the history's system messages, for an API that takes them in one place."""
+    texts = [request.instructions, *(text_of(one) for one in request.messages if one["role"] == "system")]
+    return "\n\n".join(filter(None, texts))
+
+
+def id_to_send(call: Json, data: Json) -> str:
+    """A call keeps its id for the model that made it, which has `data` in it. Any other gets one that it will take."""
+    id: str = call["toolCallId"]
+    return id if data or PORTABLE_ID.fullmatch(id) else own_call_id(id)
 
 
 def said_in(part: Json) -> str:

@@ -7,7 +7,7 @@ from contextlib import aclosing, suppress
 from perdure.adapters.models.failures import Reported, from_status, secrets_in
 from perdure.adapters.models.http.response import Response
 from perdure.adapters.models.http.route import Route
-from perdure.adapters.models.model import ContinuationRefused, ModelError
+from perdure.adapters.models.model import ContinuationRefused, ModelError, status_of
 from perdure.adapters.models.reading import Reader, Reading
 from perdure.adapters.models.stream import Stream
 from perdure.core.model import ModelEvent
@@ -104,10 +104,6 @@ def continuation_refusal(request: ModelRequest) -> CannotContinue | None:
     if request.continuation in ("prefill", "anchor"):
         return lambda error: status_of(error) in (400, 422) and error.refusal != "too-long" and not error.transient
     return None
-
-
-def status_of(error: ModelError) -> int | None:
-    return error.detail.status if error.detail else None
 
 
 async def _next_events(reading: Reading, response: Response) -> list[ModelEvent]:

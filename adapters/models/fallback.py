@@ -16,7 +16,15 @@ from typing import TypeAlias
 from attrs import evolve
 from msgspec import Struct
 
-from perdure.adapters.models.model import ContinuationRefused, Model, ModelError, name_of
+from perdure.adapters.models.model import (
+    ContinuationRefused,
+    Model,
+    ModelError,
+    is_model,
+    name_of,
+    no_finish_reason,
+    status_of,
+)
 from perdure.adapters.telemetry import log
 from perdure.core.model import Checkpoint, Finish, KeepAlive, ModelEvent, Strategy
 from perdure.core.request import ModelRequest
@@ -61,7 +69,7 @@ class Fallback:
         if len(models) < 2:
             raise ValueError(f"Fallback takes two or more models, as in Fallback(first, second), not {len(models)}.")
         for model in models:
-            if not (hasattr(model, "stream") and hasattr(model, "continuation")):
+            if not is_model(model):
                 raise TypeError(f"Fallback takes models such as OpenAIChat(name), not {model!r}.")
         if not rest >= 0:
             raise ValueError(f"rest must be 0 or more seconds, not {rest!r}.")
@@ -151,7 +159,7 @@ class Fallback:
         finally:
             self._answering.pop(id(request), None)
         if not finished:
-            raise ModelError("the model's stream ended with no finish reason.", transient=True)
+            raise no_finish_reason()
         member.failures = 0
         member.on_trial = False
         member.rests_until = 0.0
@@ -188,7 +196,7 @@ def _means_down(error: Exception) -> bool:
     """A request that a provider finds fault with is no reason to leave that provider."""
     if not isinstance(error, ModelError):
         return True
-    status = error.detail.status if error.detail else None
+    status = status_of(error)
     if isinstance(error, ContinuationRefused) or error.refusal or status in (400, 422):
         return False
     return error.transient or status in _ACCOUNT_STATUSES

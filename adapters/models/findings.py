@@ -8,16 +8,18 @@ from perdure.adapters.models.model import ModelError
 from perdure.core.model import File, Source
 from perdure.core.text import Json
 
-_WEB = ("http://", "https://")
-
 
 def source_from(citation: Json, author: Author) -> Source:
     """The fields that a source has no place for, such as the cited text and its position, stay in its data."""
-    link = _first_text(citation, "url", "source")
-    url = link if link and link.lower().startswith(_WEB) else None  # clients put it in an anchor as it is
+    url = web_link(_first_text(citation, "url", "source"))
     title = _first_text(citation, "title", "document_title")
     rest = {name: value for name, value in citation.items() if value is not None and value not in (url, title)}
     return Source(url, title, _first_text(citation, "filename"), author.sign(rest) if rest else None)
+
+
+def web_link(url: object) -> str | None:
+    """Clients put a source's address in a link as it is, so only one of the web is kept."""
+    return url if isinstance(url, str) and url.lower().startswith(("http://", "https://")) else None
 
 
 def file_from(pieces: Iterable[str], media_type: str) -> File:

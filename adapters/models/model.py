@@ -1,7 +1,7 @@
 """The seam between the agent loop and a provider."""
 
 from collections.abc import AsyncGenerator
-from typing import Protocol
+from typing import Protocol, TypeGuard
 
 from perdure.core.model import ModelEvent, ProviderDetail, Refusal, Strategy
 from perdure.core.request import ModelRequest
@@ -43,6 +43,19 @@ class ModelError(Exception):
 
 class ContinuationRefused(ModelError):
     """The provider will not continue this way. The step is generated again, at no cost to the budget."""
+
+
+def no_finish_reason() -> ModelError:
+    """For a stream that just ended. It was cut, however whole its text may look."""
+    return ModelError("the model's stream ended with no finish reason.", transient=True)
+
+
+def status_of(error: ModelError) -> int | None:
+    return error.detail.status if error.detail else None
+
+
+def is_model(value: object) -> TypeGuard[Model]:
+    return hasattr(value, "stream") and hasattr(value, "continuation")
 
 
 def name_of(model: Model) -> str:

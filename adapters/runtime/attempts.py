@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from perdure.adapters.hooks import Turn
 from perdure.adapters.models.fallback import announced_stream
-from perdure.adapters.models.model import ContinuationRefused, ModelError, name_of, provider_of
+from perdure.adapters.models.model import ContinuationRefused, ModelError, name_of, no_finish_reason, provider_of
 from perdure.adapters.models.stream import Stream
 from perdure.adapters.runtime.cancellation import cancelled_once
 from perdure.adapters.runtime.committer import Committer, Feed
@@ -201,7 +201,7 @@ class Attempts:
             work.sent(request)
             finish, calls = await self._stream(command.attempt, stream, running.feed)
             if finish is None:
-                raise ModelError("the model's stream ended with no finish reason.", transient=True)
+                raise no_finish_reason()
             work.finished(finish)
         planned = [(call, await self.tools.planned(call, command.turn)) for call in calls]
         return e.Finished(self._now(), command.attempt, finish, planned)

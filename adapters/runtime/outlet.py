@@ -1,7 +1,7 @@
 """One viewer's way out. Sending never waits, so a viewer that stops reading slows nobody: it is dropped."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal, TypeAlias
+from typing import Literal, Self, TypeAlias
 
 import anyio
 
@@ -13,7 +13,7 @@ Write: TypeAlias = Callable[[Sequence[bytes]], int]
 
 
 class Outlet:
-    """With `write`, frames go straight to the socket. Without, a task collects them with `take`."""
+    """With `write`, frames go straight to the socket. Without, a task collects them with `async for`."""
 
     def __init__(self, write: Write | None = None) -> None:
         self.closed: Literal["done", "restart", "dropped"] | None = None
@@ -25,7 +25,7 @@ class Outlet:
         self._frames: list[bytes] = []
         self._queued = 0
         self._taken = 0
-        """The size of what the last `take` gave, which counts as unsent until the next."""
+        """The size of the frames that were collected last, which count as unsent until more are asked for."""
         self._largest = 0
         self._news: anyio.Event | None = None
 
@@ -45,12 +45,17 @@ class Outlet:
         if self._news:
             self._news.set()
 
-    async def take(self) -> list[bytes]:
-        """The frames since the last call, once there are any. Empty when the outlet is closed and drained."""
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[bytes]:
+        """The frames since the last call, once there are any. The loop ends when the outlet is closed and drained."""
         self._taken = 0
         while not self._frames and not self.closed:
             self._news = anyio.Event()
             await self._news.wait()
+        if not self._frames:
+            raise StopAsyncIteration
         frames = self._frames
         self._frames = []
         self._taken = self._queued

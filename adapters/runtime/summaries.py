@@ -4,10 +4,9 @@ from contextlib import aclosing
 
 import anyio
 
-from perdure.adapters.definition import is_model
 from perdure.adapters.hooks import SummaryRequest, call_hook
 from perdure.adapters.models.fallback import Announce, announced_stream
-from perdure.adapters.models.model import Model, ModelError, name_of, provider_of
+from perdure.adapters.models.model import Model, ModelError, is_model, name_of, no_finish_reason, provider_of
 from perdure.adapters.runtime.host import Host, named
 from perdure.adapters.runtime.settings import TurnSettings
 from perdure.core import commands as c
@@ -72,5 +71,5 @@ async def _ask_model(model: Model, fold: Fold, announce: Announce) -> tuple[str,
             if len(text) > OVERRUN * fold.max_chars:
                 return text, Finish("length")
     if finish is None:
-        raise ModelError("the model's stream ended with no finish reason.", transient=True)
+        raise no_finish_reason()
     return text, finish

@@ -27,18 +27,18 @@ def of_finish(finish: Finish) -> dict[str, Any]:
 
 
 def of_prompt(request: ModelRequest) -> dict[str, Any]:
-    attributes = {"gen_ai.input.messages": as_text(_messages(request.messages))}
+    attributes = {"gen_ai.input.messages": encoded(_messages(request.messages))}
     if request.instructions:
-        attributes["gen_ai.system_instructions"] = as_text([{"type": "text", "content": request.instructions}])
+        attributes["gen_ai.system_instructions"] = encoded([{"type": "text", "content": request.instructions}])
     return attributes
 
 
 def of_reply(reply: Json, finish_reason: str) -> dict[str, Any]:
     messages = _messages([reply])
-    return {"gen_ai.output.messages": as_text([message | {"finish_reason": finish_reason} for message in messages])}
+    return {"gen_ai.output.messages": encoded([message | {"finish_reason": finish_reason} for message in messages])}
 
 
-def as_text(value: object) -> str:
+def encoded(value: object) -> str:
     return dumps(value).decode()
 
 

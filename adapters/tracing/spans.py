@@ -46,7 +46,7 @@ class Work:
         if self._span and report.kind != "ok":
             otel.fail(self._span, report.kind)
         elif self._span and self._with_content:
-            self._span.set_attribute("gen_ai.tool.call.result", attributes.as_text(report.output))
+            self._span.set_attribute("gen_ai.tool.call.result", attributes.encoded(report.output))
 
     def end(self, error: str | None = None) -> None:
         if self._span and self._span.is_recording():

@@ -55,9 +55,11 @@ async def serve_connection(
 
 
 async def _next_event(http: h11.Connection, link: Link) -> object:
-    while (event := http.next_event()) is h11.NEED_DATA:
+    while True:
+        event = http.next_event()
+        if event is not h11.NEED_DATA:
+            return event
         http.receive_data(await link.receive_some())
-    return event
 
 
 def _check_host(request: h11.Request) -> None:

@@ -14,7 +14,7 @@ from typing import TypeAlias
 from msgspec import Struct
 from msgspec.structs import replace
 
-from perdure.core.context.trims import as_text, shortened
+from perdure.core.context.trims import message_as_text, shortened
 from perdure.core.context.view import View, role_of
 from perdure.core.state.records import Context, Summary, Trim
 from perdure.core.state.transcript import Message
@@ -102,7 +102,7 @@ def relief(view: View, target: int, *, may_summarise: bool) -> Relief | None:
     if too_old:
         return _left_out(view, turns[:too_old], max_summary)
     batch = turns[: _how_many_fit(view, turns, room)]
-    return Fold(shortened(_as_text(view, batch), room), max_summary, _left_out(view, batch, max_summary))
+    return Fold(shortened(_turns_as_text(view, batch), room), max_summary, _left_out(view, batch, max_summary))
 
 
 def _shortenings(view: View, target: int) -> list[Trim]:
@@ -151,7 +151,7 @@ def _left_out(view: View, turns: Sequence[list[Message]], max_summary: int) -> S
     )
 
 
-def _as_text(view: View, turns: Sequence[list[Message]]) -> str:
+def _turns_as_text(view: View, turns: Sequence[list[Message]]) -> str:
     shown = [view.shown(message) for turn in turns for message in turn]
     spoken = [message for message in shown if message and message["role"] != "system"]
-    return "\n\n".join(f"{message['role'].capitalize()}: {as_text(message)}" for message in spoken)
+    return "\n\n".join(f"{message['role'].capitalize()}: {message_as_text(message)}" for message in spoken)

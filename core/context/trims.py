@@ -83,9 +83,9 @@ def _shortened_part(part: Json, limit: int, *, under_way: bool) -> Json:
     part = dict(part)
     for field in ("output", "errorText"):
         if field in part and size_of(part[field]) > limit:
-            part[field] = shortened(_as_text(part[field]), limit)
+            part[field] = shortened(_value_as_text(part[field]), limit)
     if size_of(part.get("input")) > limit:
-        part["input"] = {"shortened": shortened(_as_text(part["input"]), limit)}
+        part["input"] = {"shortened": shortened(_value_as_text(part["input"]), limit)}
     return part
 
 
@@ -107,10 +107,10 @@ def size_of(value: Any) -> int:
 
 def call_as_text(part: Json) -> str:
     result = part["output"] if "output" in part else part.get("errorText", "none")
-    return f"[Called {tool_name(part)} with {_as_text(part.get('input'))}. Result: {_as_text(result)}]"
+    return f"[Called {tool_name(part)} with {_value_as_text(part.get('input'))}. Result: {_value_as_text(result)}]"
 
 
-def as_text(message: Json) -> str:
+def message_as_text(message: Json) -> str:
     """A message for someone who reads only text."""
     pieces = []
     for part in message["parts"]:
@@ -123,7 +123,7 @@ def as_text(message: Json) -> str:
     return "\n".join(pieces)
 
 
-def _as_text(value: Any) -> str:
+def _value_as_text(value: Any) -> str:
     return value if isinstance(value, str) else dumps(_with_files_as(_file_note, value)).decode()
 
 

@@ -24,14 +24,15 @@ def ask(relay: Relay, interrupts: Sequence[Interrupt]) -> None:
     approvals: dict[OpenCall, str] = {}
     questions: list[ToolCall] = []
     for interrupt in interrupts:
-        for index, action in enumerate(_actions(interrupt)):
+        actions = _actions(interrupt)
+        for index, action in enumerate(actions):
             wanted = signature(action["name"], as_json(action["args"]))
             same = (c for c in relay.open if c not in approvals and signature(c.name, parsed(c.arguments)) == wanted)
             call = next(same, None)
             if call is None:
                 raise ModelError("The graph asked for approval of a call that its model did not make whole.")
             approvals[call] = f"{interrupt.id}-{index}"
-        if not _actions(interrupt):
+        if not actions:
             arguments = dumps({"value": as_json(interrupt.value)}).decode()
             questions.append(ToolCall(len(questions), interrupt.id, "interrupt", arguments, data={ANY_TAB: {}}))
     relay.wait_for_person(approvals, relay.end_response(questions))

@@ -16,7 +16,7 @@ from perdure.adapters.runtime.invocation import as_json
 from perdure.core.codecs.draft import is_call, parsed, tool_name
 from perdure.core.model import File, Finish, ModelEvent, Reasoning, ToolCall
 from perdure.core.prompt import split_files, text_of
-from perdure.core.text import Json, dumps
+from perdure.core.text import Json, as_text, dumps
 
 CHECKPOINT_LOST = "This call was approved but not run, because the graph's checkpoint was lost. Call it again."
 
@@ -62,7 +62,7 @@ def recorded_result(part: Json, call_id: str) -> ToolMessage:
 
 def tool_message(call_id: str, name: str, output: Any, *, failed: bool = False) -> ToolMessage:
     told, files = split_files(output)
-    text = told if isinstance(told, str) else dumps(told).decode()
+    text = as_text(told)
     content: Any = [{"type": "text", "text": text}, *map(_block, files)] if files else text
     status = "error" if failed else "success"
     return ToolMessage(content, id=new_id(), tool_call_id=call_id, name=name, status=status)

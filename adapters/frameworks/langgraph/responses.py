@@ -8,9 +8,9 @@ from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, Tool
 from perdure.adapters.frameworks.langgraph.messages import FAILED, events_of, output_of, was_cut, whole_calls
 from perdure.adapters.frameworks.langgraph.speech import Response, Speech
 from perdure.adapters.frameworks.langgraph.watch import PLACE, Watch
-from perdure.adapters.frameworks.relay import NO_FINISH_REASON, Relay
+from perdure.adapters.frameworks.relay import Relay
 from perdure.adapters.models.calls import PendingCall, PendingCalls
-from perdure.adapters.models.model import ModelError
+from perdure.adapters.models.model import ModelError, no_finish_reason
 from perdure.adapters.runtime.invocation import as_json
 from perdure.core.text import Json
 
@@ -155,7 +155,7 @@ class Responses:
         response = self._responses.pop(0)
         first = response.pieces[0]
         if isinstance(first, AIMessageChunk) and was_cut(response.pieces):
-            raise ModelError(NO_FINISH_REASON, transient=True)
+            raise no_finish_reason()
         whole = response.whole() if self._calls.all else first  # joining the pieces is dear, and only calls need it
         self._relay.end_response(whole_calls(whole, self._calls))
         self._calls = PendingCalls()

@@ -14,7 +14,7 @@ from perdure.adapters.models.findings import file_from
 from perdure.core.codecs.draft import is_call, is_settled, tool_name
 from perdure.core.model import Finish, ModelEvent, ProviderToolCall, ToolCall
 from perdure.core.prompt import split_files, text_of
-from perdure.core.text import Json, dumps
+from perdure.core.text import Json, as_text, dumps
 
 _KEY = "openai_agents"
 _CALL_FIELDS = ("id", "namespace", "provider_data")
@@ -69,11 +69,7 @@ def _result(part: Json) -> str | list[Json]:
     if part["state"] == "output-error":
         return failure_text(part.get("errorText") or "")
     told, files = split_files(part.get("output"))
-    return [{"type": "input_text", "text": _as_text(told)}, *map(_content, files)] if files else _as_text(told)
-
-
-def _as_text(output: Any) -> str:
-    return output if isinstance(output, str) else dumps(output).decode()
+    return [{"type": "input_text", "text": as_text(told)}, *map(_content, files)] if files else as_text(told)
 
 
 def _content(part: Json) -> Json:
@@ -92,7 +88,7 @@ def _content(part: Json) -> Json:
 def for_model(output: Any) -> Any:
     """A tool's output, with each `File` in it as one of the SDK's."""
     told, files = split_files(output)
-    return [ToolOutputText(text=_as_text(told)), *map(_native_file, files)] if files else output
+    return [ToolOutputText(text=as_text(told)), *map(_native_file, files)] if files else output
 
 
 def _native_file(file: Json) -> ToolOutputImage | ToolOutputFileContent:

@@ -70,7 +70,7 @@ class AgentTools:
 
     def bind(self, agent: Agent[Any], *, approved: bool = False, **changes: Any) -> Agent[Any]:
         """A copy of the agent for this attempt. With `approved`, no tool of its asks for approval."""
-        handoffs = [self._bind_handoff(each) for each in changes.pop("handoffs", agent.handoffs)]
+        handoffs = [self._bind_handoff(each) for each in agent.handoffs]
         bound = agent.clone(handoffs=handoffs, **changes)
         own_tools = bound.get_all_tools
 

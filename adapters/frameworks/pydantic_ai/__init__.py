@@ -25,10 +25,10 @@ from perdure.adapters.frameworks.pydantic_ai.messages import (
     provider_data,
     sources_of,
 )
-from perdure.adapters.frameworks.relay import NO_FINISH_REASON, NOT_RUN, Relay, too_long
+from perdure.adapters.frameworks.relay import NOT_RUN, Relay, too_long
 from perdure.adapters.frameworks.tool_calls import Deferred, Terms, running_tool
 from perdure.adapters.hooks import Hook, Turn
-from perdure.adapters.models.model import ModelError
+from perdure.adapters.models.model import ModelError, no_finish_reason
 from perdure.adapters.models.pydantic_model import PydanticAIModel
 from perdure.adapters.runtime.invocation import as_json
 from perdure.adapters.telemetry import log_exception
@@ -125,7 +125,8 @@ class _Pausing(_Cheap):
         return CapabilityOrdering(position="innermost")
 
     async def handle_deferred_tool_calls(self, ctx: RunContext[Any], *, requests: DeferredToolRequests) -> None:
-        gated, external = ({call.tool_call_id for call in calls} for calls in (requests.approvals, requests.calls))
+        gated = {call.tool_call_id for call in requests.approvals}
+        external = {call.tool_call_id for call in requests.calls}
         self.relay.wait_for_person(
             {call: approval_id(call.id) for call in self.relay.open if call.framework_id in gated},
             [call for call in self.relay.open if call.framework_id in external],
@@ -183,10 +184,9 @@ class _Relaying(_Cheap):
         self, ctx: RunContext[Any], *, request_context: Any, response: m.ModelResponse
     ) -> m.ModelResponse:
         # These two always mark a response's end, and Pydantic AI takes one with no mark for a whole answer.
-        if response.provider_name in ("openai", "anthropic") and "finish_reason" not in (
-            response.provider_details or ()
-        ):
-            raise ModelError(NO_FINISH_REASON, transient=True)
+        has_end_mark = "finish_reason" in (response.provider_details or ())
+        if response.provider_name in ("openai", "anthropic") and not has_end_mark:
+            raise no_finish_reason()
         self.cut_short = response.finish_reason not in (None, "stop", "tool_call")
         for cited in sources_of(response):  # a part has its citations only now
             self.relay.add(cited)
@@ -194,7 +194,8 @@ class _Relaying(_Cheap):
 
     def _show_result(self, part: m.ToolReturnPart | Any) -> None:
         """For a call that never came to the ledger: an invalid one, or the agent's structured output."""
-        if (call := self.relay.claim(part.tool_call_id)) is None:
+        call = self.relay.claim(part.tool_call_id)
+        if call is None:
             return
         if part.outcome == "success":
             self.relay.succeed(call, as_json(part.content))
@@ -293,7 +294,8 @@ class _Response:
                 self._calls[index] = call
                 add(ToolInput(index, call.tool_call_id, call.tool_name, call.args if type(call.args) is str else ""))
             case m.PartDeltaEvent(index=index, delta=m.ToolCallPartDelta() as delta) if index in self._calls:
-                call = self._calls[index] = delta.apply(self._calls[index])
+                call = delta.apply(self._calls[index])
+                self._calls[index] = call
                 if isinstance(delta.args_delta, str):
                     add(ToolInput(index, call.tool_call_id, call.tool_name, delta.args_delta))
             case m.PartEndEvent(part=m.NativeToolCallPart() as native):

@@ -7,6 +7,7 @@ from pydantic_ai import messages as m
 
 from perdure.adapters.frameworks.history import UNREADABLE_FILE, denial
 from perdure.adapters.frameworks.relay import source
+from perdure.adapters.models.pydantic_model.request import link_to
 from perdure.adapters.models.pydantic_model.usage import counts_of
 from perdure.adapters.runtime.invocation import as_json
 from perdure.core.codecs.draft import is_settled, tool_name
@@ -19,11 +20,6 @@ _TEXT_KEY = "pydantic_ai_text"
 _TEXT_FIELDS = ("id", "provider_name", "provider_details")
 _CALL_FIELDS = (*_TEXT_FIELDS, "tool_kind")
 _THINKING_FIELDS = (*_TEXT_FIELDS, "signature")
-_URLS: dict[str, type[m.ImageUrl | m.AudioUrl | m.VideoUrl]] = {
-    "image": m.ImageUrl,
-    "audio": m.AudioUrl,
-    "video": m.VideoUrl,
-}
 
 
 def provider_data(part: m.ToolCallPart | m.ThinkingPart, text: m.TextPart | None = None) -> Json | None:
@@ -113,7 +109,7 @@ def _file(part: Json) -> m.UserContent:
     url = part["url"]
     media_type = part["mediaType"]
     if url.startswith(("http://", "https://")):
-        return _URLS.get(media_type.partition("/")[0], m.DocumentUrl)(url, media_type=media_type)
+        return link_to(url, media_type)
     try:
         return m.BinaryContent.from_data_uri(url)
     except ValueError:

@@ -6,14 +6,14 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from perdure.adapters.models.body import PORTABLE_ID, Author, as_text
+from perdure.adapters.models.body import PORTABLE_ID, Author
 from perdure.adapters.models.calls import PendingCall, PendingCalls, count
 from perdure.adapters.models.failures import Reported
 from perdure.adapters.models.findings import file_from, source_from
 from perdure.adapters.models.model import ModelError
 from perdure.adapters.models.sse import Decoder
 from perdure.core.model import FinishReason, ModelEvent, ProviderItem, Reasoning, ReasoningEnd, Source
-from perdure.core.text import Json, loads
+from perdure.core.text import Json, as_text, loads
 
 _REASONS: dict[str, FinishReason] = {
     "stop": "stop",

@@ -9,18 +9,17 @@ from perdure.adapters.models.attachments import Attachment, check_question, cont
 from perdure.adapters.models.body import (
     AFTER_RESULTS,
     GO_ON,
-    PORTABLE_ID,
     Author,
-    as_text,
+    id_to_send,
     paragraphs,
     result_of,
     said_in,
+    system_text,
 )
 from perdure.core.codecs.draft import tool_name
-from perdure.core.prompt import is_our_call, steps, text_of
+from perdure.core.prompt import is_our_call, steps
 from perdure.core.request import ModelRequest, ToolSchema
-from perdure.core.text import Json
-from perdure.core.turn.from_model import own_call_id
+from perdure.core.text import Json, as_text
 
 _AUDIO = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
 _FILES_FOLLOW = "These files came with the tool results above."
@@ -45,9 +44,9 @@ def messages_of(request: ModelRequest, author: Author) -> list[Json]:
     if dialogue.role == "assistant" and request.continuation != "prefill":
         dialogue.ask([GO_ON])
     messages = [_as_sent(message) for message in dialogue.messages]
-    system = [request.instructions, *(text_of(m) for m in request.messages if m["role"] == "system")]
-    if any(system):
-        messages.insert(0, {"role": "system", "content": "\n\n".join(filter(None, system))})
+    system = system_text(request)
+    if system:
+        messages.insert(0, {"role": "system", "content": system})
     return messages
 
 
@@ -117,11 +116,8 @@ def _add_step(dialogue: _Dialogue, parts: list[Json], author: Author) -> None:
 
 
 def _call(part: Json, data: Json) -> Json:
-    id = part["toolCallId"]
-    is_its_own = bool(data)
-    if not (is_its_own or PORTABLE_ID.fullmatch(id)):
-        id = own_call_id(id)
-    call = {"id": id, "type": "function", "function": {"name": tool_name(part), "arguments": as_text(part["input"])}}
+    function = {"name": tool_name(part), "arguments": as_text(part["input"])}
+    call = {"id": id_to_send(part, data), "type": "function", "function": function}
     if "extra" in data:
         call["extra_content"] = data["extra"]
     return call

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from perdure.adapters.models.body import Author, checked_settings, with_settings
-from perdure.adapters.models.endpoint import Endpoint, OnEndpoint, continuation_refusal, status_of
+from perdure.adapters.models.endpoint import Endpoint, OnEndpoint, continuation_refusal
 from perdure.adapters.models.http.route import Route
 from perdure.adapters.models.http.target import OPENAI
-from perdure.adapters.models.model import ContinuationRefused, ModelError, checked_strategy
+from perdure.adapters.models.model import ContinuationRefused, ModelError, checked_strategy, status_of
 from perdure.adapters.models.openai_responses.reader import Checkpoints, Reader
 from perdure.adapters.models.openai_responses.request import items_of, tool_of
 from perdure.core.model import ModelEvent, Strategy

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from perdure.adapters.models.attachments import image_type
-from perdure.adapters.models.body import Author, as_text
+from perdure.adapters.models.body import Author
 from perdure.adapters.models.calls import PendingCall, PendingCalls, count
 from perdure.adapters.models.failures import Reported
 from perdure.adapters.models.findings import file_from, source_from
@@ -25,7 +25,7 @@ from perdure.core.model import (
     TextEnd,
     ToolInput,
 )
-from perdure.core.text import Json
+from perdure.core.text import Json, as_text
 
 _REASONS: dict[str, FinishReason] = {
     "completed": "stop",

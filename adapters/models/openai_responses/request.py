@@ -13,12 +13,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from perdure.adapters.models.attachments import Attachment, check_question, content_of
-from perdure.adapters.models.body import Author, as_text, result_of, said_in
+from perdure.adapters.models.body import Author, result_of, said_in
 from perdure.adapters.models.openai_responses.items import is_approval_request, is_output, wants_output
 from perdure.core.codecs.draft import tool_name
 from perdure.core.prompt import is_our_call, is_provider_item, steps, text_of
 from perdure.core.request import ModelRequest, ToolSchema
-from perdure.core.text import Json
+from perdure.core.text import Json, as_text
 from perdure.core.turn.from_model import own_call_id
 
 MAX_ID_CHARS = 64

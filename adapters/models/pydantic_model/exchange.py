@@ -10,7 +10,7 @@ from pydantic_ai.models import Model, ModelRequestParameters, infer_model
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
-from perdure.adapters.models.body import Author, as_text
+from perdure.adapters.models.body import Author
 from perdure.adapters.models.calls import PendingCall, PendingCalls
 from perdure.adapters.models.endpoint import continuation_refusal
 from perdure.adapters.models.failures import from_status
@@ -30,7 +30,7 @@ from perdure.core.model import (
     TextEnd,
 )
 from perdure.core.request import ModelRequest
-from perdure.core.text import Json
+from perdure.core.text import Json, as_text
 
 _REASONS: dict[str | None, FinishReason] = {
     None: "stop",

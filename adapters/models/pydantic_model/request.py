@@ -7,12 +7,19 @@ from pydantic import TypeAdapter
 from pydantic_ai import messages as m
 
 from perdure.adapters.models.attachments import Attachment, check_question, content_of
-from perdure.adapters.models.body import AFTER_RESULTS, GO_ON, PORTABLE_ID, Author, result_of, said_in
+from perdure.adapters.models.body import (
+    AFTER_RESULTS,
+    GO_ON,
+    Author,
+    id_to_send,
+    result_of,
+    said_in,
+    system_text,
+)
 from perdure.core.codecs.draft import tool_name
-from perdure.core.prompt import is_our_call, steps, text_of
+from perdure.core.prompt import is_our_call, steps
 from perdure.core.request import ModelRequest
 from perdure.core.text import Json
-from perdure.core.turn.from_model import own_call_id
 
 PART: TypeAdapter[m.ModelResponsePart] = TypeAdapter(m.ModelResponsePart)
 
@@ -36,9 +43,8 @@ def messages_of(request: ModelRequest, author: Author, provider: str) -> list[m.
     is_paused = isinstance(last, m.ModelResponse) and isinstance(last.parts[-1], m.NativeToolCallPart)
     if not (isinstance(last, m.ModelRequest) or is_paused or request.continuation == "prefill"):
         dialogue.ask([GO_ON])
-    system = [request.instructions, *(text_of(one) for one in request.messages if one["role"] == "system")]
     requests = [message for message in dialogue.messages if isinstance(message, m.ModelRequest)]
-    requests[-1].instructions = "\n\n".join(filter(None, system)) or None
+    requests[-1].instructions = system_text(request) or None
     return dialogue.messages
 
 
@@ -94,9 +100,7 @@ def _add_step(dialogue: _Dialogue, parts: list[Json], author: Author) -> None:
         elif part["type"] == "reasoning" and data:
             said.append(m.ThinkingPart(part["text"], **fields))
         elif is_our_call(part):
-            id = part["toolCallId"]
-            if not (data or PORTABLE_ID.fullmatch(id)):
-                id = own_call_id(id)
+            id = id_to_send(part, data)
             said.append(m.ToolCallPart(tool_name(part), part["input"], id, **fields))
             text, files = result_of(part)
             content: Any = [text, *content_of(files, _attach)] if files else text
@@ -108,9 +112,13 @@ def _add_step(dialogue: _Dialogue, parts: list[Json], author: Author) -> None:
         dialogue.say(said, results)
 
 
+def link_to(url: str, media_type: str) -> m.UserContent:
+    return _LINKS.get(media_type.partition("/")[0], m.DocumentUrl)(url, media_type=media_type)
+
+
 def _attach(file: Attachment) -> m.UserContent | None:
     if file.encoded is None and file.url.startswith(("http://", "https://")):
-        return _LINKS.get(file.media_type.partition("/")[0], m.DocumentUrl)(file.url, media_type=file.media_type)
+        return link_to(file.url, file.media_type)
     if not file.encoded or file.as_text():
         return None
     try:

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from perdure.core.codecs.ag_ui.fold import read_result, result_fields
 from perdure.core.codecs.codec import Ending, given
 from perdure.core.codecs.draft import is_call, is_settled, parsed, tool_name
-from perdure.core.text import Json, dumps
+from perdure.core.text import Json, as_text
 
 _MEDIA = ("image", "audio", "video", "document")
 
@@ -238,8 +238,7 @@ def _add_call(message: Json, part: Json) -> None:
 
 
 def _arguments(part: Json) -> str:
-    input = part.get("arguments", part.get("input", {}))
-    return input if isinstance(input, str) else dumps(input).decode()
+    return as_text(part.get("arguments", part.get("input", {})))
 
 
 def _result(part: Json) -> Json:

@@ -12,7 +12,7 @@ from typing import Any
 from zlib import crc32
 
 from perdure.core.codecs.draft import Draft, Folder, fold_with, ignore, parsed
-from perdure.core.text import Json, dumps
+from perdure.core.text import Json, as_text, dumps
 
 KINDS = {"text": "text", "thinking": "reasoning", "toolcall": "tool"}
 """The kind of lane for each prefix of an update's type."""
@@ -114,7 +114,7 @@ def _executed(draft: Draft, event: Json) -> Json:
 def _text_of(result: Any) -> str:
     if isinstance(result, dict) and isinstance(result.get("content"), list):
         return "".join([block["text"] for block in result["content"] if block.get("type") == "text"])
-    return result if isinstance(result, str) else dumps(result).decode()
+    return as_text(result)
 
 
 def _form_of(result: Any) -> Any:
