@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 from perdure.core.codecs import Partial
-from perdure.core.context.squeeze import Fold
+from perdure.core.context.squeeze import SummaryTask
 from perdure.core.context.view import View
 from perdure.core.inputs import Input
 from perdure.core.log import Append, Recall
@@ -89,7 +89,7 @@ class Summarise(Struct):
 
     attempt: str
     turn: Submitted
-    fold: Fold
+    task: SummaryTask
 
 
 class CancelAttempt(Struct):

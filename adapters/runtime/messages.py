@@ -12,6 +12,7 @@ from perdure.core import commands as c
 from perdure.core import events as e
 from perdure.core.text import Json
 from perdure.core.turn.children import progress
+from perdure.core.turn.outbox import is_delivered
 from perdure.storage import StoreUnavailable
 
 FORWARD_TIMEOUT = 60.0
@@ -19,14 +20,14 @@ PROGRESS_SECONDS = 0.2
 
 
 async def forward(host: Host, command: c.Forward) -> None:
-    """An input that is refused is tried again later, like one that could not be stored."""
+    """If the input cannot be stored, the core tries again later."""
     key = command.to or host.key
     ok = False
     try:
         with anyio.move_on_after(FORWARD_TIMEOUT):
             async with host.visit(key) as other:
                 receipt = await other.ask(command.input)
-            ok = receipt.refusal not in ("busy", "full")
+            ok = is_delivered(receipt)
             if receipt.refusal:
                 log(logging.WARNING, "input refused", agent=key[0], conversation=key[1], reason=receipt.reason)
     except (ShuttingDown, StoreUnavailable):

@@ -11,7 +11,7 @@ from perdure.adapters.runtime.host import Host, named
 from perdure.adapters.runtime.settings import TurnSettings
 from perdure.core import commands as c
 from perdure.core import events as e
-from perdure.core.context.squeeze import Fold
+from perdure.core.context.squeeze import SummaryTask
 from perdure.core.model import Checkpoint, Finish
 from perdure.core.request import ModelRequest
 from perdure.core.text import mend
@@ -24,7 +24,7 @@ OVERRUN = 2
 
 async def summarise(host: Host, settings: TurnSettings, command: c.Summarise) -> e.Summarised:
     summariser = host.agent.summariser or (await settings.of(command.turn)).model
-    fold = command.fold
+    task = command.task
 
     async def announce(name: str) -> None:
         await put_on_record(host, e.Prepared(host.process.now(), command.attempt, "restart", None, name))
@@ -32,16 +32,16 @@ async def summarise(host: Host, settings: TurnSettings, command: c.Summarise) ->
     with anyio.move_on_after(SUMMARY_TIMEOUT):
         if is_model(summariser):
             with host.spans.request(command.turn.turn, name_of(summariser), provider_of(summariser)).current() as work:
-                text, finish = await _ask_model(summariser, fold, announce)
+                text, finish = await _ask_model(summariser, task, announce)
                 work.finished(finish)
             return e.Summarised(host.process.now(), command.attempt, mend(text), finish)
         assert callable(summariser)
         request = SummaryRequest(
             **named(host, command.turn.turn),
             caller=command.turn.caller,
-            summary=fold.without_text.text,
-            text=fold.text,
-            max_chars=fold.max_chars,
+            summary=task.without_text.text,
+            text=task.text,
+            max_chars=task.max_chars,
         )
         answer = await call_hook(summariser, request)
         if not isinstance(answer, str):
@@ -57,8 +57,8 @@ async def put_on_record(host: Host, prepared: e.Prepared) -> None:
     await anyio.lowlevel.checkpoint_if_cancelled()  # the core may have given up the attempt instead
 
 
-async def _ask_model(model: Model, fold: Fold, announce: Announce) -> tuple[str, Finish]:
-    request = ModelRequest([text_message("summarise", fold.prompt)], fold.instructions)
+async def _ask_model(model: Model, task: SummaryTask, announce: Announce) -> tuple[str, Finish]:
+    request = ModelRequest([text_message("summarise", task.prompt)], task.instructions)
     text = ""
     finish: Finish | None = None
     async with aclosing(await announced_stream(model, request, announce)) as events:
@@ -68,7 +68,7 @@ async def _ask_model(model: Model, fold: Fold, announce: Announce) -> tuple[str,
                     finish = inner
                 elif isinstance(inner, str):
                     text += inner
-            if len(text) > OVERRUN * fold.max_chars:
+            if len(text) > OVERRUN * task.max_chars:
                 return text, Finish("length")
     if finish is None:
         raise no_finish_reason()

@@ -166,12 +166,11 @@ class ToolRuns:
         except _Refused as refusal:
             return Report("refused", error=str(refusal))
         except RaisedInThread as raised:
-            return self._failure(command, raised.__cause__ or raised, tells_outcome=not command.reconcile)
+            return self._failure(command, raised.__cause__ or raised, was_called=True)
         except BaseException as error:
             if not is_fault(error):
                 raise
-            tells_outcome = not command.reconcile and (was_called or not command.started_before)
-            return self._failure(command, error, tells_outcome=tells_outcome)
+            return self._failure(command, error, was_called=was_called)
 
     def _report_of(self, command: c.RunTool, output: Any) -> Report | Wait:
         if isinstance(output, Report):  # an exactly-once tool's `reconcile`, which can also prove a failure
@@ -204,12 +203,13 @@ class ToolRuns:
         context = evolve(self._context(command.turn, command.call, command.idempotency_key), call=running)
         return partial(function, **bind(function, tool.validate(command.call.arguments), context))
 
-    def _failure(self, command: c.RunTool, raised: BaseException, *, tells_outcome: bool) -> Report:
+    def _failure(self, command: c.RunTool, raised: BaseException, *, was_called: bool) -> Report:
         error = root_of(raised)
         answer_was_lost = not command.call.idempotent and may_have_taken_effect(raised)
         detail = mend(f"{type(error).__name__}: {error}")
         if not isinstance(error, ToolError):
             log_exception("tool failed", error, **named(self._host, command.key.turn), tool=command.call.name)
+        tells_outcome = terms.failure_is_the_outcome(command, was_called=was_called)
         if not tells_outcome or answer_was_lost or isinstance(error, OutcomeUnknown):
             return Report("unknown", detail=detail)
         if isinstance(error, ToolError):

@@ -4,7 +4,7 @@ Nobody here can count a provider's tokens, so sizes are in characters, and a ste
 size that was refused. `relief` then names the next measure until the view is within it:
 
 1. Oversized results, and oversized texts of older messages, are shortened.
-2. The older turns are folded into the summary, as many in one request as will fit. The latest stay.
+2. The older turns are added to the summary, as many in one request as will fit. The latest stay.
 3. If there are too many for a few requests, or nobody to summarise, the oldest are left out.
 """
 
@@ -29,7 +29,7 @@ LEAST_TARGET = 200
 LEAST_TO_SUMMARISE = 600
 LEAST_PART = 200
 MAX_SUMMARY = 8000
-MAX_FOLDS = 8
+MAX_SUMMARY_TASKS = 8
 CROWDING = 4
 """A current message of this many times the target has crowded out the history."""
 
@@ -40,8 +40,8 @@ INSTRUCTIONS = (
 )
 
 
-class Fold(Struct, frozen=True):
-    """Ask for a summary of `text` and of the summary so far."""
+class SummaryTask(Struct, frozen=True):
+    """Asks for a summary of `text` and of the summary so far."""
 
     text: str
     max_chars: int
@@ -58,7 +58,7 @@ class Fold(Struct, frozen=True):
         return f"{so_far}The conversation:\n{self.text}\n\nNow write the summary of all of this."
 
 
-Relief: TypeAlias = Trim | Fold | Summary
+Relief: TypeAlias = Trim | SummaryTask | Summary
 
 
 def tokens_of(size: int, context: Context) -> int:
@@ -89,7 +89,7 @@ def relief(view: View, target: int, *, may_summarise: bool) -> Relief | None:
         if view.under([trim]).shrinkable < view.shrinkable:
             return trim
     max_summary = min(MAX_SUMMARY, max(LEAST_PART, target // 4))
-    turns = _turns_to_fold(view, room=target // 2 - view.reply_size)
+    turns = _turns_to_summarise(view, room=target // 2 - view.reply_size)
     if not turns:
         if view.summary and len(view.summary_text) > max_summary:
             return replace(view.summary, text=shortened(view.summary.text, max_summary), is_stopgap=True)
@@ -98,11 +98,11 @@ def relief(view: View, target: int, *, may_summarise: bool) -> Relief | None:
         return _left_out(view, turns, max_summary)
     # The request that was refused is larger than this, by room for the answer.
     room = max(LEAST_PART, target * 5 // 4 - max_summary)
-    too_old = len(turns) - _how_many_fit(view, turns[::-1], MAX_FOLDS * room)
+    too_old = len(turns) - _how_many_fit(view, turns[::-1], MAX_SUMMARY_TASKS * room)
     if too_old:
         return _left_out(view, turns[:too_old], max_summary)
     batch = turns[: _how_many_fit(view, turns, room)]
-    return Fold(shortened(_turns_as_text(view, batch), room), max_summary, _left_out(view, batch, max_summary))
+    return SummaryTask(shortened(_turns_as_text(view, batch), room), max_summary, _left_out(view, batch, max_summary))
 
 
 def _shortenings(view: View, target: int) -> list[Trim]:
@@ -115,7 +115,7 @@ def _shortenings(view: View, target: int) -> list[Trim]:
     return [*trims, trim]
 
 
-def _turns_to_fold(view: View, room: int) -> list[list[Message]]:
+def _turns_to_summarise(view: View, room: int) -> list[list[Message]]:
     """The older turns, but for the latest ones that fit into `room`."""
     turns: list[list[Message]] = []
     for message in view.older:

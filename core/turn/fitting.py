@@ -41,7 +41,7 @@ PAYLOAD_TOO_LARGE = 413
 class _Summarising(Struct, frozen=True):
     id: str
     request: int
-    fold: squeeze.Fold
+    task: squeeze.SummaryTask
     had_gaps: bool
 
 
@@ -84,7 +84,7 @@ class Fitting:
                     self._writer.write(r.Trimmed([relief]))
                 case r.Summary():
                     self._writer.write(r.Summarised(self._borrowed(view, relief) or relief))
-                case squeeze.Fold():
+                case squeeze.SummaryTask():
                     self._ask_for_summary(turn, view, relief)
                     return False
         return True
@@ -185,14 +185,14 @@ class Fitting:
         covering = [summary for summary in others if summary.text and summary.through in ends]
         return min(covering, key=lambda summary: summary.through, default=None)
 
-    def _ask_for_summary(self, turn: Turn, view: View, fold: squeeze.Fold) -> None:
+    def _ask_for_summary(self, turn: Turn, view: View, task: squeeze.SummaryTask) -> None:
         if self._clock.now < self._rests_until:
             self._clock.wake(self._rests_until)
             return
-        request = self._meter.begin(turn, "summary", self._policy.summary_model, len(fold.prompt), turn.reply.offset)
+        request = self._meter.begin(turn, "summary", self._policy.summary_model, len(task.prompt), turn.reply.offset)
         id = f"{turn.id}-summary-{request}"
-        self._summarising = _Summarising(id, request, fold, had_gaps=view.summary is not None and view.summary.has_gaps)
-        self._gate.emit(c.Summarise(id, turn.submitted, fold))
+        self._summarising = _Summarising(id, request, task, had_gaps=view.summary is not None and view.summary.has_gaps)
+        self._gate.emit(c.Summarise(id, turn.submitted, task))
 
     def report(self, event: e.Prepared | e.Summarised | e.Failed) -> None:
         """Take in an event of a `Summarise`, unless that has been given up."""
@@ -204,23 +204,23 @@ class Fitting:
             self._summarising = replace(summarising, request=self._meter.send(turn, summarising.request, event.model))
             return
         self._summarising = None
-        fold = summarising.fold
+        task = summarising.task
         if isinstance(event, e.Failed):
-            self._summary_failed(turn, fold, event)
+            self._summary_failed(turn, task, event)
             return
         self._meter.finish(turn, summarising.request, event.finish, len(event.text))
-        summary = fold.without_text
+        summary = task.without_text
         was_declined = event.finish.reason == "content-filter"
         if event.text.strip() and not was_declined:
-            text = shortened(event.text.strip(), fold.max_chars)
+            text = shortened(event.text.strip(), task.max_chars)
             is_stopgap = turn.trial.summary is not None and turn.trial.summary.is_stopgap
             summary = replace(summary, text=text, has_gaps=summarising.had_gaps, is_stopgap=is_stopgap)
         self._writer.write(r.Summarised(summary))
 
-    def _summary_failed(self, turn: Turn, fold: squeeze.Fold, failed: e.Failed) -> None:
+    def _summary_failed(self, turn: Turn, task: squeeze.SummaryTask, failed: e.Failed) -> None:
         if failed.kind == "too-long":
             self._meter.cut(turn, "refused")
-            smaller = max(squeeze.LEAST_TARGET, len(fold.prompt) // 2)
+            smaller = max(squeeze.LEAST_TARGET, len(task.prompt) // 2)
             target = self._target(turn, self._view(turn), failed.window, at_most=smaller)
             if target:
                 self._writer.write(r.Squeezed(target, is_crowded=turn.trial.is_crowded))
@@ -230,7 +230,7 @@ class Fitting:
         if failed.kind == "transient":
             self._rests_until = self._clock.now + SUMMARY_BACKOFF * turn.trial.summary_failures
         else:
-            self._writer.write(r.Summarised(fold.without_text))
+            self._writer.write(r.Summarised(task.without_text))
 
 
 def _alters_requests(context: r.Context) -> bool:

@@ -187,6 +187,11 @@ class Outbox:
         self._gate.emit(c.DeliveryGivenUp(debt.turn, debt.tries, debt.kind))
 
 
+def is_delivered(receipt: r.Receipt) -> bool:
+    """For a `Forward`. An input that met a busy or full conversation is tried again. Any other refusal is final."""
+    return receipt.refusal not in ("busy", "full")
+
+
 def _expiry_of(entry: Entry) -> str:
     return f"{entry.idempotency_key}-expiry"
 

@@ -77,6 +77,14 @@ def objection(run: RunTool, tool: ToolTerms | None) -> str | None:
     return None
 
 
+def failure_is_the_outcome(run: RunTool, *, was_called: bool) -> bool:
+    """Whether a run that raised shows that its call failed. If not, the call's outcome is unknown.
+
+    A look for a result that fails says nothing of the call. Nor does a failure to start a call that has run before.
+    """
+    return not run.reconcile and (was_called or not run.started_before)
+
+
 def left_to_a_person(turn: Turn) -> list[Call]:
     """The calls that a producer ended on, for a client to approve or run."""
     if not turn.reply.unsettled:
