@@ -123,6 +123,7 @@ async def test_a_server_that_dies_in_a_call_leaves_it_unknown_and_one_that_dies_
         assert len(shop.notes("charged")) == 1
 
         await eventually(lambda: not is_running(shop.pid))
+        shop.kill()  # this waits until it is reaped, or `start` could take it for alive
         shop.start()
         assert states(await ask(chat, 'charge {"cents": 5}')) == ["ok"]
 
