@@ -92,6 +92,7 @@ class Turn:
         """A new call's id must be neither in this nor in `reply`."""
         self._save = save
         self._history = attempt.history
+        assert attempt.view
         self._view = attempt.view
         self._run_tool = run_tool
         self._begin_request = begin_request
@@ -106,23 +107,21 @@ class Turn:
     @cached_property
     def model_messages(self) -> list[Json]:
         """`messages` as a model should be sent them: summarised, shortened or left out as its provider needs."""
-        return self._view.history() if self._view else self.messages
+        return self._view.history()
 
     @property
     def is_shown_whole(self) -> bool:
         """Whether `model_messages` is all of the stored history, unchanged."""
-        if self._view is None:
-            return True
         return not self._view.summary and self.model_messages == _parsed(self._shown_bodies())
 
     def _shown_bodies(self) -> list[bytes]:
         """The messages after the summary, as they are stored."""
-        return [message.body for message in self._view.messages] if self._view else []
+        return [message.body for message in self._view.messages]
 
     @cached_property
     def model_reply(self) -> Json:
         """`reply` in the same way."""
-        return self._view.shown_reply() if self._view else self.reply
+        return self._view.shown_reply()
 
     async def save(self, state: Any, *, ends_step: bool = True) -> None:
         """Commit a JSON value, which the turn's later attempts find in `saved`. No client sees it.

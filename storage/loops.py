@@ -1,4 +1,4 @@
-"""Which event loop is running: the stores wake trio and asyncio in different ways."""
+"""Which event loop is running: trio and asyncio are woken, and cancelled, in different ways."""
 
 import asyncio
 

@@ -14,8 +14,9 @@ from perdure.adapters.agent import Agent
 from perdure.adapters.asgi.access import Guard
 from perdure.adapters.asgi.conversations import ConversationRoutes
 from perdure.adapters.asgi.door import Door
+from perdure.adapters.asgi.http import json_response
 from perdure.adapters.asgi.intake import STORE_DOWN, Turns, try_again
-from perdure.adapters.asgi.routes import Routes, json_response
+from perdure.adapters.asgi.routes import Routes
 from perdure.adapters.asgi.signals import on_shutdown_signal
 from perdure.adapters.asgi.viewers import StreamInterrupted
 from perdure.adapters.chat import Refused

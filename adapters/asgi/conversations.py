@@ -8,7 +8,7 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
 from perdure.adapters.asgi.door import Door
-from perdure.adapters.asgi.routes import count_in, json_response, not_found, read_body
+from perdure.adapters.asgi.http import count_in, json_response, not_found, read_body
 from perdure.adapters.chat import Chat
 from perdure.adapters.directory import Totals
 from perdure.adapters.hooks import Action, HistoryEntry

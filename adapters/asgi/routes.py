@@ -1,9 +1,8 @@
 """The routes. Each one authorises, turns the request into an input or a viewer, and leaves the rest to the core."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, nullcontext
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, nullcontext
 from functools import partial
-from io import BytesIO
 from typing import Literal, TypeAlias, TypeVar
 
 from msgspec import Struct
@@ -16,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 from starlette.websockets import WebSocket
 
 from perdure.adapters.asgi.door import Door, Visit
+from perdure.adapters.asgi.http import count_in, json_response, not_found, read_body
 from perdure.adapters.asgi.intake import SMALL_BYTES, Turns, Upload, Uploads, try_again
 from perdure.adapters.asgi.viewers import serve_socket, serve_stream
 from perdure.adapters.chat import ask_as, check_admitted, new_id, read_as
@@ -34,7 +34,6 @@ from perdure.core.wire.ag_ui import ag_ui_request, read_ticket, thread_named
 from perdure.core.wire.ai_sdk import ai_sdk_request, chat_named
 from perdure.core.wire.checks import check_id, parse
 from perdure.core.wire.cloudflare import wrong_vocabulary
-from perdure.core.wire.sizes import MAX_REQUEST_BYTES, TOO_LARGE
 from perdure.core.wire.sse import run_error
 
 T = TypeVar("T")
@@ -44,12 +43,6 @@ Responder: TypeAlias = Callable[[Scope, Receive, Send], Awaitable[None]]
 class _Cancel(Struct, rename="camel"):
     thread_id: str
     run_id: str | None = None
-
-
-def json_response(body: bytes, status: int = 200) -> Response:
-    return Response(
-        body, status, {"cache-control": "no-store", "x-content-type-options": "nosniff"}, "application/json"
-    )
 
 
 class Routes:
@@ -306,44 +299,3 @@ def _named_run(request: Request) -> str | None:
 def _tab_in(connection: HTTPConnection, name: str) -> str | None:
     tab = connection.query_params.get(name)
     return check_id(tab, f"`{name}`") if tab else None
-
-
-def count_in(request: HTTPConnection, name: str, most: int = 10**9) -> int | None:
-    text = request.query_params.get(name)
-    if text is None:
-        return None
-    if not (text.isdecimal() and len(text) <= len(str(most)) and 1 <= int(text) <= most):
-        raise HTTPException(400, f"`{name}` must be a whole number from 1 to {most}, not {text[:40]!r}.")
-    return int(text)
-
-
-@contextmanager
-def not_found() -> Iterator[None]:
-    """Answer 404 if the request names a message that is not there."""
-    try:
-        yield
-    except (KeyError, IndexError):
-        raise  # these are faults of ours
-    except LookupError as error:
-        raise HTTPException(404, str(error)) from None
-
-
-async def read_body(request: Request, upload: Upload | None = None) -> bytes:
-    """Only a send may be large. Its bytes count towards `upload` as they arrive."""
-    encoding = request.headers.get("content-encoding", "identity")
-    if encoding.lower() != "identity":
-        reason = f"A body with the Content-Encoding {encoding[:40]!r} cannot be read. Send it uncompressed."
-        raise HTTPException(415, reason, {"accept-encoding": "identity"})
-    most = MAX_REQUEST_BYTES if upload else SMALL_BYTES
-    too_large = HTTPException(413, TOO_LARGE if upload else f"This route's body is limited to {most} bytes.")
-    declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and int(declared) > most:
-        raise too_large
-    body = BytesIO()
-    async for part in request.stream():
-        body.write(part)
-        if body.tell() > most:
-            raise too_large
-        if upload:
-            upload.add(len(part))
-    return body.getvalue()

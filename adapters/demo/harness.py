@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from perdure.adapters.agent import Agent
-from perdure.adapters.asgi.routes import json_response, read_body
+from perdure.adapters.asgi.http import json_response, read_body
 from perdure.adapters.chat import Refused
 from perdure.adapters.hooks import CallSettings, Turn
 from perdure.adapters.models import Call, Model, ModelRequest, ScriptedModel

@@ -3,7 +3,7 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from perdure.adapters.asgi.routes import json_response
+from perdure.adapters.asgi.http import json_response
 from perdure.adapters.demo.agent import NAME
 from perdure.adapters.inspection import timeline
 from perdure.adapters.runtime.runtime import Runtime
