@@ -58,8 +58,8 @@ class Runtime:
         for name, seconds in {"grace": grace, "lease": lease, "retention": retention, "idle": idle}.items():
             check_seconds(name, seconds)
         self.metrics = Metrics()
-        for agent in listed:
-            self.metrics.expect(agent.name, agent.tools)
+        for name, agent in self._all.items():
+            self.metrics.expect(name, agent.tools)
         self._store = store
         self._grace = grace
         self._lease = lease

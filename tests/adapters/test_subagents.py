@@ -286,3 +286,9 @@ async def test_a_childs_recoveries_are_counted_under_the_name_of_its_interruptio
     metrics = runtime.metrics.exposition().decode()
     assert 'interruptions_total{agent="researcher/child",cause="error"} 1' in metrics
     assert 'recoveries_total{agent="researcher/child",kind="prefill"} 1' in metrics
+
+
+def test_a_childs_counters_start_at_zero_so_that_an_alert_sees_the_first_increase():
+    runtime = Runtime(parent_of(child_of("Done.", tools=[Mail().tool])), "sqlite://")
+    metrics = runtime.metrics.exposition().decode()
+    assert 'unknown_tool_outcomes_total{agent="researcher/child",tool="send"} 0' in metrics
