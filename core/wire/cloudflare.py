@@ -85,7 +85,6 @@ class _Members(Struct, rename="camel"):
     reason: str | None = None
     auto_continue: bool | None = None
     text: str | None = None
-    run_id: str | None = None
     input: Raw = Raw()
 
 
