@@ -84,9 +84,10 @@ class Conversation:
     @property
     def busy(self) -> bool:
         """Whether dropping this object would lose work or leave a viewer or an input unanswered."""
-        has_work = self.state.status == "running" or self.committed < self.head or self._lifecycle.outbox.trying
+        has_work = self.state.status == "running" or self._lifecycle.outbox.trying
+        is_storing = self.committed < self.head  # also once it has been given up, and is no longer owned
         is_waiting = self._receipts.awaited or self.behind or self._handover.is_offering
-        return bool((self.owned and has_work) or self._viewers or is_waiting)
+        return bool((self.owned and has_work) or is_storing or self._viewers or is_waiting)
 
     def awaits(self, input_id: str) -> bool:
         """Whether an input that came through here is still on its way."""

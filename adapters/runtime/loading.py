@@ -80,7 +80,8 @@ class Loading:
             found = Found(marks=[], rows=await self._store.read_kept(room.key))
         else:
             found = await self._store.find(room.key, recall.spans)
-        if self._store.shared and not (room.core.owned and found.rows):
+        past_is_there = bool(found.rows) and found.rows[0].seq <= recall.base
+        if self._store.shared and not (room.core.owned and past_is_there):
             await self.catch_up(room)  # what is missing may have been cleared by another node
         if room.generation == generation:
             room.handle(Recalled(self._process.now(), recall, found.rows, found.marks))

@@ -259,5 +259,4 @@ class Node:
 
 
 def _is_in_use(room: Room) -> bool:
-    """One that is being given up is no longer owned, but has commands that wait for its last commit."""
-    return bool(room.pins) or room.core.busy or room.core.committed < room.core.head
+    return bool(room.pins) or room.core.busy

@@ -94,7 +94,8 @@ class Tab(Struct, eq=False):
 
 def on_loan(turn: Turn) -> list[str]:
     """The ids of the calls that wait for one tab to run them."""
-    if turn.foreign:
+    # A node that learns of a turn's end only from a clearing never sees its calls settled.
+    if turn.foreign or turn.phase == "ended":
         return []
     return [entry.call.id for entry in turn.ledger.open.values() if entry.needs_a_loan]
 

@@ -7,6 +7,7 @@ import pytest
 from perdure.adapters import Chat
 from perdure.core.policy import Policy
 from tests.simulation.scenario import Release, Scenario
+from tests.simulation.seeds import simulate
 from tests.simulation.verdict import served, settle
 from tests.simulation.world import World
 
@@ -185,3 +186,15 @@ def test_a_node_does_not_forget_how_long_it_has_offered_a_turn_that_it_cannot_re
     play(world, ("tick", 35.0), ("tick", 35.0), ("notify", 0), ("commit", 0))
     assert world.audits["c0"].turns["a000"].outcome == "failed"
     settle(world)
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(2713, id="a frozen owner recalls a past that another node has cleared"),
+        pytest.param(5148, id="a stream's node hears of a waiting turn's end only from a clearing"),
+        pytest.param(17533, id="a node that is handing over takes its own packing for lost rows"),
+    ],
+)
+def test_a_fault_whose_steps_are_too_many_to_list(seed):
+    assert simulate(seed)["step: write"]

@@ -8,7 +8,7 @@ from perdure.adapters import CallRecord, Chat
 from perdure.core import Conversation
 from perdure.core import events as e
 from perdure.core.state.fold import State
-from tests.simulation.connections import Socket
+from tests.simulation.connections import Socket, Stream
 from tests.simulation.oracles.audit import Audit
 from tests.simulation.oracles.calls import inner_name
 from tests.simulation.oracles.tape import Violation, shown, shown_by
@@ -41,6 +41,7 @@ def settle(world: World) -> None:
 
 def come_to_rest(world: World) -> None:
     waited = 0
+    amiss = None
     for count in range(MAX_STEPS):
         writes = world.writes
         asking = [name for name, audit in world.audits.items() if audit.calls.questions and world.scenario.attentive]
@@ -59,14 +60,15 @@ def come_to_rest(world: World) -> None:
         else:
             try:
                 return _check_at_rest(world)
-            except Violation:
+            except Violation as violation:
+                amiss = violation
                 if waited == len(WAITS):
                     raise
             world.do(("tick", WAITS[waited]))
             waited += 1
         if world.writes > writes:
             waited = 0
-    raise Violation(3, "work goes on for ever after the faults stopped")
+    raise amiss or Violation(3, "work goes on for ever after the faults stopped")  # a loan is renewed for ever
 
 
 def _check_at_rest(world: World) -> None:
@@ -78,8 +80,15 @@ def _check_at_rest(world: World) -> None:
     for at, link in enumerate(world.users.links):
         if isinstance(link, Socket) and link.is_open:
             link.tab.check_at_rest(f"tab {at}", link.audit)
-        elif link and link.is_open:
+        elif link and link.is_open and not _waits_for_another_tab(link):
             raise Violation(3, f"the stream of {link.reader.request} was never closed")
+
+
+def _waits_for_another_tab(stream: Stream) -> bool:
+    """The stream of a run whose client calls are on loan stays open, in case that tab goes."""
+    audit = stream.audit
+    is_its_turn = audit.active is not None and audit.turn_of(stream.reader.request) is audit.turns[audit.active]
+    return is_its_turn and audit.paused and audit.calls.waits_for_a_client
 
 
 def _check_process(process: Process) -> None:

@@ -187,7 +187,7 @@ class World(Database):
 
     def on_claim(self, by: Handle, key: Key) -> None:
         if key[0] == AGENT:
-            self.audits[key[1]].writer = by.name
+            self.audits[key[1]].claimed(by.name)
         self._authors.pop(key, None)
         self.counts["store: claimed with mail"] += bool(self.logs[key].inbox)
 

@@ -89,6 +89,12 @@ class Audit:
 
     # The store
 
+    def claimed(self, process: str) -> None:
+        """A response that was under way is lost, even if the same process has got the conversation back."""
+        self.writer = process
+        if self.active:
+            self.turns[self.active].responder = None
+
     def stored(self, policy: Policy, author: Author, append: Append, counts: Counter[str]) -> None:
         if author.name != self.writer:
             raise Violation(6, f"process {author.name} wrote after process {self.writer} took the conversation")

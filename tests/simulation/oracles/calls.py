@@ -76,7 +76,7 @@ class Calls:
 
     def _enter(self, key: Key, call: Json) -> None:
         self._names[key] = key[0], call["id"]
-        if "has_effect" in call:
+        if "has_effect" in call and "inherits" not in call:  # a regenerate only repeats an earlier result
             self._exactly_once.append(key)
         if "approval" in call:
             self._unapproved.append(self._names[key])
@@ -122,6 +122,10 @@ class Calls:
     @property
     def has_a_commit_under_way(self) -> bool:
         return any(key not in self._results and self._names[key] in self._first_keys for key in self._exactly_once)
+
+    @property
+    def waits_for_a_client(self) -> bool:
+        return any(not question.wants_a_decision for question in self.questions.values())
 
     def is_exactly_once(self, key: Key) -> bool:
         return key in self._exactly_once
