@@ -71,6 +71,10 @@ async def usage(store: Store, agent: str, owner: str | UnsetType, since: Time | 
     return Totals(**asdict(total), by_model=each)
 
 
+class PartlyErased(LookupError):
+    """The owner has conversations with agents that this runtime lacks."""
+
+
 async def erase(node: Node, agents: Collection[str], owner: str) -> None:
     """The usage goes last, since stopping a turn adds to it. A repeat finishes what a crash left."""
     store = node.process.store
@@ -83,7 +87,7 @@ async def erase(node: Node, agents: Collection[str], owner: str) -> None:
         page = await store.belonging_to(owner, (page[-1].agent, page[-1].name), ERASED_AT_ONCE)
     await store.erase_usage(owner)
     if unserved:
-        raise LookupError(
+        raise PartlyErased(
             f"The owner still has conversations with agents that this runtime lacks: {', '.join(sorted(unserved))}. "
             "Erase again from a runtime that has them."
         )

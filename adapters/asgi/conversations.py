@@ -10,7 +10,7 @@ from starlette.routing import BaseRoute, Route
 from perdure.adapters.asgi.door import Door
 from perdure.adapters.asgi.http import count_in, json_response, not_found, read_body
 from perdure.adapters.chat import Chat
-from perdure.adapters.directory import Totals
+from perdure.adapters.directory import PartlyErased, Totals
 from perdure.adapters.hooks import Action, HistoryEntry
 from perdure.core.text import Json, dumps
 from perdure.core.wire.checks import check_id, parse
@@ -133,7 +133,10 @@ class ConversationRoutes:
     async def _erase(self, request: Request) -> Response:
         owner = await self._door.to_own_data(request, "erase")
         assert owner
-        await self._runtime.erase(owner)
+        try:
+            await self._runtime.erase(owner)
+        except PartlyErased:
+            raise HTTPException(409, "Conversations with agents that this server lacks were not erased.") from None
         return Response(status_code=204)
 
 

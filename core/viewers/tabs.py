@@ -113,11 +113,9 @@ def for_a_new_page(state: State, bodies: list[bytes]) -> list[bytes]:
     return without_loans(state.active, bodies) if state.active else bodies
 
 
-def may_lend_to_a_newcomer(state: State, tab: str | None) -> bool:
-    turn = state.active
-    if turn is None or not on_loan(turn):
-        return False
-    return turn.run.loan is None or turn.run.loan.tab != tab
+def may_lend_to_a_newcomer(state: State) -> bool:
+    """Whether a stream that opens now could come to be given a client tool's call."""
+    return state.active is not None or bool(state.to_run)
 
 
 def without_loans(turn: Turn, bodies: list[bytes]) -> list[bytes]:

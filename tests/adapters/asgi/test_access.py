@@ -11,8 +11,9 @@ from starlette.applications import Starlette
 from starlette.testclient import TestClient
 from websockets.exceptions import InvalidStatus
 
-from perdure.adapters import Agent, App, tool
-from perdure.adapters.models import Call, ScriptedModel
+from perdure.adapters import Agent, App, Runtime, tool
+from perdure.adapters.models import Call, Pause, ScriptedModel
+from perdure.core.viewers import loans
 from tests.adapters.asgi import agents
 from tests.support.server import Server, until
 from tests.support.tab import Tab, user
@@ -235,3 +236,31 @@ async def test_a_reconnecting_post_is_given_a_client_tool_only_if_it_may_send(ma
         with anyio.move_on_after(30 if may_send else 1):  # a stream that is not given the call stays open
             shown = (await http.post("/api/agui/ag-ui", json=body, headers={"last-event-id": "-1"})).text
     assert ("pendingToolCallIds" in shown) is may_send
+
+
+@pytest.mark.parametrize("may_send", [True, False])
+async def test_a_stream_that_joins_before_a_client_tool_is_given_it_only_if_it_may_send(may_send, monkeypatch):
+    @tool(client=True)
+    def locate() -> str: ...
+
+    monkeypatch.setattr(loans, "FIRST_REFUSAL", 0.0)
+    model = ScriptedModel([["Let me see.", Pause(0.3), Call("locate")]])
+    agent = Agent("agui", model=model, tools=[locate], vocabulary="ag-ui")
+    app = App(agent, "sqlite://", authorize=lambda access: may_send or access.action == "read")
+    async with app.runtime, httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://test") as http:
+        request = await app.runtime.chat(agent, "c").send("Where am I?")
+        shown = ""
+        with anyio.move_on_after(30 if may_send else 1.5):
+            shown = (await http.get("/api/agui/ag-ui", params={"threadId": "c", "runId": request})).text
+    assert ("pendingToolCallIds" in shown) is may_send
+
+
+async def test_erasing_an_owner_says_when_another_agents_conversations_remain(tmp_path):
+    store = f"sqlite:///{tmp_path}/chat.db"
+    async with Runtime(Agent("other", model=ScriptedModel("Hi")), store) as runtime:
+        await runtime.chat("other", "c").update(owner="ann")
+    app = App(Agent("sdk", model=ScriptedModel("Hi")), store, user=lambda _: "ann", authorize=lambda _: True)
+    async with app.runtime, httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://test") as http:
+        response = await http.delete("/api/sdk/owner")
+    assert response.status_code == 409
+    assert "were not erased" in response.text
