@@ -1,6 +1,7 @@
 """Calls the model or the producer, and reports what it yields and how it ends."""
 
 import itertools
+import weakref
 from collections.abc import AsyncGenerator, AsyncIterable, Callable
 from contextlib import AsyncExitStack, aclosing
 from functools import partial
@@ -49,15 +50,16 @@ class Attempts:
         self._committer = committer
         self._running: dict[str, _Running] = {}
         self._tickets = itertools.count(1)
+        this: Attempts = weakref.proxy(self)  # as in `Room`, there must be no cycle
         self.settings = TurnSettings(
-            host.agent, host.process.mcp, lambda submitted: self._turn(host.core.standing(submitted))
+            host.agent, host.process.mcp, lambda submitted: this._turn(host.core.standing(submitted))
         )
-        self.tools = ToolRuns(host, self.settings, self.flush)
+        self.tools = ToolRuns(host, self.settings, lambda: this.flush())
 
     def start(self, command: c.StartAttempt | c.Summarise) -> None:
         running = _Running(anyio.CancelScope(), Feed(self._committer, command.attempt, self._host.handle))
         self._running[command.attempt] = running
-        self._host.process.spawn("attempt", self._run, command, running)
+        self._host.spawn("attempt", self._run, command, running)
 
     def cancel(self, command: c.CancelAttempt) -> None:
         running = self._running.pop(command.attempt, None)

@@ -3,7 +3,6 @@
 The node runs a few loops for all its rooms together: the group commit, claims, the store's news, timers and tidying.
 """
 
-import gc
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -50,8 +49,6 @@ class Node:
         self._alarms = Alarms(process.now)
         self._loading = Loading(process)
         self._hurried = False
-        self._dropped = 0
-        """Rooms dropped since the last collection."""
 
     def start(self, *, idle: float, retention: float) -> None:
         self.process.metrics.store_up.set(1)
@@ -134,7 +131,6 @@ class Node:
             await anyio.sleep(min(idle, TIDY_SECONDS) / 2)
             is_crowded = len(self.rooms) > MOST_ROOMS
             self._drop_rooms(unused_since=self.process.now() - (0 if is_crowded else idle))
-            self._free_dropped_rooms()
 
     async def _expire(self, retention: float) -> NoReturn:
         """After an outage one round can take minutes, so this does not share a loop with `_tidy`."""
@@ -143,18 +139,11 @@ class Node:
             with suppress(StoreUnavailable):
                 await self._store.expire(retention)
 
-    def _free_dropped_rooms(self) -> None:
-        """What is left of a closed room has cycles, so only a full collection frees it. Python's own are far apart."""
-        if self._dropped >= MOST_ROOMS:
-            self._dropped = 0
-            gc.collect()
-
     def _drop_rooms(self, unused_since: float) -> None:
         unused = [room for room in self.rooms.values() if room.used < unused_since and not _is_in_use(room)]
         owned = {room.key: room.epoch for room in unused if room.core.owned}
         for room in unused:
             self.rooms.pop(room.key).close()
-        self._dropped += len(unused)
         self.process.metrics.rooms.dec(len(unused))
         if owned:
             self._loading.release(owned)

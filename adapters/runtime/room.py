@@ -7,6 +7,7 @@ compares generations afterwards, since what they saw before may never have been 
 
 import itertools
 import logging
+import weakref
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, contextmanager
 from functools import partial
@@ -95,8 +96,17 @@ class Room:
         self.used = process.now()
         self.outlets: dict[int, Outlet] = {}
         self._viewer_numbers = itertools.count(1)
-        self.spans = Spans(agent.name, lambda: self.core, self.handle, process.now, with_content=agent.trace_content)
-        self._attempts = Attempts(self, committer)
+        # Its parts refer to it weakly, or only a full collection, which pauses every stream, could free a room.
+        # Whatever works for it keeps it pinned.
+        host: Room = weakref.proxy(self)
+        self.spans = Spans(
+            agent.name,
+            lambda: host.core,
+            lambda event: host.handle(event),
+            process.now,
+            with_content=agent.trace_content,
+        )
+        self._attempts = Attempts(host, committer)
         self._routing: list[Input] = []
         self._receipts: dict[str, Receipt | None] = {}
         self._chores = 0

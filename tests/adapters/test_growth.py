@@ -2,7 +2,9 @@
 
 import gc
 import sys
+import weakref
 
+import anyio
 import pytest
 
 from perdure.adapters import Agent, Runtime
@@ -151,3 +153,18 @@ async def test_a_chat_that_is_partly_loaded_keeps_only_a_call_id_that_is_random(
     async with chatting(agent, url) as chat:
         [call] = (await chat.result(await chat.send("call"))).calls
     assert (call.id == given) == is_kept
+
+
+async def test_a_room_that_is_dropped_is_freed_with_no_collection():
+    agent = scripted("Yes.")
+    gc.disable()
+    try:
+        async with Runtime(agent, "sqlite://", idle=0.05) as runtime:
+            chat = runtime.chat(agent, "chat")
+            await chat.result(await chat.send("Hi"))
+            room = weakref.ref(runtime.node.rooms["test", "chat"])
+            with anyio.fail_after(10):
+                while room():
+                    await anyio.sleep(0.01)
+    finally:
+        gc.enable()
