@@ -175,7 +175,7 @@ async def test_a_streams_reader_is_told_of_a_replacement():
 
 async def stream_with_a_replaced_sentence(vocabulary):
     first = ["It was late. The door was ", Pause(0.05), Cut()]
-    answers = iter([first, "Once upon a time.", "Once upon a time.", "It was late. The lamp was cold."])
+    answers = iter([first, *["Once upon a time."] * 3, "It was late. The lamp was cold."])
     agent = scripted(lambda _: next(answers), continuation="anchor", vocabulary=vocabulary)
     return agent.policy.codec, [chunk async for chunk in agent.stream("Go")]
 
