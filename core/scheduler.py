@@ -67,11 +67,6 @@ class Scheduler(Generic[K]):
         """Whether a call can start now, or could but for lingering work."""
         return bool(self._next(len(self.running)))
 
-    @property
-    def starved(self) -> bool:
-        """Whether nothing runs, and a call could start but for lingering work."""
-        return bool(self.lingering) and not self.running and bool(self._next(0))
-
     def finish(self, key: K, *, failed: bool = False, lingers: bool = False) -> list[K]:
         """Note a call's result. Returns the queued calls that must now never start."""
         del self.running[key]

@@ -54,8 +54,11 @@ class Calls:
     @property
     def idle(self) -> bool:
         """Whether every open call, if there is any, waits for an answer."""
-        all_wait = all(self._entry(key).waits for key in self._scheduler.running)
-        return self._enrolled and all_wait and not self._scheduler.has_work_to_start
+        return self._enrolled and self._all_running_wait and not self._scheduler.has_work_to_start
+
+    @property
+    def _all_running_wait(self) -> bool:
+        return all(self._entry(key).waits for key in self._scheduler.running)
 
     def is_running(self, key: CallKey) -> bool:
         return key in self._scheduler.running
@@ -188,7 +191,8 @@ class Calls:
     def _watch_for_starvation(self) -> None:
         """Work that timed out keeps its slot until it really ends. The calls behind it do not wait for ever."""
         now = self._clock.now
-        if not self._scheduler.starved:
+        is_starved = self._all_running_wait and self._scheduler.has_work_to_start  # all that could has been started
+        if not is_starved:
             self._starved_since = None
             return
         if self._starved_since is None:
@@ -336,10 +340,12 @@ class Calls:
         cancelled, _ = self._scheduler.stop()
         self._starved_since = None
         revoked = {run.key: run for run in self._gate.revoke(RunTool)}
+        for key in revoked:  # also a reconciliation that the call's own result has overtaken
+            self._scheduler.free(key)
         for key in cancelled:
-            if key in revoked or self._entry(key).deferred:
+            if self._entry(key).deferred:
                 self._scheduler.free(key)
-            else:
+            elif key not in revoked:
                 self._gate.emit(CancelTool(key))
         return {key for key, run in revoked.items() if not run.reconcile}
 

@@ -182,6 +182,6 @@ def test_lingering_work_keeps_its_slot():
     scheduler.add("next")
     scheduler.start()
     scheduler.finish("thread", failed=True, lingers=True)
-    assert (scheduler.start(), scheduler.starved) == ([], True)
+    assert (scheduler.start(), scheduler.has_work_to_start) == ([], True)
     scheduler.free("thread")
     assert scheduler.start() == ["next"]

@@ -194,6 +194,7 @@ def test_a_node_does_not_forget_how_long_it_has_offered_a_turn_that_it_cannot_re
         pytest.param(2713, id="a frozen owner recalls a past that another node has cleared"),
         pytest.param(5148, id="a stream's node hears of a waiting turn's end only from a clearing"),
         pytest.param(17533, id="a node that is handing over takes its own packing for lost rows"),
+        pytest.param(32927, id="a result overtakes the reconciliation of a stopped call, whose slot must be freed"),
     ],
 )
 def test_a_fault_whose_steps_are_too_many_to_list(seed):

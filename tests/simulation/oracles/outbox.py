@@ -19,6 +19,7 @@ class Debt:
     key: str | None = None
     delivered: bool = False
     done: bool = False
+    texts_given: int = 0
     runs_with_text: int | None = None
     """Once the conversation has been cleared: the tries from before that, which may still bring the reply."""
 
@@ -87,7 +88,8 @@ class Outbox:
             raise Violation(9, f"on_turn_end ran again for {turn} under another idempotency key")
         if sum(other.key == key for other in self._debts.values()) > 1:
             raise Violation(9, f"{turn} has the idempotency key of another turn")
-        if has_text and debt.runs_with_text is not None and debt.runs > debt.runs_with_text:
+        debt.texts_given += has_text  # a slow node may run an early try after another node's later one
+        if debt.runs_with_text is not None and debt.texts_given > debt.runs_with_text:
             raise Violation(7, f"on_turn_end was given the reply of {turn} after it was erased")
         return debt.runs > 1
 

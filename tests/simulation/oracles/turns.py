@@ -138,7 +138,7 @@ class StoredTurn:
         self.interruptions += cause in ("crash", "error", "stall")
         self.crashes += cause == "crash"
         self.errors += cause in ("error", "stall")
-        if self.interruptions > policy.budget.interruptions:
+        if self.interruptions > policy.budget.interruptions and not self.stopping:  # a timer ends that wait
             raise Violation(3, f"the turn went on past its budget, to {self.interruptions} interruptions")
         # A producer is handed over once the calls that end its response have their results.
         is_mid_response = author.source == "model" or not shown(self.tape)[0].endswith("c.")
