@@ -22,6 +22,8 @@ def paused() -> Iterator[None]:
 
 def collect_seldom() -> None:
     """A group commit holds thousands of short-lived objects at once, which by default sets off collection after
-    collection: a fifth of the CPU, and pauses that every viewer sees. What is loaded by now is never garbage."""
+    collection: a fifth of the CPU, and pauses that every viewer sees. What is loaded by now is never garbage.
+
+    A higher first threshold would save little, and a wave of new connections would meet longer pauses."""
     gc.freeze()
-    gc.set_threshold(50_000, 10, 10)
+    gc.set_threshold(15_000, 33, 10)

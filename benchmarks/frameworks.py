@@ -27,6 +27,7 @@ from math import inf
 from typing import Any, NamedTuple
 
 from perdure.adapters import Agent, Runtime
+from perdure.adapters.collector import collect_seldom
 
 Words = Callable[[], AsyncIterator[str]]
 
@@ -194,7 +195,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if set(arguments.sources) - SOURCES.keys():
         parser.error(f"a source is one of {', '.join(SOURCES)}")
-    gc.set_threshold(50_000, 10, 10)
+    collect_seldom()
     for load in QUICK if arguments.quick else FULL:
         report(load, arguments.sources or SOURCES)
 

@@ -53,7 +53,8 @@ class _Selector(selectors.DefaultSelector):
             self.rounds_without_a_poll -= 1
             return []
         self.rounds_without_a_poll = ROUNDS
-        ready = super().select(0)
+        takes_more_in = timeout != 0 or now < self.slice_end
+        ready = super().select(0) if takes_more_in else []
         if not ready and timeout != 0:
             self.due = math.inf if timeout is None else now + timeout
             self.loop.stop()
