@@ -283,6 +283,7 @@ def measure(url: str, row: Row, *, starts: int, turns: int) -> dict[str, list[li
     for _ in range(starts):
         with Server("benchmarks.long_chat:served", url, env=env) as server, ExitStack() as stack:
             stack.enter_context(closing(cold_open(server, row, f"other-{row.agent}")[0]))
+            time.sleep(1)  # what a process does once, soon after its start, belongs to neither chat
             tabs = []
             for name, found in zip((short, f"long-{row.agent}"), costs["a cold open"], strict=True):
                 tab, cost = cold_open(server, row, name)
