@@ -136,7 +136,7 @@ class Routes:
         if not run:
             return Response(status_code=204)
         tab = _tab_in(request, "tab")
-        return self._stream(visit, "ai-sdk", run, tab=tab, may_answer=await self._may_answer(request, visit))
+        return self._stream(visit, "ai-sdk", run, tab=tab, may_answer=await self._may_answer(request, visit, run))
 
     async def _ai_sdk_stop(self, request: Request) -> Response:
         return await self._stop(request, None, _named_run(request))
@@ -164,7 +164,7 @@ class Routes:
             if cursor is None:
                 return await self._send(request, visit, input, "ag-ui")
         run = input.request
-        may_answer = await self._may_answer(request, visit)
+        may_answer = await self._may_answer(request, visit, run)
         return self._stream(visit, "ag-ui", run, cursor=cursor, alias=run, tab=run, may_answer=may_answer)
 
     async def _ag_ui_read(self, request: Request, cursor: str | None) -> Responder:
@@ -175,7 +175,7 @@ class Routes:
         visit = await self._admit(request, "read", named, "ag-ui")
         if run:
             cursor = cursor or query.get("offset")
-            may_answer = await self._may_answer(request, visit)
+            may_answer = await self._may_answer(request, visit, run)
             return self._stream(visit, "ag-ui", run, cursor=cursor, alias=query["runId"], may_answer=may_answer)
         return json_response(
             await self._read(visit, lambda core: dumps(hydration(core.state, core.name)), needs.branch)
@@ -234,9 +234,9 @@ class Routes:
             await ask_as(visit.user, room, Stop(new_id(), run))
         return Response(status_code=204)
 
-    async def _may_answer(self, request: Request, visit: Visit) -> bool:
+    async def _may_answer(self, request: Request, visit: Visit, run: str | None) -> bool:
         """The app's hook may count sends, so it is asked only while a turn is unfinished."""
-        it_matters = await self._read(visit, lambda core: may_lend_to_a_newcomer(core.state))
+        it_matters = await self._read(visit, lambda core: may_lend_to_a_newcomer(core.state, run))
         return not it_matters or await self._door.allows(request, "send", visit.key[1])
 
     def _stream(

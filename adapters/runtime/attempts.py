@@ -83,6 +83,7 @@ class Attempts:
 
     def _turn(self, command: c.StartAttempt) -> Turn:
         host = self._host
+        handle = host.handle  # this holds the room itself, since the app may keep a `Turn` after the room is dropped
         run_tool = partial(self.tools.effect, command.attempt)
         begin_request = partial(self._request, command)
         resources = host.process.resources.get(host.agent.name)
@@ -94,7 +95,7 @@ class Attempts:
             begin_request,
             resources,
             save=partial(self._save, command.attempt),
-            keep_alive=lambda: host.handle(e.KeptAlive(self._now(), command.attempt)),
+            keep_alive=lambda: handle(e.KeptAlive(self._now(), command.attempt)),
             stall_timeout=host.agent.policy.stall_timeout,
         )
 

@@ -15,6 +15,7 @@ from typing import Any, Generic, TypeVar
 import anyio
 
 from perdure.storage.loops import asyncio_loop
+from perdure.storage.outcome import Outcome
 
 T = TypeVar("T")
 
@@ -31,18 +32,15 @@ async def cancelled_once(job: Callable[..., Awaitable[T]], *args: Any) -> T:
         await task.ended.wait()
     except asyncio.CancelledError:
         await task.wind_up()
-        if isinstance(task.error, asyncio.CancelledError):
+        if isinstance(task.outcome.error, asyncio.CancelledError):
+            task.outcome.error = None  # its traceback leads back here
             raise
-    if task.error:
-        raise task.error
-    return task.value
+    return task.outcome.unwrap()
 
 
 class _Job(asyncio.Task[None], Generic[T]):
-    value: T
-    error: BaseException | None = None
-
     def __init__(self, job: Callable[..., Awaitable[T]], args: tuple[Any, ...]) -> None:
+        self.outcome = Outcome[T]()
         self.ended = asyncio.Event()
         self._outer = anyio.CancelScope()
         self._inner = anyio.CancelScope()
@@ -66,11 +64,11 @@ class _Job(asyncio.Task[None], Generic[T]):
     async def _run(self, job: Callable[..., Awaitable[T]], args: tuple[Any, ...]) -> None:
         with self._outer, self._inner:
             try:
-                self.value = await job(*args)
+                self.outcome.value = await job(*args)
             except BaseException as error:  # a task that raised `SystemExit` would stop the loop
-                self.error = error
+                self.outcome.error = error
 
     def _end(self, _: object) -> None:
         if self.cancelled():  # before its first step, by a loop that is closing
-            self.error = asyncio.CancelledError()
+            self.outcome.error = asyncio.CancelledError()
         self.ended.set()

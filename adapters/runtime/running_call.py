@@ -39,7 +39,8 @@ class RunningCall:
     """A sync tool calls these from its thread."""
 
     def __init__(self, host: Host, key: CallKey, inner_step: Callable[[Tool, Call], Coroutine[Any, Any, Any]]) -> None:
-        self._host = host
+        self._handle = host.handle  # this holds the room, since the app may keep a context after the room is dropped
+        self._now = host.process.now
         self._key = key
         self._inner_step = inner_step
         self._asked: Counter[Signature] = Counter()
@@ -49,7 +50,7 @@ class RunningCall:
         checked = checked_emitted_part(as_json(part))
 
         def report() -> None:
-            self._host.handle(ToolEmitted(self._host.process.now(), self._key, checked))
+            self._handle(ToolEmitted(self._now(), self._key, checked))
 
         if threading.get_ident() == self._loop_thread:
             report()

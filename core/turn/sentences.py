@@ -25,6 +25,7 @@ GREETING_WORDS = 3
 _FENCE = "```"
 _STOP = r"""(?<!\d)[.!?]["'”’)*]* +(?=[^\sa-z])"""  # neither "1. Boil" nor "e.g. eggs"
 _LIST_ITEM = re.compile(r"(\d+\.|[-*]) \S")
+_CELL_WALL = re.compile(r"(?<!\\)\|")
 _PARAGRAPH = re.compile(r"\n\n(?=\S)")
 _BREAK = re.compile(rf"\n\s*|{_STOP}|[。！？]\s*")
 
@@ -122,7 +123,8 @@ def stops_in_a_short_row(text: str) -> bool:
     """Whether the last line is a table's row with fewer cells than the one above."""
     earlier, _, row = text.rpartition("\n")
     above = earlier.rpartition("\n")[2]
-    return row.startswith("|") and above.startswith("|") and row.count("|") < above.count("|")
+    is_in_a_table = row.startswith("|") and above.startswith("|")
+    return is_in_a_table and len(_CELL_WALL.findall(row)) < len(_CELL_WALL.findall(above))
 
 
 def stops_in_code(text: str) -> bool:

@@ -113,9 +113,9 @@ def for_a_new_page(state: State, bodies: list[bytes]) -> list[bytes]:
     return without_loans(state.active, bodies) if state.active else bodies
 
 
-def may_lend_to_a_newcomer(state: State) -> bool:
-    """Whether a stream that opens now could come to be given a client tool's call."""
-    return state.active is not None or bool(state.to_run)
+def may_lend_to_a_newcomer(state: State, request: str | None) -> bool:
+    """Whether a stream that opens now could come to be given a client tool's call. Its run may be on its way."""
+    return state.active is not None or bool(state.to_run) or request not in state.runs
 
 
 def without_loans(turn: Turn, bodies: list[bytes]) -> list[bytes]:

@@ -1,5 +1,6 @@
 """What is stored, read and held grows only with what a conversation needs. Sizes are in rows, bytes and objects."""
 
+import asyncio
 import gc
 import sys
 import weakref
@@ -7,8 +8,8 @@ import weakref
 import anyio
 import pytest
 
-from perdure.adapters import Agent, Runtime
-from perdure.adapters.models import Call, Fallback, ModelError, ScriptedModel
+from perdure.adapters import Agent, Runtime, ToolError, tool
+from perdure.adapters.models import Call, Fallback, ModelError, Pause, ScriptedModel
 from perdure.core.prompt import text_of
 from tests.adapters.scenes import chatting, scripted
 from tests.storage.tables import Tables
@@ -155,16 +156,51 @@ async def test_a_chat_that_is_partly_loaded_keeps_only_a_call_id_that_is_random(
     assert (call.id == given) == is_kept
 
 
-async def test_a_room_that_is_dropped_is_freed_with_no_collection():
-    agent = scripted("Yes.")
+async def until_dropped(runtime):
+    with anyio.fail_after(10):
+        while runtime.node.rooms:
+            await anyio.sleep(0.01)
+
+
+@pytest.mark.parametrize("ending", ["completed", "failed", "stopped"])
+def test_a_room_that_is_dropped_is_freed_with_no_collection(ending):
+    def script(request):
+        if ending == "failed":
+            raise ModelError("No.")
+        return ["Yes.", Pause(60 if ending == "stopped" else 0)]
+
+    async def main():
+        async with Runtime(scripted(script), "sqlite://", idle=0.2) as runtime:
+            chat = runtime.chat("test", "chat")
+            request = await chat.send("Hi")
+            room = weakref.ref(runtime.node.rooms["test", "chat"])
+            if ending == "stopped":
+                await anyio.sleep(0.1)
+                await chat.stop()
+            assert (await chat.result(request)).outcome == ending
+            await until_dropped(runtime)
+            assert room() is None
+
     gc.disable()
     try:
-        async with Runtime(agent, "sqlite://", idle=0.05) as runtime:
-            chat = runtime.chat(agent, "chat")
-            await chat.result(await chat.send("Hi"))
-            room = weakref.ref(runtime.node.rooms["test", "chat"])
-            with anyio.fail_after(10):
-                while room():
-                    await anyio.sleep(0.01)
+        asyncio.run(main())
     finally:
         gc.enable()
+
+
+async def test_a_turn_that_is_kept_after_its_room_is_dropped_says_that_it_is_over():
+    kept = []
+
+    @tool
+    def look() -> str: ...
+
+    async def producer(turn):
+        kept.append(turn)
+        yield "Yes."
+
+    async with Runtime(Agent("test", producer=producer), "sqlite://", idle=0.05) as runtime:
+        chat = runtime.chat("test", "chat")
+        await chat.result(await chat.send("Hi"))
+        await until_dropped(runtime)
+        with pytest.raises(ToolError, match="is over"):
+            await kept[0].run_tool(look)

@@ -61,10 +61,10 @@ class Saboteur:
         self._up.append(node)
 
     async def _start(self, node):
-        for last in (False, False, False, False, True):
+        deadline = time.monotonic() + 30
+        while True:
             try:
                 return await asyncio.to_thread(node.start)
             except AssertionError:  # a node refuses to start while Postgres is down
-                if last:
+                if time.monotonic() > deadline:
                     raise
-        return None

@@ -55,6 +55,7 @@ def judged(strategy, prefix, said, size):
         pytest.param("anchor", "It is tilted by 23", "It is tilted by 23.5°.", ".5°.", id="a decimal point"),
         pytest.param("anchor", "1. Wipe the desk.\n2. Use", "2. Use a tray.", " a tray.", id="the last line alone"),
         pytest.param("anchor", "```py\nx = 1\ny = x +", "x = 1\ny = x + 1", " 1", id="code without its fence"),
+        pytest.param("anchor", "| a\\|b |\n| c |", "| a\\|b |\n| c |\n| d |", "\n| d |", id="an escaped pipe"),
         pytest.param("anchor", "All done.", "All done.", "", id="anchor of a whole reply"),
     ],
 )
