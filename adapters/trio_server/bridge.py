@@ -9,13 +9,13 @@ A call that is cancelled cancels its other half, and waits for that to end.
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import anyio
 import trio
 
-from perdure.adapters.trio_server.guest import Guest, open_guest
+from perdure.storage.guest import Guest
 from perdure.storage.outcome import Outcome
 
 T = TypeVar("T")
@@ -97,13 +97,14 @@ async def open_bridge(loop: Loop) -> AsyncIterator[Bridge]:
     if loop == "trio":
         yield Bridge()
         return
-    async with open_guest() as guest, trio.open_nursery() as nursery:
-        bridge = _AsyncioBridge(guest, nursery)
-        try:
-            yield bridge
-        finally:
-            with trio.CancelScope(shield=True):
-                await bridge.to_app(_end_leftovers)
+    with closing(Guest()) as guest:
+        async with trio.open_nursery() as nursery:
+            bridge = _AsyncioBridge(guest, nursery)
+            try:
+                yield bridge
+            finally:
+                with trio.CancelScope(shield=True):
+                    await bridge.to_app(_end_leftovers)
 
 
 async def _end_leftovers() -> None:

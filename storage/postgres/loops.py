@@ -1,16 +1,12 @@
-"""The asyncio event loop on which asyncpg runs: the caller's own, or a guest of trio.
-
-A loop in a second thread would starve whenever trio is busy. The guest runs in trio's thread: it stops where its
-selector would block, and a trio task waits on the selector's descriptor in its place.
-"""
+"""The asyncio event loop on which asyncpg runs: the caller's own, or a guest of trio."""
 
 import asyncio
-import math
-import selectors
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 import trio
+
+from perdure.storage.guest import Guest
 
 T = TypeVar("T")
 
@@ -33,26 +29,11 @@ class HostLoop:
         pass
 
 
-class _Selector(selectors.DefaultSelector):
-    loop: asyncio.AbstractEventLoop
-    idle_for = math.inf
-
-    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        ready = super().select(0)
-        if not ready and timeout != 0:
-            self.idle_for = math.inf if timeout is None else timeout
-            self.loop.stop()
-        return ready
-
-
 class GuestLoop:
+    """For a caller on trio."""
+
     def __init__(self) -> None:
-        self._selector = _Selector()
-        self._loop = asyncio.SelectorEventLoop(self._selector)
-        self._selector.loop = self._loop
-        self._waiting = trio.CancelScope()
-        # A system task, because the loop must go on while its user is cancelled and cleaning up.
-        trio.lowlevel.spawn_system_task(self._drive, name="perdure-postgres")
+        self._guest = Guest()
 
     async def run(self, work: Coroutine[Any, Any, T]) -> T:
         """Run asyncio code to its end, even if the caller is cancelled."""
@@ -63,28 +44,14 @@ class GuestLoop:
                 task.exception()  # or asyncio would log it, if the caller has gone
             done.set()
 
-        task = self._loop.create_task(work)
+        task = self._guest.loop.create_task(work)
         task.add_done_callback(finish)
-        self._step()  # so that a query is sent now, not after every other trio task has had its turn
+        self._guest.step()  # so that a query is sent now, not after every other trio task has had its turn
         await done.wait()
         return task.result()
 
     run_at_once = run
 
     def close(self) -> None:
-        self._step()
-        trio.lowlevel.notify_closing(self._selector.fileno())
-        self._loop.close()
-
-    def _step(self) -> None:
-        self._loop.run_forever()
-        self._waiting.deadline = trio.current_time() + self._selector.idle_for
-
-    async def _drive(self) -> None:
-        while not self._loop.is_closed():
-            with trio.CancelScope() as self._waiting:
-                self._step()
-                try:
-                    await trio.lowlevel.wait_readable(self._selector.fileno())
-                except trio.ClosedResourceError:
-                    return
+        self._guest.step()  # so that the connections that were just closed let go of their sockets
+        self._guest.close()

@@ -1,5 +1,7 @@
 """A stock asyncio event loop that runs in trio's thread, in the gaps between trio's tasks.
 
+The server runs an asyncio app on one, and the Postgres store runs asyncpg on one if its caller is on trio.
+
 A loop in a second thread would starve whenever the other one is busy. So each time trio has polled for I/O, this one
 runs until it would block, or has had its slice of time. Trio then waits in its place, on the selector's descriptor and
 for its next timer.
@@ -14,8 +16,7 @@ code that strays in then fails with an error of its own, where it would otherwis
 import asyncio
 import math
 import selectors
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import suppress
 from time import monotonic
 
 import sniffio
@@ -65,6 +66,8 @@ class _Selector(selectors.DefaultSelector):
 
 
 class Guest(trio.abc.Instrument):
+    """The loop runs until it is closed, even if its user is cancelled, so that its tasks can wind up."""
+
     def __init__(self) -> None:
         self._selector = _Selector()
         self.loop = asyncio.SelectorEventLoop(self._selector)
@@ -74,6 +77,15 @@ class Guest(trio.abc.Instrument):
         self._rounds_for_trio = 0
         self._stepped_at = -math.inf
         self._clock_offset = trio.current_time() - monotonic()
+        trio.lowlevel.add_instrument(self)
+        trio.lowlevel.spawn_system_task(self._wait_until_due)
+        trio.lowlevel.spawn_system_task(self._wait_until_readable)
+
+    def close(self) -> None:
+        trio.lowlevel.remove_instrument(self)
+        trio.lowlevel.notify_closing(self._selector.fileno())
+        self._alarm.cancel()
+        self.loop.close()
 
     def wake(self) -> None:
         """Trio code calls this after it has given the loop something to do."""
@@ -81,12 +93,15 @@ class Guest(trio.abc.Instrument):
         self._resting.unpark()
 
     def after_io_wait(self, timeout: float) -> None:
-        selector = self._selector
         if self._rounds_for_trio and monotonic() < self._stepped_at + FOLLOW_UP_SECONDS:
             self._rounds_for_trio -= 1
-            return
-        if not selector.has_work():
-            return
+        elif self._selector.has_work():
+            self.step()
+
+    @trio.lowlevel.enable_ki_protection
+    def step(self) -> None:
+        """Give the loop its slice now. A trio task may call this only if no user's code runs on the loop."""
+        selector = self._selector
         began = monotonic()
         selector.slice_end = began + SLICE_SECONDS
         selector.rounds_without_a_poll = 0
@@ -106,39 +121,15 @@ class Guest(trio.abc.Instrument):
         else:
             self._alarm.deadline = selector.due + self._clock_offset
 
-    async def wait_in_its_place(self) -> None:
-        """These two tasks do nothing but end trio's poll, after which the loop is stepped."""
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._wait_until_due)
-            descriptor = self._selector.fileno()
-            while True:
-                await trio.lowlevel.wait_readable(descriptor)
+    # These two tasks do nothing but end trio's poll, after which the loop is stepped.
+
+    async def _wait_until_readable(self) -> None:
+        with suppress(trio.ClosedResourceError):
+            while not self.loop.is_closed():
+                await trio.lowlevel.wait_readable(self._selector.fileno())
 
     async def _wait_until_due(self) -> None:
-        while True:
+        while not self.loop.is_closed():
             with trio.CancelScope(deadline=self._selector.due + self._clock_offset) as self._alarm:
                 while True:
                     await (trio.lowlevel.checkpoint() if self._selector.is_due() else self._resting.park())
-
-
-@asynccontextmanager
-async def open_guest() -> AsyncIterator[Guest]:
-    """The loop runs until the block has ended, even if that is cancelled, so that its tasks can wind up."""
-    guest = Guest()
-    running = trio.CancelScope(shield=True)
-
-    async def run() -> None:
-        with running:
-            await guest.wait_in_its_place()
-
-    trio.lowlevel.add_instrument(guest)
-    try:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(run)
-            try:
-                yield guest
-            finally:
-                running.cancel()
-    finally:
-        trio.lowlevel.remove_instrument(guest)
-        guest.loop.close()

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import trio
 
 from perdure.adapters.trio_server.bridge import open_bridge
-from perdure.adapters.trio_server.guest import ROUNDS
+from perdure.storage.guest import ROUNDS
 
 
 def on_the_guest(job):
