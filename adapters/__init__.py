@@ -33,7 +33,7 @@ with paused():
     from perdure.core.model import File
     from perdure.core.state.records import Details
     from perdure.core.wire.checks import BadRequest
-    from perdure.storage import StoreError, StoreUnavailable, Summary
+    from perdure.storage import Overview, StoreError, StoreUnavailable
 
 __all__ = [
     "Access",
@@ -51,6 +51,7 @@ __all__ = [
     "Mcp",
     "ModelError",
     "OutcomeUnknown",
+    "Overview",
     "Recovery",
     "Refused",
     "RequestRecord",
@@ -62,7 +63,6 @@ __all__ = [
     "StoreUnavailable",
     "StreamBroken",
     "StreamInterrupted",
-    "Summary",
     "SummaryRequest",
     "Tool",
     "ToolContext",

@@ -15,7 +15,7 @@ from perdure.adapters.runtime.node import Node
 from perdure.core.inputs import Clear
 from perdure.core.policy import check_choice, check_count
 from perdure.core.wire.details import check_owner
-from perdure.storage import Key, Recency, Store, Summary, Sums
+from perdure.storage import Key, Overview, Recency, Store, Sums
 
 Order: TypeAlias = Literal["name", "recent"]
 Time: TypeAlias = float | datetime
@@ -34,25 +34,25 @@ class Totals(Sums):
 
 
 async def conversations(
-    store: Store, agent: str, owner: str | UnsetType, order: Order, after: str | Summary | None, limit: int
-) -> list[Summary]:
+    store: Store, agent: str, owner: str | UnsetType, order: Order, after: str | Overview | None, limit: int
+) -> list[Overview]:
     check_choice("order", order, Order)
     check_count("limit", limit)
     whose = _whose(owner)
     if order == "recent":
         if isinstance(after, str):
-            raise TypeError('With order="recent", after= takes the last summary of a page, not its name.')
+            raise TypeError('With order="recent", after= takes the last overview of a page, not its name.')
         return await store.recent(agent, whose, Recency(after.updated_at, after.name) if after else None, limit)
-    name = after.name if isinstance(after, Summary) else after
+    name = after.name if isinstance(after, Overview) else after
     if whose is None:
         return await store.conversations(agent, after=None if name is None else (agent, name), limit=limit)
     return await _by_name(store, whose, (agent, name or ""), limit)
 
 
-async def _by_name(store: Store, owner: str, after: Key, limit: int) -> list[Summary]:
+async def _by_name(store: Store, owner: str, after: Key, limit: int) -> list[Overview]:
     """The index also has the owner's deleted conversations, and goes on to other agents."""
     agent, _ = after
-    found: list[Summary] = []
+    found: list[Overview] = []
     while len(found) < limit and after[0] == agent:
         page = await store.belonging_to(owner, after, limit)
         if not page:

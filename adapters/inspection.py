@@ -12,7 +12,7 @@ from perdure.core.state import records as r
 from perdure.core.state.fold import State
 from perdure.core.state.turn import Turn
 from perdure.core.text import Json, dumps
-from perdure.storage import Store, Summary, open_store
+from perdure.storage import Overview, Store, open_store
 
 PAGE_SIZE = 1000
 
@@ -49,11 +49,11 @@ async def _list(store: Store, agent: str | None, as_json: bool, show: Callable[[
     page = await store.conversations(agent, limit=PAGE_SIZE)
     while page:
         for one in page:
-            show(_summary_line(one, as_json))
+            show(_overview_line(one, as_json))
         page = await store.conversations(agent, after=(page[-1].agent, page[-1].name), limit=PAGE_SIZE)
 
 
-def _summary_line(one: Summary, as_json: bool) -> str:
+def _overview_line(one: Overview, as_json: bool) -> str:
     if as_json:
         line = {"agent": one.agent, "conversation": one.name, "status": one.status, "updated_at": one.updated_at}
         return dumps(line).decode()

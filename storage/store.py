@@ -60,7 +60,7 @@ class News:
 
 
 @frozen
-class Summary:
+class Overview:
     agent: str
     name: str
     status: Status
@@ -170,13 +170,13 @@ class Store(Protocol):
         Rows below the floor also go while it is in use, one to two `age`s after the floor moved. Returns the count.
         """
 
-    async def conversations(self, agent: str | None, *, after: Key | None = None, limit: int = 100) -> list[Summary]:
+    async def conversations(self, agent: str | None, *, after: Key | None = None, limit: int = 100) -> list[Overview]:
         """A page of the conversations that are not empty, ordered by key."""
 
-    async def recent(self, agent: str, owner: str | None, after: Recency | None, limit: int) -> list[Summary]:
+    async def recent(self, agent: str, owner: str | None, after: Recency | None, limit: int) -> list[Overview]:
         """A page of one owner's conversations that are not empty, or of everyone's, the most recent first."""
 
-    async def belonging_to(self, owner: str, after: Key, limit: int) -> list[Summary]:
+    async def belonging_to(self, owner: str, after: Key, limit: int) -> list[Overview]:
         """A page of one owner's conversations with every agent, also the empty ones, ordered by key."""
 
     async def usage(self, agent: str, owner: str | None, since: float, until: float) -> dict[str, Sums]:
@@ -186,11 +186,11 @@ class Store(Protocol):
         """Delete one owner's requests to every agent, as thoroughly as a user's deletion does rows."""
 
 
-def summary(
+def overview(
     agent: str, name: str, status: Status, at: float, owner: str | None, title: str | None, metadata: str | None
-) -> Summary:
+) -> Overview:
     """From the columns of the table `conversations`."""
-    return Summary(agent, name, status, at, owner, title, loads(metadata or "{}"))
+    return Overview(agent, name, status, at, owner, title, loads(metadata or "{}"))
 
 
 def storable(usage: Usage) -> Usage:

@@ -15,7 +15,7 @@ from perdure.adapters.asgi.access import Guard
 from perdure.adapters.asgi.conversations import ConversationRoutes
 from perdure.adapters.asgi.door import Door
 from perdure.adapters.asgi.http import json_response
-from perdure.adapters.asgi.intake import STORE_DOWN, Turns, try_again
+from perdure.adapters.asgi.intake import STORE_DOWN, RunningTurns, try_again
 from perdure.adapters.asgi.routes import Routes
 from perdure.adapters.asgi.signals import on_shutdown_signal
 from perdure.adapters.asgi.viewers import StreamInterrupted
@@ -71,7 +71,7 @@ class App:
         known = None if hosts is None else {host.lower() for host in hosts}
         self._guard = Guard({origin.lower().rstrip("/") for origin in origins}, known, open)
         door = Door(self.runtime, self._guard, authorize, user)
-        turns = Turns(self.runtime, max_turns, max_turns_per_caller)
+        turns = RunningTurns(self.runtime, max_turns, max_turns_per_caller)
         routes = Routes(door, turns, max_connections, keep_alive).table() + ConversationRoutes(door).table()
         self.router = Router(routes, redirect_slashes=False, default=_not_found, lifespan=self.lifespan)
         # The guard has refused every other origin by the time this runs.

@@ -14,7 +14,7 @@ from perdure.adapters.directory import PartlyErased, Totals
 from perdure.adapters.hooks import Action, HistoryEntry
 from perdure.core.text import Json, dumps
 from perdure.core.wire.checks import check_id, parse
-from perdure.storage import Recency, Summary
+from perdure.storage import Overview, Recency
 
 PAGE = 50
 LONGEST_PAGE = 1000
@@ -120,7 +120,7 @@ class ConversationRoutes:
         found = await self._runtime.node.process.store.recent(self._door.agent(request).name, owner, after, limit + 1)
         page = found[:limit]
         next_page = f"{page[-1].updated_at!r}_{page[-1].name.encode().hex()}" if len(found) > limit else None
-        return json_response(dumps({"conversations": [_summary(one) for one in page], "next": next_page}))
+        return json_response(dumps({"conversations": [_overview(one) for one in page], "next": next_page}))
 
     async def _usage(self, request: Request) -> Response:
         owner = await self._door.to_own_data(request, "usage")
@@ -144,7 +144,7 @@ def _about(entry: HistoryEntry) -> Json:
     return {"createdAt": entry.created_at, "version": entry.version, "versions": entry.versions}
 
 
-def _summary(one: Summary) -> Json:
+def _overview(one: Overview) -> Json:
     return {
         "name": one.name,
         "title": one.title,

@@ -92,7 +92,7 @@ class Upload:
         self.size += size
 
 
-class Turns:
+class RunningTurns:
     """The conversations that clients have set running. Those that have ended are noticed only at a limit."""
 
     def __init__(self, runtime: Runtime, most: int, most_per_caller: int) -> None:

@@ -16,7 +16,7 @@ from starlette.websockets import WebSocket
 
 from perdure.adapters.asgi.door import Door, Visit
 from perdure.adapters.asgi.http import count_in, json_response, not_found, read_body
-from perdure.adapters.asgi.intake import SMALL_BYTES, Turns, Upload, Uploads, try_again
+from perdure.adapters.asgi.intake import SMALL_BYTES, RunningTurns, Upload, Uploads, try_again
 from perdure.adapters.asgi.viewers import serve_socket, serve_stream
 from perdure.adapters.chat import ask_as, check_admitted, new_id, read_as
 from perdure.adapters.hooks import Action
@@ -46,7 +46,7 @@ class _Cancel(Struct, rename="camel"):
 
 
 class Routes:
-    def __init__(self, door: Door, turns: Turns, max_viewers: int, keep_alive: float) -> None:
+    def __init__(self, door: Door, turns: RunningTurns, max_viewers: int, keep_alive: float) -> None:
         self._turns = turns
         self._uploads = Uploads(door.runtime)
         self._door = door

@@ -5,7 +5,7 @@ from typing import Any
 
 from attrs import frozen
 
-from perdure.adapters.frameworks.relay import Relay
+from perdure.adapters.frameworks.recorder import Recorder
 from perdure.adapters.frameworks.tool_calls import Terms
 from perdure.adapters.hooks import Hook, Turn, call_hook
 from perdure.adapters.models.model import Model
@@ -14,7 +14,7 @@ from perdure.core.text import Json
 
 @frozen
 class FrameworkProducer:
-    run: Callable[[Relay, dict[str, Any]], Awaitable[None]]
+    run: Callable[[Recorder, dict[str, Any]], Awaitable[None]]
     """Gets what `options` returned."""
     terms: Terms
     options: Hook[Turn, Mapping[str, Any]] | None
@@ -26,13 +26,13 @@ class FrameworkProducer:
         return self.options is not None
 
     def __call__(self, turn: Turn) -> AsyncIterable[Json]:
-        relay = Relay(turn, self.terms)
+        recorder = Recorder(turn, self.terms)
 
         async def work() -> None:
             options = dict(await call_hook(self.options, turn)) if self.options else {}
-            await self.run(relay, options)
+            await self.run(recorder, options)
 
-        return relay.chunks(work)
+        return recorder.chunks(work)
 
 
 @frozen(kw_only=True)

@@ -30,7 +30,7 @@ def tool_context() -> ToolContext:
     return context
 
 
-class Deferred(Exception):
+class AskedAPerson(Exception):
     """The tool asked for a person, and will be run again with their answer."""
 
 
@@ -90,7 +90,7 @@ class ToolCalls:
         self._made[key] = max(self._made[key], self._recalled[key])
 
     async def run(self, id: str, name: str, arguments: str, execute: Callable[[], Awaitable[Any]]) -> Any:
-        """The output of `execute`, now or before a crash. Raises `ToolError`, or `Deferred` if `execute` does."""
+        """The output of `execute`, now or before a crash. Raises `ToolError`, or `AskedAPerson` if `execute` does."""
         given = json_object(arguments)  # a framework may have mended arguments that the provider cut off
         key = signature(name, given)
         if self._made[key]:
@@ -103,7 +103,7 @@ class ToolCalls:
             running_tool.set(context)
             try:
                 return await execute()
-            except Deferred:
+            except AskedAPerson:
                 deferred = True
                 raise ToolError(WAITING) from None
 
@@ -113,6 +113,6 @@ class ToolCalls:
             except ToolError as error:
                 if deferred:
                     self._made[key] -= 1  # running it after the answer is no repeat
-                    raise Deferred from None
+                    raise AskedAPerson from None
                 if str(error) != WAITING:  # else it is the record of an earlier wait, and the next one is this call
                     raise

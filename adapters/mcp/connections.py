@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import anyio
 from msgspec import Struct, field
 
-from perdure.adapters.mcp.offers import NotReceived, Offer, tools_of
+from perdure.adapters.mcp.listed import ListedTool, NotReceived, tools_of
 from perdure.adapters.mcp.server import Address, Mcp
 from perdure.adapters.telemetry import log, root_of
 from perdure.adapters.tools import Tool, ToolError
@@ -60,8 +60,8 @@ class Connections:
             self._to(server.address).refresh()
         named = dict(own)
         for server in servers:
-            offers = await self._to(server.address).offers()
-            for tool in tools_of(server, offers, partial(self._call, server.address)):
+            listed = await self._to(server.address).list_tools()
+            for tool in tools_of(server, listed, partial(self._call, server.address)):
                 if named.setdefault(tool.name, tool) is not tool:
                     reason = "Another tool has its name. Give the server a prefix=."
                     log(logging.WARNING, "MCP tool left out", server=str(server.address), tool=tool.name, reason=reason)
@@ -116,7 +116,7 @@ class _Connection:
         self._address = address
         self._spawn = spawn
         self._opening: _Opening | None = None
-        self._offers: list[Offer] = []
+        self._tools: list[ListedTool] = []
         self._fresh_until = -math.inf
         self._listed: anyio.Event | None = None
         """Set when the latest try to list the tools is over."""
@@ -146,11 +146,11 @@ class _Connection:
         self._listed = anyio.Event()
         self._spawn("listing MCP tools", self._list, self._listed)
 
-    async def offers(self) -> list[Offer]:
+    async def list_tools(self) -> list[ListedTool]:
         if self._listed:
             with anyio.CancelScope(deadline=self._worth_waiting_until):
                 await self._listed.wait()
-        return self._offers
+        return self._tools
 
     async def _list(self, listed: anyio.Event) -> None:
         session = None
@@ -167,7 +167,7 @@ class _Connection:
 
     async def _list_or_give_up(self, opening: _Opening, session: "Session") -> None:
         with anyio.move_on_after(LIST_SECONDS):
-            self._offers = await session.offers()
+            self._tools = await session.list_tools()
             self._fresh_until = anyio.current_time() + LIST_FRESH_SECONDS
             opening.is_suspect = False
             return

@@ -19,7 +19,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
 from perdure.adapters.json_schema import JsonSchema
-from perdure.adapters.mcp.offers import AnswerLost, NotReceived, Offer
+from perdure.adapters.mcp.listed import AnswerLost, ListedTool, NotReceived
 from perdure.adapters.mcp.server import Address, Http, Stdio
 from perdure.adapters.telemetry import log
 from perdure.adapters.tools import ToolError, show_progress
@@ -103,7 +103,7 @@ class Session:
 
     # Listing
 
-    async def offers(self) -> list[Offer]:
+    async def list_tools(self) -> list[ListedTool]:
         try:
             page = await self._client.list_tools()
             tools = list(page.tools)
@@ -113,7 +113,7 @@ class Session:
         except MCPError:
             self._distrust()
             raise
-        return [_offer(tool) for tool in tools if self._has_valid_schema(tool)]
+        return [_as_listed(tool) for tool in tools if self._has_valid_schema(tool)]
 
     def _has_valid_schema(self, tool: types.Tool) -> bool:
         """A provider would refuse every request that held a bad one."""
@@ -196,9 +196,9 @@ class _Progress:
         self._show = None
 
 
-def _offer(tool: types.Tool) -> Offer:
+def _as_listed(tool: types.Tool) -> ListedTool:
     hints = tool.annotations or types.ToolAnnotations()
-    return Offer(
+    return ListedTool(
         name=tool.name,
         description=tool.description or tool.title or "",
         parameters=tool.input_schema,

@@ -9,7 +9,7 @@ from perdure.adapters.models.anthropic_request import prompt_of, tool_of
 from perdure.adapters.models.body import Author, checked_settings, system_text, with_settings
 from perdure.adapters.models.calls import count
 from perdure.adapters.models.endpoint import Endpoint, OnEndpoint, continuation_refusal
-from perdure.adapters.models.http.route import Route
+from perdure.adapters.models.http.sender import Sender
 from perdure.adapters.models.http.target import ANTHROPIC
 from perdure.adapters.models.model import checked_strategy
 from perdure.core.model import ModelEvent, Strategy
@@ -57,7 +57,7 @@ class Anthropic(OnEndpoint):
                 self._settings["tool_choice"] = {**choice, "disable_parallel_tool_use": not parallel_tool_calls}
         self._author = Author("anthropic", model)
         extras = {} if "cache_control" in self._settings else {"cache_control": "cache_control"}
-        self._endpoint = Endpoint(Route(ANTHROPIC, base_url, api_key, headers, client), extras)
+        self._endpoint = Endpoint(Sender(ANTHROPIC, base_url, api_key, headers, client), extras)
 
     def stream(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
         body: Json = {

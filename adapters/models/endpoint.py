@@ -6,7 +6,7 @@ from contextlib import aclosing, suppress
 
 from perdure.adapters.models.failures import Reported, from_status, secrets_in
 from perdure.adapters.models.http.response import Response
-from perdure.adapters.models.http.route import Route
+from perdure.adapters.models.http.sender import Sender
 from perdure.adapters.models.model import ContinuationRefused, ModelError, status_of
 from perdure.adapters.models.reading import Reader, Reading
 from perdure.adapters.models.stream import Stream
@@ -26,8 +26,8 @@ class Endpoint:
     Servers that imitate an API differ in which of those they know, so one that is refused is left out from then on.
     """
 
-    def __init__(self, route: Route, extras: Mapping[str, str]) -> None:
-        self.route = route
+    def __init__(self, sender: Sender, extras: Mapping[str, str]) -> None:
+        self.sender = sender
         self._extras = extras
         self._unwanted: set[str] = set()
 
@@ -69,7 +69,7 @@ class Endpoint:
             yield event
 
     async def _send(self, path: str, body: Json | None) -> Response:
-        response = await self.route.send(path, body)
+        response = await self.sender.send(path, body)
         if response.status < 300:
             return response
         async with aclosing(response):
@@ -92,11 +92,11 @@ class OnEndpoint:
 
     def warm(self) -> None:
         """Import the HTTP client now, so that the first call does not wait for it. Blocks; safe in any thread."""
-        self._endpoint.route.warm()
+        self._endpoint.sender.warm()
 
     async def aclose(self) -> None:
         """Close this event loop's connections. Running streams finish first, and the model stays usable."""
-        await self._endpoint.route.aclose()
+        await self._endpoint.sender.aclose()
 
 
 def continuation_refusal(request: ModelRequest) -> CannotContinue | None:

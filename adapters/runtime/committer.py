@@ -24,7 +24,7 @@ REFUSALS = 3
 """A write that the store refuses is given up only after this many tries, since it may hold a tool's result."""
 
 
-class Author(Protocol):
+class Appender(Protocol):
     """A conversation that has something to commit."""
 
     key: Key
@@ -102,7 +102,7 @@ class Committer:
         self._store = process.store
         self._metrics = process.metrics
         self._now = process.now
-        self._appends: dict[Author, Append] = {}
+        self._appends: dict[Appender, Append] = {}
         self._urgent: list[Feed] = []
         self._gathering: list[Feed] = []
         self._gathering_since = 0.0
@@ -111,20 +111,20 @@ class Committer:
         """How many the last batch had."""
         self._work = anyio.Event()
 
-    def add(self, author: Author, append: Append) -> None:
-        earlier = self._appends.get(author)
+    def add(self, appender: Appender, append: Append) -> None:
+        earlier = self._appends.get(appender)
         if earlier:
             earlier.extend(append)
         else:
-            self._appends[author] = append
+            self._appends[appender] = append
             self._work.set()
 
-    def probe(self, author: Author) -> None:
+    def probe(self, appender: Appender) -> None:
         """Find out whether a conversation is still ours. If it is not, it is fenced."""
-        self.add(author, Append([]))
+        self.add(appender, Append([]))
 
-    def discard(self, author: Author) -> None:
-        self._appends.pop(author, None)
+    def discard(self, appender: Appender) -> None:
+        self._appends.pop(appender, None)
 
     def notice(self, feed: Feed, *, urgent: bool) -> None:
         if urgent:
@@ -156,7 +156,7 @@ class Committer:
         oldest = self._drain_feeds()
         if not self._appends:
             return
-        writes = {author: Write(author.key, author.epoch, append) for author, append in self._appends.items()}
+        writes = {appender: Write(appender.key, appender.epoch, append) for appender, append in self._appends.items()}
         self._appends = {}
         await self._commit(writes)
         if oldest is not None:
@@ -190,7 +190,7 @@ class Committer:
             feed.drain(now)
         return oldest if feeds else None
 
-    async def _commit(self, writes: dict[Author, Write], refusals: int = 0) -> None:
+    async def _commit(self, writes: dict[Appender, Write], refusals: int = 0) -> None:
         began = self._now()
         try:
             fenced = await persistently(lambda: self._store.commit(list(writes.values())))
@@ -199,15 +199,15 @@ class Committer:
             return
         now = self._now()
         self._metrics.commit_latency.observe(now - began)
-        for author, (key, epoch, append) in writes.items():
-            if author.epoch != epoch:
+        for appender, (key, epoch, append) in writes.items():
+            if appender.epoch != epoch:
                 continue  # it was fenced while this was in flight
             if fenced and key in fenced:
-                author.fenced()
+                appender.fenced()
             elif append.rows:
-                author.stored(append.rows[-1], now)
+                appender.stored(append.rows[-1], now)
 
-    async def _single_out(self, writes: dict[Author, Write], error: Exception, refusals: int) -> None:
+    async def _single_out(self, writes: dict[Appender, Write], error: Exception, refusals: int) -> None:
         """Find the write that the store refuses. If it refuses an empty one too, the fault is its own, and fatal."""
         pairs = list(writes.items())
         half = len(pairs) // 2
@@ -217,7 +217,7 @@ class Committer:
         elif refusals < REFUSALS:
             await self._commit(writes, refusals)
         else:
-            [(author, write)] = pairs
+            [(appender, write)] = pairs
             await persistently(lambda: self._store.commit([write._replace(append=Append([]))]))
-            if author.epoch == write.epoch:
-                author.abandon(error)
+            if appender.epoch == write.epoch:
+                appender.abandon(error)

@@ -21,7 +21,7 @@ from perdure.adapters.subagents import descendants
 from perdure.adapters.tools import Tool
 from perdure.core.policy import check_seconds
 from perdure.core.wire.checks import check_id
-from perdure.storage import Store, StoreError, Summary, open_store
+from perdure.storage import Overview, Store, StoreError, open_store
 from perdure.storage.loops import asyncio_loop
 from perdure.storage.urls import opener
 
@@ -95,9 +95,9 @@ class Runtime:
         *,
         owner: str | UnsetType = UNSET,
         order: Order = "name",
-        after: str | Summary | None = None,
+        after: str | Overview | None = None,
         limit: int = 100,
-    ) -> list[Summary]:
+    ) -> list[Overview]:
         """A page of an agent's conversations, or of one owner's. For the next page, pass its last one as `after`."""
         return await directory.conversations(self.node.process.store, self._name(agent), owner, order, after, limit)
 

@@ -118,7 +118,7 @@ async def listing(store: str, count: int) -> Figures:
             after = page[-1] if page else None
             page = await runtime.conversations(agent, owner="owner-7", order="recent", after=after, limit=PAGE)
             times.append(time.monotonic() - began)
-            names += [summary.name for summary in page]
+            names += [overview.name for overview in page]
     assert names == [f"c{number}" for number in reversed(range(7, count + 1, count // OWNED))]
     return figures | {"first page, ms": 1000 * times[0], "median page, ms": 1000 * statistics.median(times)}
 

@@ -38,15 +38,15 @@ from perdure.storage.store import (
     Found,
     Key,
     News,
+    Overview,
     Recency,
     Store,
     StoreError,
     StoreUnavailable,
-    Summary,
     Sums,
     Write,
     first_key,
-    summary,
+    overview,
 )
 
 T = TypeVar("T")
@@ -341,22 +341,22 @@ class PostgresStore:
                 return total
             total += deleted
 
-    async def conversations(self, agent: str | None, *, after: Key | None = None, limit: int = 100) -> list[Summary]:
+    async def conversations(self, agent: str | None, *, after: Key | None = None, limit: int = 100) -> list[Overview]:
         first = first_key(agent, after)
         if agent is not None and first[0] != agent:
             return []
         start = "(agent, name) >= ($1, $2)" if agent is None else "agent = $1 AND name >= $2"
         return await self._page(sql.PAGE.format(start=start), *first, limit)
 
-    async def recent(self, agent: str, owner: str | None, after: Recency | None, limit: int) -> list[Summary]:
+    async def recent(self, agent: str, owner: str | None, after: Recency | None, limit: int) -> list[Overview]:
         start = after or Recency(math.inf, "")
         return await self._page(sql.RECENT.format(whose=sql.whose(owner)), owner, agent, *start, limit)
 
-    async def belonging_to(self, owner: str, after: Key, limit: int) -> list[Summary]:
+    async def belonging_to(self, owner: str, after: Key, limit: int) -> list[Overview]:
         return await self._page(sql.BELONGING_TO, owner, *after, limit)
 
-    async def _page(self, statement: str, *arguments: object) -> list[Summary]:
-        return [summary(*columns) for columns in await self._run(self._queries.fetch(statement, *arguments))]
+    async def _page(self, statement: str, *arguments: object) -> list[Overview]:
+        return [overview(*columns) for columns in await self._run(self._queries.fetch(statement, *arguments))]
 
     async def usage(self, agent: str, owner: str | None, since: float, until: float) -> dict[str, Sums]:
         statement = sql.USAGE.format(whose=sql.whose(owner))

@@ -3,7 +3,7 @@
 import math
 
 from perdure.storage.sqlite.database import Database
-from perdure.storage.store import Key, Recency, Summary, Sums, first_key, summary
+from perdure.storage.store import Key, Overview, Recency, Sums, first_key, overview
 
 # JSON would round a time to 15 digits, and the next page must start at exactly that time.
 SUMMARY = "agent, name, status, quote(updated_at), belongs_to, title, metadata"
@@ -18,7 +18,7 @@ SELECT model, count(*), sum(estimated), sum(input_tokens), sum(output_tokens), s
 """
 
 
-def by_key(database: Database, agent: str | None, after: Key | None, limit: int) -> list[Summary]:
+def by_key(database: Database, agent: str | None, after: Key | None, limit: int) -> list[Overview]:
     first = first_key(agent, after)
     if agent is not None and first[0] != agent:
         return []
@@ -27,7 +27,7 @@ def by_key(database: Database, agent: str | None, after: Key | None, limit: int)
     return sorted(page, key=_key)
 
 
-def recent(database: Database, agent: str, owner: str | None, after: Recency | None, limit: int) -> list[Summary]:
+def recent(database: Database, agent: str, owner: str | None, after: Recency | None, limit: int) -> list[Overview]:
     whose = "recent WHERE ? IS NULL" if owner is None else "recent_of_owner WHERE belongs_to = ?"
     rest = "status <> 'empty' AND agent = ? AND (updated_at, name) < (?, ?) ORDER BY updated_at DESC, name DESC"
     start = after or Recency(float("inf"), "")
@@ -35,7 +35,7 @@ def recent(database: Database, agent: str, owner: str | None, after: Recency | N
     return sorted(page, key=lambda one: (one.updated_at, one.name), reverse=True)
 
 
-def belonging_to(database: Database, owner: str, after: Key, limit: int) -> list[Summary]:
+def belonging_to(database: Database, owner: str, after: Key, limit: int) -> list[Overview]:
     source = "belonging WHERE belongs_to = ? AND (agent, name) > (?, ?) ORDER BY agent, name"
     return sorted(_page(database, source, owner, *after, limit), key=_key)
 
@@ -52,11 +52,11 @@ def add_usage(
     return stop
 
 
-def _page(database: Database, source: str, *parameters: object) -> list[Summary]:
+def _page(database: Database, source: str, *parameters: object) -> list[Overview]:
     """In any order. The last parameter is the limit."""
     page = database.select(SUMMARY, f"(SELECT * FROM conversations INDEXED BY {source} LIMIT ?)", *parameters)
-    return [summary(agent, name, status, float(at), *listing) for agent, name, status, at, *listing in page]
+    return [overview(agent, name, status, float(at), *listing) for agent, name, status, at, *listing in page]
 
 
-def _key(one: Summary) -> Key:
+def _key(one: Overview) -> Key:
     return one.agent, one.name

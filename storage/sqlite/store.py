@@ -27,11 +27,11 @@ from perdure.storage.store import (
     Found,
     Key,
     News,
+    Overview,
     Recency,
     Store,
     StoreError,
     StoreUnavailable,
-    Summary,
     Sums,
     Write,
 )
@@ -163,13 +163,13 @@ class SqliteStore:
                 return total
             total += deleted
 
-    async def conversations(self, agent: str | None, *, after: Key | None = None, limit: int = 100) -> list[Summary]:
+    async def conversations(self, agent: str | None, *, after: Key | None = None, limit: int = 100) -> list[Overview]:
         return await self._run(lambda: lists.by_key(self._database, agent, after, limit))
 
-    async def recent(self, agent: str, owner: str | None, after: Recency | None, limit: int) -> list[Summary]:
+    async def recent(self, agent: str, owner: str | None, after: Recency | None, limit: int) -> list[Overview]:
         return await self._run(lambda: lists.recent(self._database, agent, owner, after, limit))
 
-    async def belonging_to(self, owner: str, after: Key, limit: int) -> list[Summary]:
+    async def belonging_to(self, owner: str, after: Key, limit: int) -> list[Overview]:
         return await self._run(lambda: lists.belonging_to(self._database, owner, after, limit))
 
     async def usage(self, agent: str, owner: str | None, since: float, until: float) -> dict[str, Sums]:

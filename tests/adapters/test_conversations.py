@@ -317,10 +317,10 @@ async def test_of_two_first_sends_on_two_nodes_exactly_one_makes_it_theirs(postg
             for number in range(20):
                 tasks.start_soon(send, one, "ann", str(number))
                 tasks.start_soon(send, two, "bob", str(number))
-        for summary in await two.conversations("test"):
-            assert winners.pop(summary.name) == [summary.owner]
-            [asked, _] = await one.chat("test", summary.name).messages()
-            assert text_of(asked) == f"the secret of {summary.owner}"
+        for overview in await two.conversations("test"):
+            assert winners.pop(overview.name) == [overview.owner]
+            [asked, _] = await one.chat("test", overview.name).messages()
+            assert text_of(asked) == f"the secret of {overview.owner}"
         assert not winners
         await one.erase("ann")
         await one.erase("bob")

@@ -88,8 +88,8 @@ async def _family(store):
     return parents, [one for agent in CHILDREN for one in await store.conversations(agent, limit=ALL)]
 
 
-def _busy(summaries):
-    return sum(one.status != "idle" for one in summaries)
+def _busy(overviews):
+    return sum(one.status != "idle" for one in overviews)
 
 
 async def _rows(url):

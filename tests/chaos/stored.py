@@ -85,14 +85,14 @@ async def read_stored(url, node, names, checkpoint_turns):
     """Messages come through a node, which has to fetch those before a checkpoint."""
     stored = Stored()
     async with open_store(url, observer=True) as store:
-        summaries = await store.conversations("chaos", limit=len(names))
-        stored.unfinished = set(names) - {summary.name for summary in summaries if summary.status == "idle"}
-        for summary in summaries:
-            key = (summary.agent, summary.name)
+        overviews = await store.conversations("chaos", limit=len(names))
+        stored.unfinished = set(names) - {overview.name for overview in overviews if overview.status == "idle"}
+        for overview in overviews:
+            key = (overview.agent, overview.name)
             loads = await store.read({key: 0})
             kept = await store.read_kept(key)
             later = await store.read({key: kept[0].seq})
-            stored.add_log(summary.name, kept, loads[key], checkpoint_turns)
+            stored.add_log(overview.name, kept, loads[key], checkpoint_turns)
             stored.add_turns([kept[0], *later.get(key, [])])
     for name in names:
         stored.add_messages(node.messages("chaos", name))

@@ -7,7 +7,7 @@ import trio
 
 from perdure.core.log import Row, Span
 from perdure.storage import StoreError, StoreUnavailable
-from perdure.storage.store import Claim, Found, Key, News, Summary, Write
+from perdure.storage.store import Claim, Found, Key, News, Overview, Write
 from tests.simulation.pauses import Injected, Pauses
 from tests.simulation.store import Database, Handle, in_order
 
@@ -147,7 +147,7 @@ class LinkedStore:
     async def expire(self, age: float) -> int:
         return await self._link.call("sweep", lambda: self._link.expire(age))
 
-    async def conversations(self, agent: str | None, *, after: Key | None = None, limit: int = 100) -> list[Summary]:
+    async def conversations(self, agent: str | None, *, after: Key | None = None, limit: int = 100) -> list[Overview]:
         return await self._link.call("list", lambda: self._link.conversations(agent, after, limit))
 
     def _forget(self, keys: Collection[Key]) -> None:

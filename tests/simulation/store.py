@@ -5,7 +5,7 @@ from math import inf
 
 from perdure.core.log import Append, Mark, Row, Span, Status
 from perdure.storage import payloads
-from perdure.storage.store import Claim, Found, Key, News, Summary, Write
+from perdure.storage.store import Claim, Found, Key, News, Overview, Write
 
 
 class Log:
@@ -203,11 +203,11 @@ class Handle:
                 total += count
         return total
 
-    def conversations(self, agent: str | None, after: Key | None, limit: int) -> list[Summary]:
+    def conversations(self, agent: str | None, after: Key | None, limit: int) -> list[Overview]:
         logs = self._database.logs
         keys = [key for key in sorted(logs) if agent in (None, key[0]) and (after is None or key > after)]
         used = [key for key in keys if logs[key].status != "empty"]
-        return [Summary(*key, logs[key].status, logs[key].updated_at) for key in used[:limit]]
+        return [Overview(*key, logs[key].status, logs[key].updated_at) for key in used[:limit]]
 
 
 def in_order(keys: Collection[Key]) -> set[Key]:

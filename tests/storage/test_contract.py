@@ -170,7 +170,7 @@ async def test_a_stale_write_changes_nothing_and_spares_its_group(store):
     assert await store.commit(group) == {A, C}
     assert await store.read({A: 0, B: 0, C: 0}) == {A: kept(1), B: kept(1)}
     assert await store.inbox([A]) == {A: [b"input"]}
-    assert [summary.status for summary in await store.conversations(None)] == ["running"]
+    assert [overview.status for overview in await store.conversations(None)] == ["running"]
 
 
 async def test_a_repeated_write_is_applied_once(store):
@@ -183,7 +183,7 @@ async def test_a_repeated_write_is_applied_once(store):
     assert await write(store, A, epoch, chunks(2, 3))
     assert await write(store, A, epoch, kept(1), status="running")
     assert await log(store) == kept(4)
-    assert [summary.status for summary in await store.conversations(None)] == ["idle"]
+    assert [overview.status for overview in await store.conversations(None)] == ["idle"]
 
 
 async def test_a_write_needs_no_rows(store):
@@ -194,7 +194,7 @@ async def test_a_write_needs_no_rows(store):
     assert not await write(store, A, epoch - 1, [], status="idle")
     await write(store, A, epoch, chunks(2))
     assert (await log(store), await store.inbox([A])) == (kept(1), {})
-    assert [summary.status for summary in await store.conversations(None)] == ["waiting"]
+    assert [overview.status for overview in await store.conversations(None)] == ["waiting"]
 
 
 async def test_release_fences_the_owner_and_ignores_a_stale_epoch(store):
@@ -296,7 +296,7 @@ async def test_conversations_are_listed_in_pages(store):
     await write(store, ("a", "cleared"), await begin(store, ("a", "cleared")), kept(2), status="empty")
 
     async def page(agent, **options):
-        return [(summary.agent, summary.name) for summary in await store.conversations(agent, **options)]
+        return [(overview.agent, overview.name) for overview in await store.conversations(agent, **options)]
 
     assert await page(None) == keys
     assert await page(None, after=keys[1], limit=3) == keys[2:5]

@@ -56,7 +56,7 @@ async def use_every_call(store, key):
     await store.release({key: epoch})
     await hear(store, "orphans", key)
     assert "agent" in await store.unserved([])
-    assert key in [(summary.agent, summary.name) for summary in await store.conversations("agent")]
+    assert key in [(overview.agent, overview.name) for overview in await store.conversations("agent")]
 
 
 async def test_a_store_goes_forward_and_back_across_a_migration_that_only_adds(store_url, tables, tmp_path):

@@ -215,7 +215,7 @@ async def test_a_first_copy_that_lands_late_changes_nothing(proxy, marker, rows)
         await write(store, A, epoch, ([] if rows else chunks(2)) + kept(3), drops=[(2, 3)], status="idle")
         proxy.deliver()
         assert await log(store) == kept(1, 3)
-        assert [summary.status for summary in await store.conversations(None)] == ["idle"]
+        assert [overview.status for overview in await store.conversations(None)] == ["idle"]
 
 
 async def test_a_claim_that_lands_late_does_not_fence_its_repeat(proxy):

@@ -6,7 +6,7 @@ A turn's first attempt begins at `START`, with the history as input. Later ones 
 |---|---|
 | `run.py` | Drives one attempt. Start here. |
 | `history.py`, `messages.py` | What the graph is given, and LangChain's form of a message |
-| `responses.py`, `watch.py` | What the graph says and asks of its models, as the reply |
+| `responses.py`, `callbacks.py` | What the graph says and asks of its models, as the reply |
 | `tools.py`, `interrupts.py` | Its calls, through the ledger, and its questions to a person |
 | `saver.py`, `packing.py`, `progress.py` | The turn's checkpoints: where they are kept, in what form, and when |
 | `speech.py` | What finished nodes have said, in case a recovery withdraws it |
@@ -23,7 +23,7 @@ from perdure.adapters.frameworks.langgraph.saver import allow_subgraphs_without_
 from perdure.adapters.frameworks.langgraph.threads import Threads
 from perdure.adapters.frameworks.langgraph.tools import hook
 from perdure.adapters.frameworks.producer import ErasingProducer
-from perdure.adapters.frameworks.relay import Relay
+from perdure.adapters.frameworks.recorder import Recorder
 from perdure.adapters.frameworks.tool_calls import Terms
 from perdure.adapters.hooks import Hook, Turn
 from perdure.adapters.tools import DEFAULT_TIMEOUT
@@ -50,9 +50,9 @@ def langgraph_producer(
 
     threads = Threads()
 
-    async def run(relay: Relay, given: dict[str, Any]) -> None:
-        async with threads.running(f"{relay.turn.agent}/{relay.turn.conversation}"):
-            await GraphRun(relay, graph).stream(given)
+    async def run(recorder: Recorder, given: dict[str, Any]) -> None:
+        async with threads.running(f"{recorder.turn.agent}/{recorder.turn.conversation}"):
+            await GraphRun(recorder, graph).stream(given)
 
     async def erase(agent: str, conversation: str) -> None:
         app = checkpointer_of(graph)

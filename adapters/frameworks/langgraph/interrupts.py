@@ -10,7 +10,7 @@ from typing import Any
 from langgraph.types import Interrupt
 
 from perdure.adapters.frameworks.history import denial
-from perdure.adapters.frameworks.relay import OpenCall, Relay
+from perdure.adapters.frameworks.recorder import OpenCall, Recorder
 from perdure.adapters.models.model import ModelError
 from perdure.adapters.runtime.invocation import as_json
 from perdure.core.codecs.draft import parsed
@@ -20,14 +20,14 @@ from perdure.core.text import Json, dumps
 from perdure.core.turn.terms import ANY_TAB
 
 
-def ask(relay: Relay, interrupts: Sequence[Interrupt]) -> None:
+def ask(recorder: Recorder, interrupts: Sequence[Interrupt]) -> None:
     approvals: dict[OpenCall, str] = {}
     questions: list[ToolCall] = []
     for interrupt in interrupts:
         actions = _actions(interrupt)
         for index, action in enumerate(actions):
             wanted = signature(action["name"], as_json(action["args"]))
-            same = (c for c in relay.open if c not in approvals and signature(c.name, parsed(c.arguments)) == wanted)
+            same = (c for c in recorder.open if c not in approvals and signature(c.name, parsed(c.arguments)) == wanted)
             call = next(same, None)
             if call is None:
                 raise ModelError("The graph asked for approval of a call that its model did not make whole.")
@@ -35,7 +35,7 @@ def ask(relay: Relay, interrupts: Sequence[Interrupt]) -> None:
         if not actions:
             arguments = dumps({"value": as_json(interrupt.value)}).decode()
             questions.append(ToolCall(len(questions), interrupt.id, "interrupt", arguments, data={ANY_TAB: {}}))
-    relay.wait_for_person(approvals, relay.end_response(questions))
+    recorder.wait_for_person(approvals, recorder.end_response(questions))
 
 
 def answers_to(reply: Json, interrupts: Sequence[Interrupt], framework_ids: Mapping[str, str]) -> Json | None:

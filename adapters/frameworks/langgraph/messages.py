@@ -9,7 +9,7 @@ from langchain_core.outputs import LLMResult
 
 from perdure.adapters.chat import new_id
 from perdure.adapters.frameworks.history import UNREADABLE_FILE, denial
-from perdure.adapters.frameworks.relay import source, usage_of
+from perdure.adapters.frameworks.recorder import source, usage_of
 from perdure.adapters.models.body import provider_data
 from perdure.adapters.models.calls import PendingCalls, count
 from perdure.adapters.runtime.invocation import as_json

@@ -17,7 +17,7 @@ from langgraph.config import get_stream_writer
 from perdure.adapters.frameworks.langgraph.packing import Packer
 from perdure.adapters.frameworks.langgraph.responses import Responses
 from perdure.adapters.frameworks.langgraph.saver import Listener, TurnSaver
-from perdure.adapters.frameworks.relay import Relay
+from perdure.adapters.frameworks.recorder import Recorder
 from perdure.adapters.models.model import ContinuationRefused
 from perdure.adapters.telemetry import log_exception
 from perdure.core.text import Json
@@ -26,7 +26,7 @@ _KEY = "langgraph"
 
 
 class CaughtUp(asyncio.Event):
-    """Sent down the graph's own stream, and set once all before it has been relayed."""
+    """Sent down the graph's own stream, and set once all before it has been recorded."""
 
 
 def saves_to_resume(saved: Sequence[Any], nodes: Collection[str]) -> list[Json]:
@@ -40,10 +40,10 @@ def saves_to_resume(saved: Sequence[Any], nodes: Collection[str]) -> list[Json]:
 
 
 class Progress:
-    def __init__(self, relay: Relay, responses: Responses, app: BaseCheckpointSaver[Any] | None) -> None:
-        self._relay = relay
+    def __init__(self, recorder: Recorder, responses: Responses, app: BaseCheckpointSaver[Any] | None) -> None:
+        self._recorder = recorder
         self._responses = responses
-        self.saver = TurnSaver(app, relay.turn.id, Listener(self._task_wrote, self._caught_up, self._checkpointed))
+        self.saver = TurnSaver(app, recorder.turn.id, Listener(self._task_wrote, self._caught_up, self._checkpointed))
         self._opening: Json = {}
         self._written: set[str] = set()
         self._heard: set[str] = set()
@@ -55,7 +55,7 @@ class Progress:
         self._saving = asyncio.Lock()
         self._is_over = False
         self._abandoned = False
-        relay.before_result = self._before_result
+        recorder.before_result = self._before_result
 
     def begin_afresh(self, nodes: Collection[str]) -> None:
         self._opening = {"nodes": sorted(nodes)}
@@ -63,7 +63,7 @@ class Progress:
     def say_again(self, save: Json, packer: Packer) -> None:
         """Go on from the turn's last save."""
         self._saved_speech = save.get("said", [])
-        if self._saved_speech and self._relay.turn.prefix:
+        if self._saved_speech and self._recorder.turn.prefix:
             raise ContinuationRefused("the cut text is that of several nodes")
         self._responses.say_again(map(packer.unpack, self._saved_speech))
 
@@ -74,7 +74,7 @@ class Progress:
         await self._finish_task(task)
 
     async def catch_up(self) -> None:
-        """From inside a node: wait until all that the graph has streamed is relayed."""
+        """From inside a node: wait until all that the graph has streamed is recorded."""
         if self._is_over:
             return
         marker = CaughtUp()
@@ -84,7 +84,7 @@ class Progress:
         self._markers.discard(marker)
 
     def stop(self) -> None:
-        """Nothing more is relayed, so nothing may wait for that, or be saved."""
+        """Nothing more is recorded, so nothing may wait for that, or be saved."""
         self._is_over = True
         for marker in self._markers:
             marker.set()
@@ -98,7 +98,7 @@ class Progress:
             self._speech.pack_finished(self.saver.pack)
             save = self._news()
             if save:
-                await self._relay.save({_KEY: save}, ends_step=ends_step and not self._abandoned)
+                await self._recorder.save({_KEY: save}, ends_step=ends_step and not self._abandoned)
 
     def _before_result(self) -> None:
         """What is about to stand must not be said again."""
@@ -107,16 +107,16 @@ class Progress:
         said = [each for each in self._saved_speech if each in still_unshown]
         if said != self._saved_speech and not (self._is_over or self._abandoned):
             self._saved_speech = said
-            self._relay.begin_save({_KEY: {"entries": [], "blobs": {}, "calls": {}, "said": said}}, ends_step=True)
+            self._recorder.begin_save({_KEY: {"entries": [], "blobs": {}, "calls": {}, "said": said}}, ends_step=True)
 
     def _news(self) -> Json | None:
         fault = self.saver.fault
         if fault:
-            turn = self._relay.turn
+            turn = self._recorder.turn
             log_exception("a graph's state cannot be saved", fault, agent=turn.agent, turn=turn.id)
             self._abandoned = True
             return {"abandoned": True}
-        calls = self._relay.shown[self._saved_calls :]
+        calls = self._recorder.shown[self._saved_calls :]
         self._saved_calls += len(calls)
         ready = self.saver.take_ready()
         said = self._speech.packed

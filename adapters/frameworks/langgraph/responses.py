@@ -5,10 +5,10 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, ToolMessage, convert_to_messages
 
+from perdure.adapters.frameworks.langgraph.callbacks import PLACE, Callbacks
 from perdure.adapters.frameworks.langgraph.messages import FAILED, events_of, output_of, was_cut, whole_calls
 from perdure.adapters.frameworks.langgraph.speech import Response, Speech
-from perdure.adapters.frameworks.langgraph.watch import PLACE, Watch
-from perdure.adapters.frameworks.relay import Relay
+from perdure.adapters.frameworks.recorder import Recorder
 from perdure.adapters.models.calls import PendingCall, PendingCalls
 from perdure.adapters.models.model import ModelError, no_finish_reason
 from perdure.adapters.runtime.invocation import as_json
@@ -16,11 +16,11 @@ from perdure.core.text import Json
 
 
 class Responses:
-    def __init__(self, relay: Relay, watch: Watch) -> None:
-        self._relay = relay
-        self._watch = watch
+    def __init__(self, recorder: Recorder, callbacks: Callbacks) -> None:
+        self._recorder = recorder
+        self._callbacks = callbacks
         self._responses: list[Response] = []
-        """Those under way. The first is relayed, and the others wait for it to end."""
+        """Those under way. The first is recorded, and the others wait for it to end."""
         self._calls = PendingCalls()
         self._streamed: dict[int, PendingCall] = {}
         self._shorthand: list[tuple[str, AIMessage]] = []
@@ -76,7 +76,7 @@ class Responses:
 
     def take_shorthand(self, task: str) -> None:
         """The stream leaves out a message that a node gives as a tuple or a dict."""
-        place, items = self._watch.shorthand.pop(task, ("", []))
+        place, items = self._callbacks.shorthand.pop(task, ("", []))
         namespace = place.rpartition("|")[0]
         for item in items:
             try:
@@ -89,8 +89,8 @@ class Responses:
 
     def refuse_splice(self) -> None:
         """The graph's own retry would write a second answer after half of the first. A new attempt replaces it."""
-        failed = self._watch.model_failed
-        self._watch.model_failed = False
+        failed = self._callbacks.model_failed
+        self._callbacks.model_failed = False
         if failed and self._responses:
             raise ModelError("the model failed mid-response.", transient=True)
 
@@ -117,7 +117,7 @@ class Responses:
         return full
 
     def _show_data(self, part: Json) -> None:
-        self._relay.add_data(**part)
+        self._recorder.add_data(**part)
         self.speech.add_data(part)
 
     def _was_shown(self, message: AIMessage, place: str) -> bool:
@@ -131,16 +131,16 @@ class Responses:
 
     def _show_result(self, message: ToolMessage) -> None:
         """For a call that a middleware answered, and no tool."""
-        call = None if message.id in self.known_ids else self._relay.claim(message.tool_call_id)
+        call = None if message.id in self.known_ids else self._recorder.claim(message.tool_call_id)
         if call and message.status == "error":
-            self._relay.fail(call, FAILED)
+            self._recorder.fail(call, FAILED)
         elif call:
-            self._relay.succeed(call, output_of(message))
+            self._recorder.succeed(call, output_of(message))
 
     def _write(self, message: AIMessage) -> bool:
         full = False
         for event in events_of(message):
-            full = self._relay.add(event)
+            full = self._recorder.add(event)
         for piece in getattr(message, "tool_call_chunks", ()):
             index = piece["index"] or 0
             id = piece["id"]
@@ -148,7 +148,7 @@ class Responses:
             if call is None or piece["index"] is None or (id and call.id and id != call.id):
                 call = self._calls.open(id or "", piece["name"] or "")
                 self._streamed[index] = call
-            full = self._relay.add(call.add(piece["args"] or ""))
+            full = self._recorder.add(call.add(piece["args"] or ""))
         return full
 
     def _end_response(self) -> None:
@@ -157,7 +157,7 @@ class Responses:
         if isinstance(first, AIMessageChunk) and was_cut(response.pieces):
             raise no_finish_reason()
         whole = response.whole() if self._calls.all else first  # joining the pieces is dear, and only calls need it
-        self._relay.end_response(whole_calls(whole, self._calls))
+        self._recorder.end_response(whole_calls(whole, self._calls))
         self._calls = PendingCalls()
         self._streamed = {}
         for held in self._responses[0].pieces if self._responses else ():

@@ -15,6 +15,7 @@ from langgraph.pregel import Pregel
 from langgraph.types import Command, Interrupt, Overwrite
 
 from perdure.adapters.frameworks.history import has_files
+from perdure.adapters.frameworks.langgraph.callbacks import Callbacks
 from perdure.adapters.frameworks.langgraph.history import GraphHistory
 from perdure.adapters.frameworks.langgraph.interrupts import answers_to, ask
 from perdure.adapters.frameworks.langgraph.messages import CHECKPOINT_LOST
@@ -24,8 +25,7 @@ from perdure.adapters.frameworks.langgraph.responses import Responses
 from perdure.adapters.frameworks.langgraph.saver import TURN
 from perdure.adapters.frameworks.langgraph.threads import CONVERSATION
 from perdure.adapters.frameworks.langgraph.tools import GraphTools, current
-from perdure.adapters.frameworks.langgraph.watch import Watch
-from perdure.adapters.frameworks.relay import Relay, too_long
+from perdure.adapters.frameworks.recorder import Recorder, too_long
 from perdure.adapters.models.model import ModelError
 
 Graph = Pregel[Any, Any, Any, Any]
@@ -37,13 +37,13 @@ def checkpointer_of(graph: Graph) -> BaseCheckpointSaver[Any] | None:
 
 
 class GraphRun:
-    def __init__(self, relay: Relay, graph: Graph) -> None:
-        self._relay = relay
-        self._turn = relay.turn
+    def __init__(self, recorder: Recorder, graph: Graph) -> None:
+        self._recorder = recorder
+        self._turn = recorder.turn
         self._app = checkpointer_of(graph)
-        self._watch = Watch(relay)
-        self._responses = Responses(relay, self._watch)
-        self._progress = Progress(relay, self._responses, self._app)
+        self._callbacks = Callbacks(recorder)
+        self._responses = Responses(recorder, self._callbacks)
+        self._progress = Progress(recorder, self._responses, self._app)
         self._graph = graph.copy({"checkpointer": self._progress.saver})
         self._raised: dict[str, Interrupt] = {}
 
@@ -53,7 +53,7 @@ class GraphRun:
         modes: Any = ["messages", "custom", "updates", "tasks"]
         options["durability"] = "sync"  # a node begins only once those before it are committed
         stream: Any = self._graph.astream(input, config, stream_mode=modes, subgraphs=True, **options)
-        heartbeat = asyncio.create_task(self._watch.keep_alive())
+        heartbeat = asyncio.create_task(self._callbacks.keep_alive())
         try:
             async with aclosing(stream):
                 try:
@@ -67,7 +67,7 @@ class GraphRun:
         except ContextOverflowError as error:
             raise too_long(error) from None
         except (ValueError, NotImplementedError) as error:
-            if error is self._watch.model_error and has_files(self._turn):  # one that it has no form for
+            if error is self._callbacks.model_error and has_files(self._turn):  # one that it has no form for
                 raise ModelError(f"The model raised {type(error).__name__}.", refusal="content") from None
             raise
         finally:
@@ -81,14 +81,14 @@ class GraphRun:
         ours: RunnableConfig = {
             "configurable": {"thread_id": f"{conversation}/{first}"},
             "metadata": {TURN: turn.id, CONVERSATION: conversation},
-            "callbacks": [self._watch],
+            "callbacks": [self._callbacks],
         }
         return merge_configs(ours, given)
 
     async def _input(self, config: RunnableConfig, state: Mapping[str, Any]) -> Any:
         """What the graph is started or resumed with."""
         turn = self._turn
-        relay = self._relay
+        recorder = self._recorder
         saver = self._progress.saver
         saves = saves_to_resume(turn.saved, self._graph.nodes)
         framework_ids = {shown: own for save in saves for shown, own in save["calls"].items()}
@@ -98,17 +98,17 @@ class GraphRun:
         saver.restore(packer, saves, history.cut_text())
         answers = await self._answers(config, framework_ids, has_saves=bool(saves))
         resumes = bool(saves or answers)
-        current.set(GraphTools(relay, self._progress, framework_ids if resumes else None))
-        relay.adopt(framework_ids)
+        current.set(GraphTools(recorder, self._progress, framework_ids if resumes else None))
+        recorder.adopt(framework_ids)
         if saves:
             self._progress.say_again(saves[-1], packer)
         else:
             self._progress.begin_afresh(self._graph.nodes)
         if resumes:
             return Command(resume=answers) if answers else None
-        messages = history.with_reply([call.id for call in relay.open])
-        for call in relay.open.copy():
-            relay.fail(call, CHECKPOINT_LOST)
+        messages = history.with_reply([call.id for call in recorder.open])
+        for call in recorder.open.copy():
+            recorder.fail(call, CHECKPOINT_LOST)
         return {**state, "messages": Overwrite(messages) if self._app else messages}
 
     async def _answers(
@@ -127,7 +127,7 @@ class GraphRun:
     async def _take(self, mode: str, data: Any) -> None:
         if mode == "messages":
             if self._responses.take(*data):
-                await self._relay.taken()
+                await self._recorder.taken()
         elif mode == "tasks":
             if "result" in data:
                 await self._progress.task_ended(data["id"])
@@ -137,7 +137,7 @@ class GraphRun:
             data.set()
         else:
             self._responses.take_custom(data)
-            await self._relay.taken()
+            await self._recorder.taken()
 
     async def _end(self) -> None:
         self._responses.end()
@@ -145,9 +145,9 @@ class GraphRun:
             return
         if self._progress.saver.fault and not self._app:
             raise ModelError("The graph was interrupted, and cannot go on, since its state cannot be serialised.")
-        await self._relay.tools_ended()
+        await self._recorder.tools_ended()
         await self._progress.save(ends_step=True)
-        ask(self._relay, list(self._raised.values()))
+        ask(self._recorder, list(self._raised.values()))
         # An interrupt is saved with its question, or an older answer could be taken for its own.
         self._progress.saver.release_all()
         await self._progress.save(ends_step=False)

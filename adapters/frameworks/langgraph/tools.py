@@ -20,8 +20,8 @@ from langgraph.types import Command
 
 from perdure.adapters.frameworks.langgraph.messages import FAILED, output_of, recorded_result, tool_message
 from perdure.adapters.frameworks.langgraph.progress import Progress
-from perdure.adapters.frameworks.relay import OpenCall, Relay
-from perdure.adapters.frameworks.tool_calls import Deferred, has_run, running_tool
+from perdure.adapters.frameworks.recorder import OpenCall, Recorder
+from perdure.adapters.frameworks.tool_calls import AskedAPerson, has_run, running_tool
 from perdure.adapters.runtime.invocation import as_json
 from perdure.adapters.tools import ToolError
 from perdure.core.codecs.draft import parsed, tool_name
@@ -71,25 +71,25 @@ async def _run_call(unhooked: Callable[..., Awaitable[Any]], call: ToolCall, *ar
 class GraphTools:
     """`framework_ids` is None unless the graph resumes. It has the graph's id for each call of earlier attempts."""
 
-    def __init__(self, relay: Relay, progress: Progress, framework_ids: Mapping[str, str] | None) -> None:
-        self._relay = relay
+    def __init__(self, recorder: Recorder, progress: Progress, framework_ids: Mapping[str, str] | None) -> None:
+        self._recorder = recorder
         self._progress = progress
         self._framework_ids = framework_ids or {}
-        parts = relay.turn.reply["parts"] if framework_ids is not None else ()
+        parts = recorder.turn.reply["parts"] if framework_ids is not None else ()
         self._earlier: list[Json] = [part for part in parts if "toolCallId" in part]
 
     async def call(self, call: ToolCall, unhooked: Callable[[], Awaitable[Any]]) -> Any:
         await self._progress.catch_up()
-        relay = self._relay
+        recorder = self._recorder
         id = call["id"] or ""
         name = call["name"]
         arguments = as_json(call["args"])
-        shown = relay.claim(id, name)
+        shown = recorder.claim(id, name)
         earlier = None if shown else self._take_earlier(id, name, arguments)
         if earlier and has_run(earlier):  # a resumed node runs all its calls again, also those that had ended
-            relay.tools.recall(name, arguments)
+            recorder.tools.recall(name, arguments)
             return recorded_result(earlier, id)
-        shown = shown or self._approved(name, arguments) or relay.show(id, name, dumps(arguments).decode())
+        shown = shown or self._approved(name, arguments) or recorder.show(id, name, dumps(arguments).decode())
         await self._progress.save(ends_step=True)
         return await self._through_ledger(shown, id, unhooked)
 
@@ -103,7 +103,7 @@ class GraphTools:
                 results.append(result)
             except GraphInterrupt as signal:
                 signals.append(signal)
-                raise Deferred from None
+                raise AskedAPerson from None
             except ParentCommand as signal:
                 signals.append(signal)
                 result = signal.args[0]
@@ -111,8 +111,8 @@ class GraphTools:
             return _stored_output(message) if message else None
 
         try:
-            recorded = tool_message(id, shown.name, await self._relay.run_tool(shown, execute))
-        except (ToolError, Deferred) as error:
+            recorded = tool_message(id, shown.name, await self._recorder.run_tool(shown, execute))
+        except (ToolError, AskedAPerson) as error:
             recorded = tool_message(id, shown.name, str(error), failed=True)
         if signals:
             raise signals[0]
@@ -121,11 +121,11 @@ class GraphTools:
     def _approved(self, name: str, arguments: Any) -> OpenCall | None:
         """A call that was approved with no record of the graph's id for it."""
         wanted = signature(name, arguments)
-        unnamed = {part["toolCallId"] for part in self._relay.turn.reply["parts"] if "approval" in part}
+        unnamed = {part["toolCallId"] for part in self._recorder.turn.reply["parts"] if "approval" in part}
         unnamed -= self._framework_ids.keys()
-        for call in self._relay.open:
+        for call in self._recorder.open:
             if call.id in unnamed and not call.claimed and signature(call.name, parsed(call.arguments)) == wanted:
-                return self._relay.claim(call.framework_id)
+                return self._recorder.claim(call.framework_id)
         return None
 
     def _take_earlier(self, id: str, name: str, arguments: Any) -> Json | None:

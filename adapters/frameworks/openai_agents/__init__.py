@@ -20,7 +20,7 @@ from perdure.adapters.frameworks.history import has_files, history
 from perdure.adapters.frameworks.openai_agents.items import calls_in, findings_in, finish_of, input_items
 from perdure.adapters.frameworks.openai_agents.tools import AgentTools, active_agent
 from perdure.adapters.frameworks.producer import FrameworkProducer
-from perdure.adapters.frameworks.relay import Relay
+from perdure.adapters.frameworks.recorder import Recorder
 from perdure.adapters.frameworks.tool_calls import Terms, running_tool
 from perdure.adapters.hooks import Hook, Turn, call_hook
 from perdure.adapters.models.model import ModelError
@@ -45,30 +45,30 @@ def openai_agents_producer(
     if not isinstance(agent, Agent):
         raise TypeError(f"openai_agents_producer takes an agents.Agent, not {agent!r}.")
 
-    async def run(relay: Relay, given: dict[str, Any]) -> None:
-        await _Run(relay, given).run(agent)
+    async def run(recorder: Recorder, given: dict[str, Any]) -> None:
+        await _Run(recorder, given).run(agent)
 
     return FrameworkProducer(run, Terms.checked(idempotent, tool_timeout), options)
 
 
 class _Run:
-    def __init__(self, relay: Relay, options: dict[str, Any]) -> None:
+    def __init__(self, recorder: Recorder, options: dict[str, Any]) -> None:
         for name in _OTHER_HISTORIES:
             if options.get(name):
                 raise ModelError(f"options gave {name}=, but the model is sent the stored history. Leave it out.")
         given = options.pop("run_config", None) or {}
         self._config = given if isinstance(given, RunConfig) else RunConfig(**given)
         self._options = options
-        self._relay = relay
-        self._tools = AgentTools(relay)
+        self._recorder = recorder
+        self._tools = AgentTools(recorder)
         self._requests: deque[Callable[[Finish], None]] = deque()
         self._response: _Response | None = None
         self._was_cut_short = False
 
     async def run(self, first: Agent[Any]) -> None:
-        turn = self._relay.turn
+        turn = self._recorder.turn
         agent = active_agent(first, turn.saved)
-        approved = [call.id for call in self._relay.open]
+        approved = [call.id for call in self._recorder.open]
         items = input_items(history(turn, approved))
         config = replace(
             self._config,
@@ -111,7 +111,7 @@ class _Run:
             try:
                 async for event in events:
                     if event.type == "raw_response_event" and take(event.data):
-                        await self._relay.taken()
+                        await self._recorder.taken()
                     elif event.type == "run_item_stream_event" and event.item.type.endswith("_output_item"):
                         self._show_result(event.item.raw_item)
             except BaseException:
@@ -124,14 +124,14 @@ class _Run:
         if running_tool.get() is None:  # the responses of an agent that runs as a tool never come here
             model = self._config.model or data.agent.model
             name = model if isinstance(model, str) else getattr(model, "model", "unknown")
-            self._requests.append(await self._relay.begin_request(name))
+            self._requests.append(await self._recorder.begin_request(name))
         return sent
 
     def _take_response(self, event: Any) -> bool:
         """Returns whether the run must be held up."""
         if event.type == "response.created" and self._response and self._response.has_begun:
             raise ModelError("the model failed mid-response.", transient=True)  # the SDK's retry would splice two
-        self._response = self._response or _Response(self._relay)
+        self._response = self._response or _Response(self._recorder)
         if event.type not in ("response.completed", "response.incomplete"):
             return self._response.take(event)
         self._was_cut_short = event.type == "response.incomplete"
@@ -144,22 +144,22 @@ class _Run:
 
     def _show_result(self, item: Any) -> None:
         """For a call that never came to the ledger: a handoff, or one that the SDK refused."""
-        call = self._relay.claim(item.get("call_id", "")) if isinstance(item, dict) else None
+        call = self._recorder.claim(item.get("call_id", "")) if isinstance(item, dict) else None
         if call and call.name in self._tools.handoffs:
-            self._relay.succeed(call, parsed(str(item["output"])))
+            self._recorder.succeed(call, parsed(str(item["output"])))
         elif call:
-            self._relay.fail(call, as_json(str(item["output"])))
+            self._recorder.fail(call, as_json(str(item["output"])))
 
     async def _ask(self, gated: Collection[str | None]) -> None:
-        relay = self._relay
-        await relay.tools_ended()
-        approvals = {call: approval_id(call.id) for call in relay.open if call.framework_id in gated}
+        recorder = self._recorder
+        await recorder.tools_ended()
+        approvals = {call: approval_id(call.id) for call in recorder.open if call.framework_id in gated}
         if len(approvals) < len(gated):
             raise ModelError("Only a function tool of the agent itself can ask for approval.")
-        relay.wait_for_person(approvals, [])
+        recorder.wait_for_person(approvals, [])
 
     def _failure(self, error: agents.AgentsException) -> ModelError:
-        turn = self._relay.turn
+        turn = self._recorder.turn
         log_exception("attempt failed", error, agent=turn.agent, conversation=turn.conversation, turn=turn.id)
         cause = f"The agent raised {type(error).__name__}."
         if isinstance(error, agents.ModelBehaviorError | agents.exceptions.ModelTimeoutError):
@@ -172,14 +172,14 @@ class _Run:
 class _Response:
     """One model response's events."""
 
-    def __init__(self, relay: Relay) -> None:
-        self._relay = relay
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
         self._calls: dict[int, ResponseFunctionToolCall] = {}
         self._done: list[Any] = []
         self.has_begun = False
 
     def take(self, event: Any) -> bool:
-        add = self._relay.add
+        add = self._recorder.add
         self.has_begun |= event.type.endswith(".delta")
         match event.type:
             case "response.output_text.delta" | "response.refusal.delta":
@@ -200,7 +200,7 @@ class _Response:
         return False
 
     def end(self, response: Response) -> None:
-        self._relay.end_response(calls_in(response.output or self._done, list(self._calls)))
+        self._recorder.end_response(calls_in(response.output or self._done, list(self._calls)))
 
 
 class _Repeating(Model):

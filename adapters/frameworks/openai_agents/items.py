@@ -7,7 +7,7 @@ from agents import ToolOutputFileContent, ToolOutputImage, ToolOutputText
 from openai.types.responses import Response, ResponseFunctionToolCall
 
 from perdure.adapters.frameworks.history import UNREADABLE_FILE, denial
-from perdure.adapters.frameworks.relay import source, usage_of
+from perdure.adapters.frameworks.recorder import source, usage_of
 from perdure.adapters.models.body import provider_data
 from perdure.adapters.models.calls import count
 from perdure.adapters.models.findings import file_from

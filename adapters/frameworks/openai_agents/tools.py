@@ -22,7 +22,7 @@ from agents.tool import (
 from agents.tool_context import ToolContext
 
 from perdure.adapters.frameworks.openai_agents.items import failure_text, for_model, for_storage
-from perdure.adapters.frameworks.relay import OpenCall, Relay
+from perdure.adapters.frameworks.recorder import OpenCall, Recorder
 from perdure.adapters.hooks import call_hook
 from perdure.adapters.models.model import ModelError
 from perdure.adapters.tools import OutcomeUnknown, ToolError
@@ -56,8 +56,8 @@ def _target_of(handoff: Agent[Any] | Handoff[Any, Any]) -> Any:
 
 
 class AgentTools:
-    def __init__(self, relay: Relay) -> None:
-        self._relay = relay
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
         self._shown = asyncio.Event()
         self.handoffs: set[str] = set()
         """The names under which the model calls them."""
@@ -87,7 +87,7 @@ class AgentTools:
 
         async def hand_off(context: RunContextWrapper[Any], arguments: str) -> Agent[Any]:
             target = await invoke(context, arguments)
-            await self._relay.save({_KEY: target.name}, ends_step=False)
+            await self._recorder.save({_KEY: target.name}, ends_step=False)
             return self.bind(target)
 
         handoff.on_invoke_handoff = hand_off
@@ -113,7 +113,7 @@ class AgentTools:
     async def _claim(self, id: str, name: str) -> OpenCall:
         """The SDK starts a tool before its events have been read."""
         while True:
-            call = self._relay.claim(id, name)
+            call = self._recorder.claim(id, name)
             if call:
                 return call
             self._shown.clear()
@@ -136,7 +136,7 @@ class AgentTools:
             return for_storage(results[0])
 
         try:
-            output = await self._relay.run_tool(call, execute)
+            output = await self._recorder.run_tool(call, execute)
         except ToolError as error:
             if self.fatal:
                 raise self.fatal from None

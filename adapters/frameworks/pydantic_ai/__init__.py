@@ -25,8 +25,8 @@ from perdure.adapters.frameworks.pydantic_ai.messages import (
     provider_data,
     sources_of,
 )
-from perdure.adapters.frameworks.relay import NOT_RUN, Relay, too_long
-from perdure.adapters.frameworks.tool_calls import Deferred, Terms, running_tool
+from perdure.adapters.frameworks.recorder import NOT_RUN, Recorder, too_long
+from perdure.adapters.frameworks.tool_calls import AskedAPerson, Terms, running_tool
 from perdure.adapters.hooks import Hook, Turn
 from perdure.adapters.models.model import ModelError, no_finish_reason
 from perdure.adapters.models.pydantic_model import PydanticAIModel
@@ -58,12 +58,12 @@ def pydantic_ai_producer(
     return FrameworkProducer(partial(_run, agent), terms, options, summariser)
 
 
-async def _run(agent: AbstractAgent[Any, Any], relay: Relay, given: dict[str, Any]) -> None:
-    turn = relay.turn
-    approved = [call.id for call in relay.open]
-    relaying = _Relaying(relay)
+async def _run(agent: AbstractAgent[Any, Any], recorder: Recorder, given: dict[str, Any]) -> None:
+    turn = recorder.turn
+    approved = [call.id for call in recorder.open]
+    recording = _Recording(recorder)
     # An agent adds its system prompt only to an empty history, and ours never holds it.
-    ours = [relaying, _Reinjecting(), _Pausing(relay)]
+    ours = [recording, _Reinjecting(), _Pausing(recorder)]
     messages = model_messages(history(turn, approved))
     try:
         await agent.run(
@@ -79,7 +79,7 @@ async def _run(agent: AbstractAgent[Any, Any], relay: Relay, given: dict[str, An
     except (*_PERMANENT, NotImplementedError) as error:
         log_exception("attempt failed", error, agent=turn.agent, conversation=turn.conversation, turn=turn.id)
         # Pydantic AI itself refuses a file that the provider has no form for, wherever in the history it is.
-        blames_a_file = isinstance(error, x.UserError | NotImplementedError) and relaying.asking and has_files(turn)
+        blames_a_file = isinstance(error, x.UserError | NotImplementedError) and recording.asking and has_files(turn)
         cause = f"The agent raised {type(error).__name__}."
         raise ModelError(cause, refusal="content" if blames_a_file else None) from None
 
@@ -119,7 +119,7 @@ class _Reinjecting(_Cheap, ReinjectSystemPrompt[Any]):
 class _Pausing(_Cheap):
     """Comes last, so that it gets only the calls that the agent's own handlers leave."""
 
-    relay: Relay
+    recorder: Recorder
 
     def get_ordering(self) -> CapabilityOrdering:
         return CapabilityOrdering(position="innermost")
@@ -127,18 +127,18 @@ class _Pausing(_Cheap):
     async def handle_deferred_tool_calls(self, ctx: RunContext[Any], *, requests: DeferredToolRequests) -> None:
         gated = {call.tool_call_id for call in requests.approvals}
         external = {call.tool_call_id for call in requests.calls}
-        self.relay.wait_for_person(
-            {call: approval_id(call.id) for call in self.relay.open if call.framework_id in gated},
-            [call for call in self.relay.open if call.framework_id in external],
+        self.recorder.wait_for_person(
+            {call: approval_id(call.id) for call in self.recorder.open if call.framework_id in gated},
+            [call for call in self.recorder.open if call.framework_id in external],
         )
         raise _Paused
 
 
 @dataclass
-class _Relaying(_Cheap):
+class _Recording(_Cheap):
     """Comes first, so that what it stores has passed the agent's own hooks."""
 
-    relay: Relay
+    recorder: Recorder
     cut_short: bool = False
     asking: bool = False
     """Set from the start of a model request until its response is whole."""
@@ -149,18 +149,18 @@ class _Relaying(_Cheap):
     async def wrap_run_event_stream(
         self, ctx: RunContext[Any], *, stream: AsyncIterable[m.AgentStreamEvent]
     ) -> AsyncIterable[m.AgentStreamEvent]:
-        relay = self.relay
-        response = _Response(relay)
+        recorder = self.recorder
+        response = _Response(recorder)
         async with aclosing(aiter(stream)) as events:  # type: ignore[type-var]
             async for event in events:
                 if type(event) is m.PartDeltaEvent and type(event.delta) is m.TextPartDelta:
-                    if relay.add(event.delta.content_delta):
-                        await relay.taken()
+                    if recorder.add(event.delta.content_delta):
+                        await recorder.taken()
                 elif isinstance(event, m.FunctionToolResultEvent | m.OutputToolResultEvent):
                     self._show_result(event.part)
                 elif isinstance(event, m.CustomEvent):
                     if event.ui:
-                        relay.add_data(event.name, event.to_payload())
+                        recorder.add_data(event.name, event.to_payload())
                 else:
                     response.take(event)
                 yield event
@@ -173,7 +173,7 @@ class _Relaying(_Cheap):
         request_context: ModelRequestContext,
         handler: Callable[[ModelRequestContext], Awaitable[m.ModelResponse]],
     ) -> m.ModelResponse:
-        finished = await self.relay.begin_request(request_context.model.model_name)
+        finished = await self.recorder.begin_request(request_context.model.model_name)
         self.asking = True
         response = await handler(request_context)
         self.asking = False
@@ -189,20 +189,20 @@ class _Relaying(_Cheap):
             raise no_finish_reason()
         self.cut_short = response.finish_reason not in (None, "stop", "tool_call")
         for cited in sources_of(response):  # a part has its citations only now
-            self.relay.add(cited)
+            self.recorder.add(cited)
         return response
 
     def _show_result(self, part: m.ToolReturnPart | Any) -> None:
         """For a call that never came to the ledger: an invalid one, or the agent's structured output."""
-        call = self.relay.claim(part.tool_call_id)
+        call = self.recorder.claim(part.tool_call_id)
         if call is None:
             return
         if part.outcome == "success":
-            self.relay.succeed(call, as_json(part.content))
+            self.recorder.succeed(call, as_json(part.content))
         elif part.outcome == "denied":
-            self.relay.deny(call)
+            self.recorder.deny(call)
         else:
-            self.relay.fail(call, part.model_response_str(wrap_if_error=False))
+            self.recorder.fail(call, part.model_response_str(wrap_if_error=False))
 
     async def wrap_tool_execute(
         self,
@@ -237,8 +237,8 @@ class _Relaying(_Cheap):
         """`failure` makes the exception that tells the model of a failed call."""
         if running_tool.get():  # the tool that made this call is in the ledger, and answers for it
             return await handler(args)
-        shown = self.relay.claim(call.tool_call_id, call.tool_name)
-        shown = shown or self.relay.show(call.tool_call_id, call.tool_name, _arguments(call))
+        shown = self.recorder.claim(call.tool_call_id, call.tool_name)
+        shown = shown or self.recorder.show(call.tool_call_id, call.tool_name, _arguments(call))
         results: list[Any] = []
         signals: list[Exception] = []
 
@@ -249,7 +249,7 @@ class _Relaying(_Cheap):
                 results.append(skip.result)
             except (x.ApprovalRequired, x.CallDeferred) as signal:
                 signals.append(signal)
-                raise Deferred from None
+                raise AskedAPerson from None
             except _FEEDBACK as signal:
                 signals.append(signal)
                 raise ToolError(str(signal)) from None
@@ -260,8 +260,8 @@ class _Relaying(_Cheap):
             return for_storage(result.return_value if isinstance(result, m.ToolReturn) else result)
 
         try:
-            output = await self.relay.run_tool(shown, execute)
-        except (ToolError, Deferred) as error:
+            output = await self.recorder.run_tool(shown, execute)
+        except (ToolError, AskedAPerson) as error:
             raise (signals[0] if signals else failure(str(error))) from None
         return for_model(results[0] if results else output)
 
@@ -269,14 +269,14 @@ class _Relaying(_Cheap):
 class _Response:
     """One model response's events, other than more text."""
 
-    def __init__(self, relay: Relay) -> None:
-        self._relay = relay
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
         self._calls: dict[int, m.ToolCallPart] = {}
         self._text: m.TextPart | None = None
         self._native: dict[str, m.NativeToolCallPart] = {}
 
     def take(self, event: m.AgentStreamEvent) -> None:
-        add = self._relay.add
+        add = self._recorder.add
         match event:
             case m.PartStartEvent(part=m.TextPart(content=text)):
                 add(text)
@@ -307,15 +307,15 @@ class _Response:
                 add(File(made.data, made.media_type))
             case m.ModelResponseRejectedEvent():
                 self.end()
-                for rejected in self._relay.open.copy():
-                    self._relay.fail(rejected, NOT_RUN)
+                for rejected in self._recorder.open.copy():
+                    self._recorder.fail(rejected, NOT_RUN)
 
     def end(self, *, cut_short: bool = False) -> None:
         calls = self._calls
         text = self._text
         self._calls = {}
         self._text = None
-        self._relay.end_response(
+        self._recorder.end_response(
             [
                 ToolCall(
                     index, call.tool_call_id, call.tool_name, _arguments(call, cut_short), provider_data(call, text)

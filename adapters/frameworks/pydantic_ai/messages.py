@@ -6,7 +6,7 @@ from typing import Any
 from pydantic_ai import messages as m
 
 from perdure.adapters.frameworks.history import UNREADABLE_FILE, denial
-from perdure.adapters.frameworks.relay import source
+from perdure.adapters.frameworks.recorder import source
 from perdure.adapters.models.pydantic_model.request import link_to
 from perdure.adapters.models.pydantic_model.usage import counts_of
 from perdure.adapters.runtime.invocation import as_json

@@ -20,7 +20,7 @@ from typing import Protocol
 import pycurl
 from anyio.lowlevel import RunVar
 
-from perdure.adapters.models.http.watch import Watch, watch
+from perdure.adapters.models.http.waker import Waker, waker
 from perdure.adapters.models.pacing import REST_PER_STREAM, Sweeps, rest_for
 from perdure.adapters.telemetry import log_exception
 
@@ -63,7 +63,7 @@ class Pump:
         """When libcurl wants to be called, even if no socket is ready."""
         self._rest_ends = 0.0
         """Infinite once a rest has ended with nothing to read. The eager selector then watches the shifts."""
-        self._watch: Watch | None = None
+        self._waker: Waker | None = None
         self._retired = False
         self._doubts_until = 0.0
         self._sweeps = Sweeps.current()
@@ -116,12 +116,12 @@ class Pump:
     def _reschedule(self) -> None:
         """Everything that may change the transfers or the deadlines ends with this."""
         if self._receivers:
-            self._watch = self._watch or watch(self._eager.fileno(), self._wake)
-            self._watch.call_by(min(self._timer, self._rest_ends))
+            self._waker = self._waker or waker(self._eager.fileno(), self._wake)
+            self._waker.call_by(min(self._timer, self._rest_ends))
             return
-        if self._watch:
-            self._watch.stop()
-            self._watch = None
+        if self._waker:
+            self._waker.stop()
+            self._waker = None
         if self._retired:
             self._close()
 

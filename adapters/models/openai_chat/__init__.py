@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from perdure.adapters.models.body import Author, checked_settings, with_settings
 from perdure.adapters.models.endpoint import Endpoint, OnEndpoint, continuation_refusal
-from perdure.adapters.models.http.route import Route
+from perdure.adapters.models.http.sender import Sender
 from perdure.adapters.models.http.target import OPENAI
 from perdure.adapters.models.model import checked_strategy
 from perdure.adapters.models.openai_chat.reader import Reader
@@ -50,7 +50,7 @@ class OpenAIChat(OnEndpoint):
         self._prefill_message = dict(prefill_message or {})
         self._author = Author("openaiChat", model)
         extras = {} if "stream_options" in self._settings else {"stream_options": "stream_options"}
-        self._endpoint = Endpoint(Route(OPENAI, base_url, api_key, headers, client), extras)
+        self._endpoint = Endpoint(Sender(OPENAI, base_url, api_key, headers, client), extras)
 
     def stream(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
         messages = messages_of(request, self._author)

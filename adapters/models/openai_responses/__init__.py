@@ -9,7 +9,7 @@ import anyio
 
 from perdure.adapters.models.body import Author, checked_settings, with_settings
 from perdure.adapters.models.endpoint import Endpoint, OnEndpoint, continuation_refusal
-from perdure.adapters.models.http.route import Route
+from perdure.adapters.models.http.sender import Sender
 from perdure.adapters.models.http.target import OPENAI
 from perdure.adapters.models.model import ContinuationRefused, ModelError, checked_strategy, status_of
 from perdure.adapters.models.openai_responses.reader import Checkpoints, Reader
@@ -63,7 +63,7 @@ class OpenAIResponses(OnEndpoint):
         include = self._settings.get("include", [])
         if include is not None:  # reasoning can be sent back only with its content
             self._settings["include"] = list(dict.fromkeys([*include, _REASONING]))
-        self._endpoint = Endpoint(Route(OPENAI, base_url, api_key, headers, client), extras)
+        self._endpoint = Endpoint(Sender(OPENAI, base_url, api_key, headers, client), extras)
 
     def stream(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
         if request.continuation == "reattach":

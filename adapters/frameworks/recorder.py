@@ -58,7 +58,7 @@ class _TakenIds:
         return id in self.in_reply or id in self.earlier
 
 
-class Relay:
+class Recorder:
     def __init__(self, turn: Turn, terms: Terms) -> None:
         self.turn = turn
         self._codec = turn.codec

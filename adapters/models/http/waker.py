@@ -1,6 +1,6 @@
 """Calls a function whenever a descriptor is readable or a deadline comes, on asyncio or trio.
 
-A watch belongs to no request, so it runs in nobody's scope or context. On asyncio it needs no task either, which
+A waker belongs to no request, so it runs in nobody's scope or context. On asyncio it needs no task either, which
 saves most of the cost of each call.
 """
 
@@ -18,7 +18,7 @@ import sniffio
 from perdure.storage.loops import asyncio_loop
 
 
-class Watch(Protocol):
+class Waker(Protocol):
     def call_by(self, deadline: float) -> None:
         """Replace the deadline, which is on `time.monotonic`."""
 
@@ -26,8 +26,8 @@ class Watch(Protocol):
         """After this the descriptor may be closed."""
 
 
-def watch(descriptor: int, call: Callable[[], None]) -> Watch:
-    """`call` must not raise, and ends by setting the next deadline or stopping the watch."""
+def waker(descriptor: int, call: Callable[[], None]) -> Waker:
+    """`call` must not raise, and ends by setting the next deadline or stopping the waker."""
     loop = asyncio_loop()
     return _OnAsyncio(loop, descriptor, call) if loop else _OnTrio(descriptor, call)
 

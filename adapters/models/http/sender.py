@@ -19,7 +19,7 @@ from perdure.core.text import Json, dumps
 MAX_REDIRECTS = 3
 
 
-class Route:
+class Sender:
     def __init__(
         self, api: Api, base_url: str | None, api_key: str | None, headers: Mapping[str, str] | None, client: object
     ) -> None:

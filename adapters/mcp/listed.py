@@ -27,7 +27,7 @@ class AnswerLost(Exception):
     """The server may have received the call."""
 
 
-class Offer(Struct, frozen=True):
+class ListedTool(Struct, frozen=True):
     """One tool, as a server lists it."""
 
     name: str
@@ -36,35 +36,35 @@ class Offer(Struct, frozen=True):
     hints_idempotent: bool
 
 
-def tools_of(server: Mcp, offers: Sequence[Offer], call: CallTool) -> list[Tool]:
-    listed = {offer.name for offer in offers}
+def tools_of(server: Mcp, listed: Sequence[ListedTool], call: CallTool) -> list[Tool]:
+    names = {tool.name for tool in listed}
     gated = server.needs_approval if isinstance(server.needs_approval, frozenset) else frozenset()
-    missing = (gated | server.idempotent | (server.tools or set())) - listed
-    if missing and offers:
+    missing = (gated | server.idempotent | (server.tools or set())) - names
+    if missing and listed:
         log(logging.WARNING, "MCP server lacks tools", server=str(server.address), tools=sorted(missing))
     # A name that is misspelt, or a tool that the server has renamed, must not let a call through unapproved.
-    gates_all = not gated <= listed
-    exposed = [offer for offer in offers if server.tools is None or offer.name in server.tools]
-    return [_tool(server, offer, call, gates_all=gates_all) for offer in exposed]
+    gates_all = not gated <= names
+    exposed = [tool for tool in listed if server.tools is None or tool.name in server.tools]
+    return [_tool(server, tool, call, gates_all=gates_all) for tool in exposed]
 
 
-def _tool(server: Mcp, offer: Offer, call: CallTool, *, gates_all: bool) -> Tool:
-    idempotent = offer.name in server.idempotent or (server.trust_hints and offer.hints_idempotent)
+def _tool(server: Mcp, tool: ListedTool, call: CallTool, *, gates_all: bool) -> Tool:
+    idempotent = tool.name in server.idempotent or (server.trust_hints and tool.hints_idempotent)
 
     async def run(_perdure_context: ToolContext, **arguments: Any) -> Any:
         try:
-            return await call(offer.name, arguments, _perdure_context.idempotency_key)
+            return await call(tool.name, arguments, _perdure_context.idempotency_key)
         except AnswerLost as lost:
             raise (ToolError if idempotent else OutcomeUnknown)(str(lost)) from None
 
     return Tool(
         run,
-        name=_name_for_models(server.prefix + offer.name),
-        description=offer.description,
-        parameters=offer.parameters,
+        name=_name_for_models(server.prefix + tool.name),
+        description=tool.description,
+        parameters=tool.parameters,
         idempotent=idempotent,
         timeout=server.timeout,
-        needs_approval=gates_all or _gate(server, offer.name),
+        needs_approval=gates_all or _gate(server, tool.name),
     )
 
 

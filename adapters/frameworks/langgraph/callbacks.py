@@ -15,7 +15,7 @@ from langgraph.constants import START
 from langgraph.types import Command
 
 from perdure.adapters.frameworks.langgraph.messages import finish_of
-from perdure.adapters.frameworks.relay import Relay
+from perdure.adapters.frameworks.recorder import Recorder
 from perdure.adapters.frameworks.tool_calls import running_tool
 from perdure.adapters.models.model import ModelError
 from perdure.core.model import Finish
@@ -25,12 +25,12 @@ PLACE = "langgraph_checkpoint_ns"
 """In a run's metadata: its task as `node:id`, after those that it runs inside of, with `|` between them."""
 
 
-class Watch(BaseCallbackHandler):
+class Callbacks(BaseCallbackHandler):
     raise_error = True
     run_inline = True
 
-    def __init__(self, relay: Relay) -> None:
-        self._relay = relay
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
         self._loop = asyncio.get_running_loop()
         self._requests: dict[UUID, Future[Callable[[Finish], None]]] = {}
         self._heard_a_token = False
@@ -42,7 +42,7 @@ class Watch(BaseCallbackHandler):
 
     async def keep_alive(self) -> None:
         """A node may work in silence. Only a model that is silent has stalled."""
-        turn = self._relay.turn
+        turn = self._recorder.turn
         while True:
             await asyncio.sleep(turn.stall_timeout / BEATS_PER_TIMEOUT)
             if self._heard_a_token or not self._requests:
@@ -67,7 +67,7 @@ class Watch(BaseCallbackHandler):
     ) -> None:
         named = metadata or {}
         model = named.get("ls_model_name") or named.get("ls_provider") or "unknown"
-        begun = asyncio.run_coroutine_threadsafe(self._relay.begin_request(model), self._loop)
+        begun = asyncio.run_coroutine_threadsafe(self._recorder.begin_request(model), self._loop)
         self._requests[run_id] = begun
         await self._wait_for(begun)
 
@@ -96,7 +96,7 @@ class Watch(BaseCallbackHandler):
     def on_tool_start(self, serialized: dict[str, Any], input_str: str, **_: Any) -> None:
         """Refuse a tool that a node calls by hand, since a crash would run it again."""
         name = serialized.get("name")
-        if running_tool.get() is None and name not in self._relay.terms.idempotent:
+        if running_tool.get() is None and name not in self._recorder.terms.idempotent:
             raise ModelError(
                 f"The graph ran the tool {name!r} outside a ToolNode, where the ledger cannot see it. "
                 "Put it in a ToolNode of the graph, or name it in idempotent=."
