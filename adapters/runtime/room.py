@@ -14,6 +14,7 @@ from functools import partial
 from typing import Protocol, TypeVar, assert_never
 
 import anyio
+from msgspec import Struct
 
 from perdure.adapters.definition import Definition
 from perdure.adapters.runtime import messages, reports
@@ -64,6 +65,13 @@ class Neighbours(Protocol):
     def room(self, key: Key) -> AbstractAsyncContextManager["Room"]: ...
 
 
+class _Asked(Struct):
+    """An input on its way. The outbox may ask the same one again before its first try has returned."""
+
+    askers: int = 0
+    receipt: Receipt | None = None
+
+
 class Room:
     def __init__(
         self,
@@ -108,7 +116,7 @@ class Room:
         )
         self._attempts = Attempts(host, committer)
         self._routing: list[Input] = []
-        self._receipts: dict[str, Receipt | None] = {}
+        self._asked: dict[str, _Asked] = {}
         self._chores = 0
         self._changed: anyio.Event | None = None
 
@@ -138,8 +146,8 @@ class Room:
             case c.WakeAt():
                 self._alarms.set(self.key, command.time)
             case c.Acknowledge():
-                if command.receipt.input in self._receipts:
-                    self._receipts[command.receipt.input] = command.receipt
+                if command.receipt.input in self._asked:
+                    self._asked[command.receipt.input].receipt = command.receipt
             case c.StartAttempt():
                 if command.action != "step":
                     reports.note_recovery(self, command)
@@ -254,18 +262,19 @@ class Room:
         if has_nobody_to_ask:
             raise ShuttingDown
         generation = self.generation
-        self._receipts[input.id] = None
+        asked = self._asked.setdefault(input.id, _Asked())
+        asked.askers += 1
         try:
             self.handle(e.Asked(self.process.now(), input))
-            while True:
-                receipt = self._receipts[input.id]
-                if receipt:
-                    return receipt
+            while asked.receipt is None:
                 if self.generation != generation and not self.core.awaits(input.id):
                     raise StoreUnavailable(UNLOADABLE)
                 await self._change()
+            return asked.receipt
         finally:
-            del self._receipts[input.id]
+            asked.askers -= 1
+            if not asked.askers:
+                del self._asked[input.id]
 
     async def settled(self) -> None:
         generation = self.generation
