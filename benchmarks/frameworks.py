@@ -9,7 +9,7 @@ A scripted model streams the same tokens through the same framework in three way
 - *producer*: the same, with Perdure's producer for the framework.
 
 *Stored* is the second less the first: the core, the commits and the viewer, which any agent pays for. *Own* is the
-third less the second: the relay, the hooks, and what a turn records, such as its requests and checkpoints.
+third less the second: the recorder, the hooks, and what a turn records, such as its requests and checkpoints.
 
 Paced, a commit holds about one token of each stream. Flat out, one model only yields to the event loop between tokens.
 Rounds alternate, and each figure is the least of its rounds. The collector is set as `perdure serve` sets it.

@@ -16,6 +16,7 @@ from perdure.adapters.hooks import Turn
 from perdure.adapters.models.failures import from_status
 from perdure.adapters.models.findings import web_link
 from perdure.adapters.models.model import ModelError
+from perdure.adapters.models.stream import Sink, Stream
 from perdure.adapters.runtime.invocation import as_json
 from perdure.adapters.tools import ToolError
 from perdure.core.codecs.draft import tool_name
@@ -87,15 +88,25 @@ class Recorder:
         self._takers: list[asyncio.Future[None]] = []
         self._running: set[asyncio.Event] = set()
         self._is_over = False
+        self._sink: Sink[Json] | None = None
+        self._is_yielding = False
 
-    async def chunks(self, work: Callable[[], Coroutine[Any, Any, None]]) -> AsyncGenerator[Json, None]:
+    def chunks(self, work: Callable[[], Coroutine[Any, Any, None]]) -> Stream[Json]:
         """Run the framework, and yield what it writes."""
+        return Stream(self._yield_chunks(work), self._divert)
+
+    def _divert(self, sink: Sink[Json]) -> None:
+        self._sink = sink
+
+    async def _yield_chunks(self, work: Callable[[], Coroutine[Any, Any, None]]) -> AsyncGenerator[Json, None]:
         task = self._loop.create_task(self._finish(work))
         task.add_done_callback(lambda _: self._wake())
         takers: list[asyncio.Future[None]] = []
         try:
             while True:
+                self._is_yielding = False
                 await self._ready
+                self._is_yielding = True
                 self._ready = self._loop.create_future()
                 done = task.done()
                 self._write_events()
@@ -130,8 +141,13 @@ class Recorder:
 
     def add(self, event: ModelEvent) -> bool:
         """Returns whether the caller must await `taken` before it adds more."""
-        if self._response is None:
-            self._begin_response()
+        response = self._response or self._begin_response()
+        has_yielded_all = not (self._is_yielding or self._ready.done())
+        if self._sink and has_yielded_all and type(event) is str:
+            chunks = response.take((event,))
+            if not self._sink(chunks):
+                self._write(chunks)
+            return False
         self._events.append(event)
         self._wake()
         return len(self._events) >= BACKLOG

@@ -31,7 +31,9 @@ class Endpoint:
         self._extras = extras
         self._unwanted: set[str] = set()
 
-    def stream(self, path: str, body: Json | None, reader: Reader, cannot_continue: CannotContinue | None) -> Stream:
+    def stream(
+        self, path: str, body: Json | None, reader: Reader, cannot_continue: CannotContinue | None
+    ) -> Stream[ModelEvent]:
         """POST `body`, or GET if there is none."""
         reading = Reading(reader)
         return Stream(self._events(path, body, reading, cannot_continue), reading.divert)

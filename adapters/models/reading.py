@@ -41,7 +41,7 @@ class Reading:
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
         self._split = Splitter().feed
-        self._sink: Sink | None = None
+        self._sink: Sink[ModelEvent] | None = None
         self._response: Response
         self._held: list[ModelEvent] = []
         """Events for `next_events` to return."""
@@ -55,7 +55,7 @@ class Reading:
     def is_over(self) -> bool:
         return self._ended and self._fault is None
 
-    def divert(self, sink: Sink) -> None:
+    def divert(self, sink: Sink[ModelEvent]) -> None:
         self._sink = sink
 
     async def next_events(self, response: Response) -> list[ModelEvent]:

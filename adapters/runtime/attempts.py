@@ -29,7 +29,7 @@ from perdure.core import commands as c
 from perdure.core import events as e
 from perdure.core.model import Finish, KeepAlive, ModelEvent, ToolCall
 from perdure.core.request import model_request
-from perdure.core.text import dumps, loads, mend
+from perdure.core.text import Json, dumps, loads, mend
 
 KEEP_ALIVE_SECONDS = 1.0
 """The core hears of a provider's signs of life at most this often."""
@@ -164,20 +164,23 @@ class Attempts:
             raise ModelError("A producer must be an async generator: `async def`, with `yield`.")
         encode = self._host.agent.policy.codec.encode
         add = feed.add
+
+        def add_if_there_is_room(more: list[Json]) -> bool:
+            if feed.is_full:
+                return False
+            for chunk in more:
+                item = _item_of(chunk, encode)
+                add(item, len(item))
+            return True
+
+        if isinstance(chunks, Stream):
+            chunks.divert(add_if_there_is_room)
         async with AsyncExitStack() as stack:
             if hasattr(chunks, "aclose"):
                 stack.push_async_callback(chunks.aclose)
             async for chunk in chunks:
-                if isinstance(chunk, dict):
-                    try:
-                        chunk = encode(chunk)  # now, since the producer may change the dict once it goes on
-                    except UnicodeEncodeError:
-                        chunk = dict(chunk)  # the core rejoins the halves
-                    except TypeError as error:
-                        raise ModelError(f"The producer yielded a chunk that is not JSON: {error}") from None
-                elif not isinstance(chunk, str):
-                    raise ModelError(f"A producer yields dicts or text, not {type(chunk).__name__}.")
-                if chunk != "" and add(chunk, len(chunk)):  # empty text is no sign of life
+                item = chunk if isinstance(chunk, str) else _item_of(chunk, encode)
+                if item != "" and add(item, len(item)):  # empty text is no sign of life
                     await feed.wait()
 
     async def _generate(self, command: c.StartAttempt, turn: Turn, running: _Running) -> e.Finished | e.Failed:
@@ -251,3 +254,15 @@ class Attempts:
         if advice:
             return failed(advice, "permanent")
         return failed(f"the agent raised {type(error).__name__}.")
+
+
+def _item_of(chunk: object, encode: Callable[[Json], bytes]) -> bytes | Json:
+    """A producer's chunk is encoded at once, since the producer may change the dict when it goes on."""
+    if not isinstance(chunk, dict):
+        raise ModelError(f"A producer yields dicts or text, not {type(chunk).__name__}.")
+    try:
+        return encode(chunk)
+    except UnicodeEncodeError:
+        return dict(chunk)  # the core rejoins the halves
+    except TypeError as error:
+        raise ModelError(f"The producer yielded a chunk that is not JSON: {error}") from None

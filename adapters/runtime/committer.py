@@ -51,6 +51,10 @@ class Feed:
         self._started = False
         self._drained: anyio.Event | None = None
 
+    @property
+    def is_full(self) -> bool:
+        return self._room <= 0
+
     def add(self, item: Any, size: int) -> bool:
         """Returns whether the producer must now `wait`."""
         items = self._items

@@ -11,6 +11,7 @@ import pytest
 from perdure.adapters import Agent, TurnFailed
 from perdure.adapters.frameworks import tool_context
 from perdure.adapters.models import Call, Pause
+from perdure.adapters.runtime import committer
 from tests.adapters.frameworks import scripted
 from tests.adapters.frameworks.scripted import ask, calls_of, on_asyncio, running
 
@@ -267,6 +268,15 @@ async def test_an_image_reaches_the_model_and_a_bucket_address_does_not(make, tm
         text = (await ask(runtime, {"role": "user", "parts": parts})).text
     assert "image/png" in text
     assert "s3:" not in text
+
+
+@on_asyncio
+async def test_text_keeps_its_order_when_the_store_cannot_keep_up_with_it(make, tmp_path, monkeypatch):
+    monkeypatch.setattr(committer, "FULL_BYTES", 1000)  # about three words
+    words = [f"{number} " for number in range(300)]
+    response = [item for word in words for item in (word, Pause(0))]
+    async with running(make(lambda seen: response), tmp_path) as runtime:
+        assert (await ask(runtime)).text == "".join(words)
 
 
 @on_asyncio
