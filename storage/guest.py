@@ -76,7 +76,6 @@ class Guest(trio.abc.Instrument):
         self._resting = trio.lowlevel.ParkingLot()
         self._rounds_for_trio = 0
         self._stepped_at = -math.inf
-        self._clock_offset = trio.current_time() - monotonic()
         trio.lowlevel.add_instrument(self)
         trio.lowlevel.spawn_system_task(self._wait_until_due)
         trio.lowlevel.spawn_system_task(self._wait_until_readable)
@@ -119,7 +118,11 @@ class Guest(trio.abc.Instrument):
             self._alarm.deadline = math.inf
             self._resting.unpark()
         else:
-            self._alarm.deadline = selector.due + self._clock_offset
+            self._alarm.deadline = self._deadline()
+
+    def _deadline(self) -> float:
+        """When the loop is due, on trio's clock. That may jump, as a test's does."""
+        return trio.current_time() + (self._selector.due - monotonic())
 
     # These two tasks do nothing but end trio's poll, after which the loop is stepped.
 
@@ -130,6 +133,6 @@ class Guest(trio.abc.Instrument):
 
     async def _wait_until_due(self) -> None:
         while not self.loop.is_closed():
-            with trio.CancelScope(deadline=self._selector.due + self._clock_offset) as self._alarm:
+            with trio.CancelScope(deadline=self._deadline()) as self._alarm:
                 while True:
                     await (trio.lowlevel.checkpoint() if self._selector.is_due() else self._resting.park())

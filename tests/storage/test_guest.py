@@ -1,11 +1,12 @@
 import asyncio
 import socket
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import trio
+import trio.testing
 
 from perdure.adapters.trio_server.bridge import open_bridge
-from perdure.storage.guest import ROUNDS
+from perdure.storage.guest import ROUNDS, Guest
 
 
 def on_the_guest(job):
@@ -51,3 +52,18 @@ def test_a_task_that_never_waits_does_not_starve_trio():
         return rounds
 
     assert on_the_guest(job) > ROUNDS
+
+
+def test_the_loop_rests_after_trios_clock_has_jumped():
+    clock = trio.testing.MockClock(rate=1)
+
+    async def main():
+        with closing(Guest()) as guest:
+            guest.loop.call_later(30, print)
+            guest.step()
+            clock.jump(60)
+            with trio.fail_after(10):
+                await trio.testing.wait_all_tasks_blocked(cushion=0.01)
+            assert trio.lowlevel.current_statistics().seconds_to_next_deadline > 20
+
+    trio.run(main, clock=clock)
