@@ -129,6 +129,7 @@ class Recorder:
                     return
         finally:
             self._is_over = True
+            self._sink = None
             task.cancel()
             for taker in (*takers, *self._takers):
                 taker.cancel()

@@ -110,6 +110,7 @@ class Attempts:
         """`Turn.begin_request`."""
         attempt = command.attempt
         ticket = next(self._tickets)
+        handle = self._host.handle  # as in `_turn`
         work = self._host.spans.request(command.turn.turn, str(model))
         if attempt in self._running:
             self._running[attempt].requests.append(work)
@@ -118,7 +119,7 @@ class Attempts:
             work.finished(finish)
             work.end()
             self.flush()
-            self._host.handle(e.RequestEnded(self._now(), attempt, ticket, finish))
+            handle(e.RequestEnded(self._now(), attempt, ticket, finish))
 
         self.flush()
         self._host.handle(e.RequestBegan(self._now(), attempt, ticket, mend(str(model))))

@@ -107,7 +107,7 @@ async def _in_thread(host: Host, function: Callable[[], Any]) -> Any:
         with anyio.CancelScope(shield=True):
             await done.wait()
     if errors:
-        raise RaisedInThread from errors[0]
+        raise RaisedInThread from errors.pop()  # its traceback leads back to the list
     if not outputs:
         await anyio.sleep_forever()  # the node is shutting down, and cancels this
     return outputs[0]

@@ -8,8 +8,9 @@ import weakref
 import anyio
 import pytest
 
-from perdure.adapters import Agent, Runtime, ToolError, tool
+from perdure.adapters import Agent, Runtime, ToolContext, ToolError, tool
 from perdure.adapters.models import Call, Fallback, ModelError, Pause, ScriptedModel
+from perdure.core.model import Finish
 from perdure.core.prompt import text_of
 from tests.adapters.scenes import chatting, scripted
 from tests.storage.tables import Tables
@@ -162,22 +163,28 @@ async def until_dropped(runtime):
             await anyio.sleep(0.01)
 
 
-@pytest.mark.parametrize("ending", ["completed", "failed", "stopped"])
+@pytest.mark.parametrize("ending", ["completed", "failed", "stopped", "tool raised"])
 def test_a_room_that_is_dropped_is_freed_with_no_collection(ending):
+    @tool
+    def look(context: ToolContext) -> str:
+        raise ToolError("No.")
+
     def script(request):
         if ending == "failed":
             raise ModelError("No.")
+        if ending == "tool raised" and request.messages[-1]["role"] == "user":
+            return Call("look")
         return ["Yes.", Pause(60 if ending == "stopped" else 0)]
 
     async def main():
-        async with Runtime(scripted(script), "sqlite://", idle=0.2) as runtime:
+        async with Runtime(scripted(script, tools=[look]), "sqlite://", idle=0.2) as runtime:
             chat = runtime.chat("test", "chat")
             request = await chat.send("Hi")
             room = weakref.ref(runtime.node.rooms["test", "chat"])
             if ending == "stopped":
                 await anyio.sleep(0.1)
                 await chat.stop()
-            assert (await chat.result(request)).outcome == ending
+            assert (await chat.result(request)).outcome == ("completed" if ending == "tool raised" else ending)
             await until_dropped(runtime)
             assert room() is None
 
@@ -196,6 +203,7 @@ async def test_a_turn_that_is_kept_after_its_room_is_dropped_says_that_it_is_ove
 
     async def producer(turn):
         kept.append(turn)
+        kept.append(await turn.begin_request("model"))
         yield "Yes."
 
     async with Runtime(Agent("test", producer=producer), "sqlite://", idle=0.05) as runtime:
@@ -204,3 +212,7 @@ async def test_a_turn_that_is_kept_after_its_room_is_dropped_says_that_it_is_ove
         await until_dropped(runtime)
         with pytest.raises(ToolError, match="is over"):
             await kept[0].run_tool(look)
+        end_request = kept.pop()
+        kept.clear()
+        end_request(Finish(usage={"input_tokens": 1}))
+        assert not runtime.node.rooms

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Mapping
 from contextlib import aclosing
+from contextvars import Context
 from functools import partial
 from typing import Any
 
@@ -53,7 +54,8 @@ class GraphRun:
         modes: Any = ["messages", "custom", "updates", "tasks"]
         options["durability"] = "sync"  # a node begins only once those before it are committed
         stream: Any = self._graph.astream(input, config, stream_mode=modes, subgraphs=True, **options)
-        heartbeat = asyncio.create_task(self._callbacks.keep_alive())
+        # A cancelled timer keeps its context until it is due, and ours holds the whole run.
+        heartbeat = asyncio.create_task(self._callbacks.keep_alive(), context=Context())
         try:
             async with aclosing(stream):
                 try:
