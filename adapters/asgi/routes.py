@@ -235,7 +235,7 @@ class Routes:
         return Response(status_code=204)
 
     async def _may_answer(self, request: Request, visit: Visit, run: str | None) -> bool:
-        """The app's hook may count sends, so it is asked only while a turn is unfinished."""
+        """The app's hook may count sends, so it is asked only if a turn is unfinished or the run is unknown."""
         it_matters = await self._read(visit, lambda core: may_lend_to_a_newcomer(core.state, run))
         return not it_matters or await self._door.allows(request, "send", visit.key[1])
 

@@ -17,7 +17,7 @@ from perdure.core.wire.checks import check_id
 
 _FOR_A_PAGE = {
     *("at", "event", "request", "action", "kept_chars", "cause", "reason", "outcome"),
-    *("tool", "tools", "call", "result", "input_tokens", "output_tokens", "estimated"),
+    *("tool", "call", "result", "input_tokens", "output_tokens", "estimated"),
 }
 """The timeline is the operator's. It also has what a provider said and what a tool raised, which can quote a secret."""
 

@@ -101,14 +101,14 @@ WHERE agent <> ALL ($1) AND NOT EXISTS (
 )
 GROUP BY agent
 """
-SUMMARIES = """
+OVERVIEWS = """
 SELECT agent, name, status, extract(epoch FROM updated_at)::float8, belongs_to, title, metadata
 FROM perdure.conversations
 """
-PAGE = SUMMARIES + "WHERE status <> 'empty' AND {start} ORDER BY agent, name LIMIT $3"
-BELONGING_TO = SUMMARIES + "WHERE belongs_to = $1 AND (agent, name) > ($2, $3) ORDER BY agent, name LIMIT $4"
+PAGE = OVERVIEWS + "WHERE status <> 'empty' AND {start} ORDER BY agent, name LIMIT $3"
+BELONGING_TO = OVERVIEWS + "WHERE belongs_to = $1 AND (agent, name) > ($2, $3) ORDER BY agent, name LIMIT $4"
 # A float8 has room for a time's microseconds, so a page starts exactly where the last one ended.
-RECENT = f"""{SUMMARIES}
+RECENT = f"""{OVERVIEWS}
 WHERE {{whose}} AND agent = $2 AND status <> 'empty' AND (updated_at, name) < (to_timestamp($3::float8), $4)
 ORDER BY updated_at DESC, name DESC LIMIT $5
 """

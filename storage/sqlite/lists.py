@@ -6,7 +6,7 @@ from perdure.storage.sqlite.database import Database
 from perdure.storage.store import Key, Overview, Recency, Sums, first_key, overview
 
 # JSON would round a time to 15 digits, and the next page must start at exactly that time.
-SUMMARY = "agent, name, status, quote(updated_at), belongs_to, title, metadata"
+OVERVIEW = "agent, name, status, quote(updated_at), belongs_to, title, metadata"
 SUMMED_AT_ONCE = 4096
 """Commits wait while the store's thread adds up, so a long period is summed in slices."""
 IN_PERIOD = "FROM usage INDEXED BY {whose} AND agent = ? AND at >= ? AND at < ?"
@@ -54,7 +54,7 @@ def add_usage(
 
 def _page(database: Database, source: str, *parameters: object) -> list[Overview]:
     """In any order. The last parameter is the limit."""
-    page = database.select(SUMMARY, f"(SELECT * FROM conversations INDEXED BY {source} LIMIT ?)", *parameters)
+    page = database.select(OVERVIEW, f"(SELECT * FROM conversations INDEXED BY {source} LIMIT ?)", *parameters)
     return [overview(agent, name, status, float(at), *listing) for agent, name, status, at, *listing in page]
 
 

@@ -26,7 +26,7 @@ _KEY = "langgraph"
 
 
 class CaughtUp(asyncio.Event):
-    """Sent down the graph's own stream, and set once all before it has been recorded."""
+    """Sent down the graph's own stream, and set once all before it has been given to the recorder."""
 
 
 def saves_to_resume(saved: Sequence[Any], nodes: Collection[str]) -> list[Json]:
@@ -74,7 +74,7 @@ class Progress:
         await self._finish_task(task)
 
     async def catch_up(self) -> None:
-        """From inside a node: wait until all that the graph has streamed is recorded."""
+        """From inside a node: wait until all that the graph has streamed has been given to the recorder."""
         if self._is_over:
             return
         marker = CaughtUp()
@@ -84,7 +84,7 @@ class Progress:
         self._markers.discard(marker)
 
     def stop(self) -> None:
-        """Nothing more is recorded, so nothing may wait for that, or be saved."""
+        """The recorder is given nothing more, so nothing may wait for that, or be saved."""
         self._is_over = True
         for marker in self._markers:
             marker.set()

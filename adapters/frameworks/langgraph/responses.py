@@ -20,7 +20,7 @@ class Responses:
         self._recorder = recorder
         self._callbacks = callbacks
         self._responses: list[Response] = []
-        """Those under way. The first is recorded, and the others wait for it to end."""
+        """Those under way. The first goes to the recorder, and the others wait for it to end."""
         self._calls = PendingCalls()
         self._streamed: dict[int, PendingCall] = {}
         self._shorthand: list[tuple[str, AIMessage]] = []

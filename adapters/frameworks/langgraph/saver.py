@@ -4,7 +4,7 @@ Within a turn the truth is in the turn's own log, where a checkpoint is committe
 that it accounts for. The app's checkpointer, if there is one, gets every write too, and carries state between turns.
 It can be ahead of the log, so what it has of this turn is passed over.
 
-An entry goes through three stages. A task's writes are *held* until the run has recorded what the task said. They are
+An entry goes through three stages. A task's writes are *held* until the run has passed on what the task said. They are
 then *ready*, as a checkpoint is at once. The run takes what is ready when the reply is at a point where it can stand.
 """
 
