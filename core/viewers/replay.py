@@ -120,6 +120,10 @@ def showing(state: State) -> Run | None:
 
 
 def has_chunks_for_sockets(state: State, run: Run) -> bool:
-    """A turn in a vocabulary that the agent no longer speaks reaches a socket through the list, when it has ended."""
+    """A turn whose chunks cannot be sent reaches a socket through the list, when it has ended.
+
+    They may be in a vocabulary that the agent no longer speaks, or have expired before this node read them.
+    """
     reply = run.turn.reply
-    return reply.codec is state.codec and bool(run.resumed or reply.offset or reply.revision)
+    can_be_sent = reply.codec is state.codec and (run.turn.whole or state.codec.has_snapshots)
+    return can_be_sent and bool(run.resumed or reply.offset or reply.revision)

@@ -5,6 +5,7 @@ from itertools import count
 
 import pytest
 
+from perdure.core import Conversation
 from perdure.core import commands as c
 from perdure.core import events as e
 from perdure.core import inputs as i
@@ -349,6 +350,20 @@ def test_a_resumed_run_that_ended_lately_is_offered_to_a_tab_that_does_not_name_
     rig.finish("Found.")
     rig.wait(away)
     assert kinds(Tab(rig).probe()) == [answer]
+
+
+def test_a_run_whose_chunks_expired_before_a_node_read_them_reaches_its_sockets_as_a_list():
+    owner = paused(LOCATE)
+    follower = Conversation("agent", "chat", owner.policy)
+    follower.handle(e.Learned(owner.now, owner.rows))
+    follower.handle(e.SocketOpened(owner.now, 1))
+    Tab(owner).send("tool_result", toolCallId="locate", output="Oslo")
+    owner.finish("Found.")
+    commands = follower.handle(e.Learned(owner.now, [row for row in owner.rows if row.kept]))
+    commands += follower.handle(e.Tick(owner.now + 1))
+    frames = [json.loads(frame) for send in commands for frame in getattr(send, "frames", ())]
+    assert not any(frame.get("body") for frame in frames)
+    assert frames[-1]["messages"][-1]["parts"][-1]["text"] == "Found."
 
 
 def test_each_ag_ui_socket_learns_the_question_from_a_snapshot():
