@@ -353,6 +353,7 @@ class Audit:
         if pause is None and not turn.outcome:
             raise Violation(1, f"a client was told of the end of {request} before it was stored")
         removed = id not in self.transcript and id != self.active
+        removed |= self.history.has_ever_left(id)  # its snapshot may be from before a switch brought it back
         if turn.cleared or (removed and not (tape and shown(tape)[0])):
             return
         if pause is None and outcome not in (None, turn.outcome):

@@ -26,6 +26,9 @@ class History:
     def removed(self) -> list[str]:
         return [self._tree[number].id for number in dict.fromkeys(self._left) if number not in self._branch]
 
+    def has_ever_left(self, id: str) -> bool:
+        return any(self._tree[number].id == id for number in self._left)
+
     def add(self, id: str | None) -> None:
         if id:
             self._tree.append(_Message(id, self._branch.copy()))
