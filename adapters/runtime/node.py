@@ -37,6 +37,8 @@ FEWEST_DUE = 20
 """With so many conversations in use, a node takes only this many of those that are due, from each survey."""
 MOST_ROOMS = 5000
 """Past this, a room that is not in use is dropped without waiting for it to be idle."""
+ROOMS_BETWEEN_CHECKS = 1000
+"""A burst can make ten times `MOST_ROOMS` between two tidyings, so the count is also checked as it grows."""
 
 
 class Node:
@@ -49,6 +51,7 @@ class Node:
         self._alarms = Alarms(process.now)
         self._loading = Loading(process)
         self._hurried = False
+        self._rooms_made = 0
 
     def start(self, *, idle: float, retention: float) -> None:
         self.process.metrics.store_up.set(1)
@@ -120,6 +123,9 @@ class Node:
             shared = (self.process, self._committer, self._alarms, self._loading, self)
             self.rooms[key] = Room(key, self._agents[agent], *shared)
             self.process.metrics.rooms.inc()
+            self._rooms_made += 1
+            if self._rooms_made % ROOMS_BETWEEN_CHECKS == 0:
+                self.process.spawn("dropping rooms", self._thin_out)
         return self.rooms[key]
 
     def _ring(self, key: Key, now: float) -> None:
@@ -129,8 +135,12 @@ class Node:
     async def _tidy(self, idle: float) -> NoReturn:
         while True:
             await anyio.sleep(min(idle, TIDY_SECONDS) / 2)
-            is_crowded = len(self.rooms) > MOST_ROOMS
-            self._drop_rooms(unused_since=self.process.now() - (0 if is_crowded else idle))
+            self._drop_rooms(unused_since=self.process.now() - idle)
+            await self._thin_out()
+
+    async def _thin_out(self) -> None:
+        if len(self.rooms) > MOST_ROOMS:
+            self._drop_rooms(unused_since=self.process.now())
 
     async def _expire(self, retention: float) -> NoReturn:
         """After an outage one round can take minutes, so this does not share a loop with `_tidy`."""

@@ -10,6 +10,7 @@ import pytest
 
 from perdure.adapters import Agent, Runtime, ToolContext, ToolError, tool
 from perdure.adapters.models import Call, Fallback, ModelError, Pause, ScriptedModel
+from perdure.adapters.runtime import node
 from perdure.core.model import Finish
 from perdure.core.prompt import text_of
 from tests.adapters.scenes import chatting, scripted
@@ -193,6 +194,19 @@ def test_a_room_that_is_dropped_is_freed_with_no_collection(ending):
         asyncio.run(main())
     finally:
         gc.enable()
+
+
+async def test_a_burst_of_conversations_does_not_stay_in_memory_until_the_next_tidying(monkeypatch):
+    monkeypatch.setattr(node, "MOST_ROOMS", 10)
+    monkeypatch.setattr(node, "ROOMS_BETWEEN_CHECKS", 5)
+    monkeypatch.setattr(node, "TIDY_SECONDS", 3600)
+    async with Runtime(scripted("Yes."), "sqlite://", idle=3600) as runtime:
+        chats = [runtime.chat("test", str(number)) for number in range(50)]
+        for chat in chats:
+            await chat.result(await chat.send("Hi"))
+            assert len(runtime.node.rooms) <= 15
+        for chat in chats:
+            assert [text_of(message) for message in await chat.messages()] == ["Hi", "Yes."]
 
 
 async def test_a_turn_that_is_kept_after_its_room_is_dropped_says_that_it_is_over():
