@@ -91,7 +91,7 @@ class Conversation:
 
     def awaits(self, input_id: str) -> bool:
         """Whether an input that came through here is still on its way."""
-        return input_id in self._receipts.awaited or any(input.id == input_id for input in self._receipts.unstored())
+        return self._receipts.is_on_its_way(input_id)
 
     def ignores(self, input: Input) -> bool:
         """Whether an input would change nothing, so that it need not be asked or stored. The log must be up to date."""

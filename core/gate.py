@@ -42,14 +42,13 @@ class Gate:
             released += held.pop(0)[1]
         return released
 
-    def holds(self, kind: type[Command]) -> bool:
-        return any(isinstance(command, kind) for batch in self._batches() for command in batch)
+    def held(self, kind: type[C]) -> list[C]:
+        return [command for batch in self._batches() for command in batch if isinstance(command, kind)]
 
     def revoke(self, kind: type[C]) -> list[C]:
         """Take back the commands of one kind that are still held, and return them."""
-        revoked: list[C] = []
+        revoked = self.held(kind)
         for batch in self._batches():
-            revoked += [command for command in batch if isinstance(command, kind)]
             batch[:] = [command for command in batch if not isinstance(command, kind)]
         return revoked
 

@@ -29,6 +29,12 @@ class Receipts:
             del self.awaited[id]
             self._gate.emit(Acknowledge(receipts[id]))
 
+    def is_on_its_way(self, id: str) -> bool:
+        """Whether an input lacks its receipt, or its acknowledgement still waits for a commit."""
+        is_unstored = any(input.id == id for input in self.unstored())
+        is_at_the_gate = any(held.receipt.input == id for held in self._gate.held(Acknowledge))
+        return id in self.awaited or is_unstored or is_at_the_gate
+
     def safeguard(self, input: Input) -> None:
         """Keep an input until what was just written for it is committed. If that fails, the next owner must get it."""
         self._acted_on.append((self._state.head, input))

@@ -94,7 +94,7 @@ class Handover:
     def _has_work_to_finish(self, leaving: _Leaving) -> bool:
         lifecycle = self._lifecycle
         attempt = lifecycle.generation.attempt
-        if attempt and leaving.start_effects_until is not None and not self._gate.holds(c.StartAttempt):
+        if attempt and leaving.start_effects_until is not None and not self._gate.held(c.StartAttempt):
             if self._clock.now < leaving.start_effects_until:
                 lifecycle.calls.run(attempt.turn)
             if lifecycle.calls.idle and not lifecycle.is_between_steps:

@@ -88,7 +88,8 @@ class Lifecycle:
         turn = self._state.active
         if turn is None or not turn.reply.unsettled or not self.calls.idle:
             return False
-        return self._gate.holds(c.SettleEffect) and turn.reply.unsettled.keys() <= unshown_effects(turn).keys()
+        is_settling = bool(self._gate.held(c.SettleEffect))
+        return is_settling and turn.reply.unsettled.keys() <= unshown_effects(turn).keys()
 
     def _step(self) -> bool:
         """Do the next thing. Returns whether something else may now be due."""
