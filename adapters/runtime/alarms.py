@@ -9,13 +9,15 @@ import anyio
 
 from perdure.storage import Key
 
+SPARE_TIMES = 100
+
 
 class Alarms:
     def __init__(self, now: Callable[[], float]) -> None:
         self._now = now
         self._set: dict[Key, float] = {}
         self._heap: list[tuple[float, Key]] = []
-        """It also holds times that have been replaced. They are passed over when they come up."""
+        """It also holds times that have been replaced or cancelled. They are passed over when they come up."""
         self._sleep = anyio.CancelScope()
         """Its deadline is the first alarm. Moving that does not wake the task."""
 
@@ -26,6 +28,16 @@ class Alarms:
         heapq.heappush(self._heap, (at, key))
         if is_first:
             self._sleep.deadline = self._first_deadline()
+        self._sweep()
+
+    def cancel(self, key: Key) -> None:
+        self._set.pop(key, None)
+        self._sweep()
+
+    def _sweep(self) -> None:
+        """Rebuild the heap once most of its times no longer count. They could be months from coming up."""
+        if len(self._heap) > 2 * len(self._set) + SPARE_TIMES:
+            self._heap[:] = sorted((at, key) for key, at in self._set.items())
 
     def _first_deadline(self) -> float:
         return anyio.current_time() + (self._heap[0][0] - self._now()) if self._heap else math.inf

@@ -431,6 +431,7 @@ class Room:
         """The node has dropped this room. Whatever is still on its way here finds it as after a fence."""
         self._forget()
         self.core.close()
+        self._alarms.cancel(self.key)
 
     def dismiss(self) -> None:
         """Send every viewer to look elsewhere, and wake every waiter."""

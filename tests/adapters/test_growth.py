@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import sys
+import time
 import weakref
 
 import anyio
@@ -10,7 +11,7 @@ import pytest
 
 from perdure.adapters import Agent, Runtime, ToolContext, ToolError, tool
 from perdure.adapters.models import Call, Fallback, ModelError, Pause, ScriptedModel
-from perdure.adapters.runtime import node
+from perdure.adapters.runtime import alarms, node
 from perdure.core.model import Finish
 from perdure.core.prompt import text_of
 from tests.adapters.scenes import chatting, scripted
@@ -207,6 +208,16 @@ async def test_a_burst_of_conversations_does_not_stay_in_memory_until_the_next_t
             assert len(runtime.node.rooms) <= 15
         for chat in chats:
             assert [text_of(message) for message in await chat.messages()] == ["Hi", "Yes."]
+
+
+async def test_a_dropped_room_leaves_no_alarm_behind(monkeypatch):
+    monkeypatch.setattr(alarms, "SPARE_TIMES", 0)
+    async with Runtime(scripted("Yes."), "sqlite://", idle=0.02) as runtime:
+        for number in range(20):
+            await runtime.chat("test", str(number)).send("Later", at=time.time() + 3600)
+        while runtime.node.rooms:
+            await anyio.sleep(0.02)
+        assert runtime.node._alarms._heap == []
 
 
 async def test_a_turn_that_is_kept_after_its_room_is_dropped_says_that_it_is_over():
