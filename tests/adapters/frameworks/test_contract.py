@@ -271,12 +271,19 @@ async def test_an_image_reaches_the_model_and_a_bucket_address_does_not(make, tm
 
 
 @on_asyncio
-async def test_text_keeps_its_order_when_the_store_cannot_keep_up_with_it(make, tmp_path, monkeypatch):
+async def test_text_waits_in_order_when_the_store_cannot_keep_up_with_it(make, tmp_path, monkeypatch):
+    def drain(feed, now, drain=committer.Feed.drain):
+        batches.append(len(feed._items))
+        drain(feed, now)
+
+    batches = []
+    monkeypatch.setattr(committer.Feed, "drain", drain)
     monkeypatch.setattr(committer, "FULL_BYTES", 1000)  # about three words
     words = [f"{number} " for number in range(300)]
     response = [item for word in words for item in (word, Pause(0))]
     async with running(make(lambda seen: response), tmp_path) as runtime:
         assert (await ask(runtime)).text == "".join(words)
+    assert max(batches) < 10
 
 
 @on_asyncio
