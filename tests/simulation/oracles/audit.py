@@ -344,7 +344,7 @@ class Audit:
                 self.turns[id].check_shown(shown_by(message))
         return listed
 
-    def check_end(self, request: str, outcome: str | None, tape: Tape | None) -> None:
+    def check_end(self, request: str, outcome: str | None, tape: Tape | None, has_snapshots: bool) -> None:
         """A client was told that a run is over, and perhaps how. `tape` is what it read of it, if anything."""
         if request in self.reused:
             return
@@ -353,7 +353,6 @@ class Audit:
         if pause is None and not turn.outcome:
             raise Violation(1, f"a client was told of the end of {request} before it was stored")
         removed = id not in self.transcript and id != self.active
-        removed |= self.history.has_ever_left(id)  # its snapshot may be from before a switch brought it back
         if turn.cleared or (removed and not (tape and shown(tape)[0])):
             return
         if pause is None and outcome not in (None, turn.outcome):
@@ -362,6 +361,8 @@ class Audit:
             return
         text, results = shown(turn.tape[:pause])
         seen_text, seen_results = shown(tape)
+        if has_snapshots and not seen_text and self.history.has_ever_left(id):
+            return  # its snapshot may be from before a switch brought the reply back
         if not seen_text.startswith(text) or not set(results) <= set(seen_results):
             raise Violation(2, f"a client ended {request} with {shown(tape)}, the store has {(text, results)}")
 

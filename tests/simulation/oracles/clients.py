@@ -66,7 +66,8 @@ class Tab:
                 if request in audit.runs and (tape is not None or frame["outcome"] != "skipped"):
                     if audit.turn_of(request).expired:
                         tape = None  # its node may have missed chunks for good. The list that follows makes up for it.
-                    audit.check_end(request, _OUTCOMES.get(frame["outcome"], frame["outcome"]), tape)
+                    outcome = _OUTCOMES.get(frame["outcome"], frame["outcome"])
+                    audit.check_end(request, outcome, tape, codec.has_snapshots)
         elif frame["body"]:
             chunk, turn = decode(frame["body"]), audit.turn_of(request)
             id, start, _ = audit.runs[request]
@@ -87,6 +88,7 @@ class Reader:
         self.cursor: str | None = None
         self.gave_up = False
         """It was told that the run cannot be replayed."""
+        self._has_snapshots = False
         self._known: list[str] | None = None
         """While it waits to learn which turn it is given: the requests that were stored when it asked."""
 
@@ -109,10 +111,11 @@ class Reader:
                 raise Violation(1, f"a client heard of the turn {chunk['messageId']} before it was stored")
             self.request = ([runs[0]] + [request for request in runs if request in self._known])[-1]
             self._known = None
+        self._has_snapshots = codec.has_snapshots
         self.gave_up |= "can no longer be replayed" in str(chunk)
         play(self.tape, codec, chunk, audit.runs[self.request][0])
         audit.check_read(self.request, self.tape)
 
     def finish(self, audit: Audit) -> None:
         if not self.gave_up and self._known is None:
-            audit.check_end(self.request, None, self.tape)
+            audit.check_end(self.request, None, self.tape, self._has_snapshots)
