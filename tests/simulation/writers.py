@@ -58,7 +58,8 @@ def model(brief: Brief, *, afresh: bool = False) -> tuple[list[Any], list[m.Tool
     done = [(_job_of(part), part) for part in _calls(brief) if is_settled(part)]
     jobs = [job for job, _ in done]
     failed = [(job, part) for job, part in done if part["state"] == "output-error" and jobs.count(job) == 1]
-    if scenario.insists and failed and brief.cursor is None:
+    has_begun_the_next_step = brief.prefix or brief.cursor is not None
+    if scenario.insists and failed and not has_begun_the_next_step:
         calls = _tool_calls(brief, [job for job, _ in failed])
         return [m.Reasoning("Once more."), *_call_events(scenario, calls)], calls
     step = max([int(job[0]) + 1 for job in jobs], default=0)
