@@ -34,6 +34,7 @@ LONGEST_TERM = 300.0
 FIRST_REFUSAL = 3.0
 """How long the others leave to the tab that asked, which may be on another node or reloading."""
 RETRY = 1.0
+"""The least time between two requests. It doubles while no answer helps, as on a node whose clock is far ahead."""
 
 
 class _Wait(Struct):
@@ -43,6 +44,7 @@ class _Wait(Struct):
     since: float
     asked: Borrow | None = None
     asked_at: float = 0.0
+    retry: float = RETRY
 
 
 class Loans:
@@ -97,11 +99,16 @@ class Loans:
         if not tabs or (wait.asked and wait.asked.id not in self._state.receipts):
             return None
         tab = max(tabs, key=lambda tab: (tab.borrows(run), run.request in tab.asked, tab.opened_at))
-        due = max(self._due(tab, run, wait.since), wait.asked_at + RETRY if wait.asked else 0.0)
-        if now < due:
-            self._clock.wake(due)
+        due = self._due(tab, run, wait.since)
+        earliest = wait.asked_at + wait.retry if wait.asked else 0.0
+        ask_at = max(due, earliest)
+        if now < ask_at:
+            self._clock.wake(ask_at)
             return None
-        wait.asked = self._borrow(tab, run, self._term(run))
+        term = self._term(run)
+        last_answer_helped = due >= earliest
+        wait.retry = RETRY if last_answer_helped else min(2 * wait.retry, term / 2)
+        wait.asked = self._borrow(tab, run, term)
         wait.asked_at = now
         return wait.asked
 

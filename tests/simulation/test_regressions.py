@@ -196,6 +196,7 @@ def test_a_node_does_not_forget_how_long_it_has_offered_a_turn_that_it_cannot_re
         pytest.param(17533, id="a node that is handing over takes its own packing for lost rows"),
         pytest.param(32927, id="a result overtakes the reconciliation of a stopped call, whose slot must be freed"),
         pytest.param(105586, id="a model continues the text that a producer wrote after a failed call"),
+        pytest.param(106310, id="a node whose clock is far ahead asks for a loan every second"),
     ],
 )
 def test_a_fault_whose_steps_are_too_many_to_list(seed):

@@ -16,7 +16,8 @@ from tests.simulation.process import Process
 from tests.simulation.scenario import AGENT
 from tests.simulation.world import World
 
-MAX_STEPS = 5000
+MAX_STEPS = 20_000
+"""Enough for a hook that is down to use up its tries, while a loan is renewed every few minutes."""
 WAITS = (0.01, 0.7, 1.1, 5.0, 31.0, 31.0, 130.0, 700.0, 3700.0)
 """How time passes while nothing is due or stored. The first two always do, for the frames that are sent on a timer."""
 OFFER_SECONDS = 10.0
