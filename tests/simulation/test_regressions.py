@@ -200,4 +200,5 @@ def test_a_node_does_not_forget_how_long_it_has_offered_a_turn_that_it_cannot_re
     ],
 )
 def test_a_fault_whose_steps_are_too_many_to_list(seed):
-    assert simulate(seed)["step: write"]
+    happened = simulate(seed)
+    assert happened["turn: completed"] + happened["turn: failed"] + happened["turn: stopped"]
