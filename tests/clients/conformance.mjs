@@ -124,6 +124,41 @@ async function decide(scene, tabs, approved) {
   assert.deepEqual(await scene.calls(), [approved ? ["output-available", { paid: 5 }] : ["output-denied"]]);
 }
 
+/** A `fetch` that holds back the `headers` or the `body` of a resume, once the server has sent all of it. */
+function slowToResume(heldPart) {
+  const held = Promise.withResolvers();
+  const released = Promise.withResolvers();
+  async function slowFetch(url, init) {
+    const response = await fetch(url, init);
+    if (!String(url).endsWith("/stream")) return response;
+    const replay = await response.bytes();
+    held.resolve();
+    if (heldPart === "headers") await released.promise;
+    const start = (stream) => released.promise.then(() => (stream.enqueue(replay), stream.close()));
+    return new Response(new ReadableStream({ start }), response);
+  }
+  return { fetch: slowFetch, held: held.promise, release: released.resolve };
+}
+
+const LONGER_THAN_A_TURN = 1000;
+
+/** The history shows the question, and the user decides before the replay brings the same question again. */
+async function decideBeforeTheReplay(scene, heldPart) {
+  const first = await scene.begin("pay", "Paying.");
+  await asked(first);
+  first.close();
+  scene.release("first", "second");
+  const link = slowToResume(heldPart);
+  const tab = await scene.open({ fetch: link.fetch });
+  await link.held;
+  if (heldPart === "body") await eventually(() => assert(tab.busy()));
+  tab.decide(true);
+  await sleep(LONGER_THAN_A_TURN);
+  link.release();
+  await sleep(LONGER_THAN_A_TURN); // so that a replay which undoes the reply has done so
+  await scene.ends([tab], `Paying. ${STORY}`);
+}
+
 const LONGER_THAN_FIRST_REFUSAL = 3500;
 
 /** One tab asks and is at work on the call. Of the others, one was open before if its client watches. */
@@ -417,6 +452,18 @@ const scenarios = {
     await eventually(() => assert(tab.asked()));
     tab.decide(true);
     await scene.finishStory([tab], "Paying. ");
+  },
+
+  "an approval before a resume is answered": (scene) => decideBeforeTheReplay(scene, "headers"),
+
+  "an approval during a replay": (scene) => decideBeforeTheReplay(scene, "body"),
+
+  async "an approval that never arrived is asked for again"(scene) {
+    const tab = await scene.begin("pay", "Paying.");
+    await asked(tab);
+    await scene.kill(() => tab.decide(true));
+    await eventually(() => assert(tab.asked() && !tab.error()));
+    await decide(scene, [tab], true);
   },
 
   async "an approval while the server is down"(scene) {

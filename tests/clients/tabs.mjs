@@ -105,7 +105,7 @@ const withoutEmptyLastStep = (messages) =>
 /** `ai` 7.0.0 keeps no id on a reasoning part. */
 const withoutPartIds = (messages) => messages.map((m) => ({ ...m, parts: m.parts.map(({ id, ...part }) => part) }));
 
-async function aiSdkChat(version, { url, agent, conversation, locates = true }) {
+async function aiSdkChat(version, { url, agent, conversation, locates = true, fetch = globalThis.fetch }) {
   const { Chat, DefaultChatTransport, useChat, ...ai } = await sdk(version);
   const api = `${url}/api/${agent}/chat`;
   const page = new AbortController();
@@ -147,9 +147,14 @@ async function aiSdkChat(version, { url, agent, conversation, locates = true }) 
       );
     },
   });
+  const { resumeStream } = chat;
+  let resumed = Promise.resolve();
+  chat.resumeStream = (options) => (resumed = resumeStream(options));
+  const decide = (id, approved) => resumed.then(() => chat.addToolApprovalResponse({ id, approved }));
   const tab = await mountHook(() => useChat({ chat, resume: true }));
   return {
     ...tab,
+    decide: (approved) => decide(tab.asked().approval.id, approved),
     requests: () => requests,
     comparable: (held) => withoutEmptyLastStep(version === "7.0" ? withoutPartIds(held) : held),
     stop: () => fetch(`${api}/${conversation}/stop`, { method: "POST" }),
