@@ -366,6 +366,25 @@ def test_a_run_whose_chunks_expired_before_a_node_read_them_reaches_its_sockets_
     assert frames[-1]["messages"][-1]["parts"][-1]["text"] == "Found."
 
 
+@pytest.mark.parametrize("codec", VOCABULARIES)
+def test_a_socket_that_got_half_a_reply_before_the_rest_expired_gets_the_whole_in_a_list(codec):
+    owner = streaming("Half ", codec=codec)
+    follower = Conversation("agent", "chat", owner.policy)
+    follower.handle(e.Learned(owner.now, owner.rows))
+    follower.handle(e.SocketOpened(owner.now, 1, None, codec))
+    follower.handle(e.Tick(owner.now + 1))
+    ack = json.dumps({"type": "cf_agent_stream_resume_ack", "id": "request0"})
+    commands = follower.handle(e.FrameReceived(owner.now + 1, 1, ack, "ack"))
+    read = len(owner.rows)
+    owner.finish("and whole.")
+    commands += follower.handle(e.Learned(owner.now + 2, [row for row in owner.rows[read:] if row.kept]))
+    commands += follower.handle(e.Tick(owner.now + 3))
+    frames = [json.loads(frame) for send in commands for frame in getattr(send, "frames", ())]
+    assert displayed(owner.policy.codec, chunks(frames)).text == "Half "
+    assert ends(frames) == [("request0", "completed")]
+    assert frames[-1]["messages"][-1]["parts"][-1]["text"] == "Half and whole."
+
+
 def test_each_ag_ui_socket_learns_the_question_from_a_snapshot():
     asker, watcher = Tab(rig := Rig(codec="ag-ui"), "ag-ui"), Tab(rig, "ag-ui")
     asker.raw(json.dumps({"type": "tanstack-run", "text": "Hello"}))
