@@ -68,8 +68,11 @@ class Loans:
     ) -> Tab:
         now = self._clock.now
         tab = Tab(self._state.codec, name or f"{viewer}@{now}", asked, now, follows)
-        if may_answer:
-            self._tabs[viewer] = tab
+        if not may_answer:
+            return tab
+        self._tabs[viewer] = tab
+        if self._wait:
+            self._wait.retry = RETRY  # a tab that has come back must renew before its shortened loan ends
         return tab
 
     def leave(self, viewer: int, *, for_good: bool = False) -> None:

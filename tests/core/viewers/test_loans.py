@@ -183,3 +183,63 @@ def test_a_tab_that_follows_the_run_again_and_again_keeps_its_loan_with_few_rows
         rig.wait(5)
         assert rig.turn.run.loan.until > rig.now
     assert len(rig.rows) < 100
+
+
+class NodeAhead:
+    """A node that follows the owner, with a clock that is ten minutes ahead of the owner's."""
+
+    def __init__(self):
+        self.owner = Rig()
+        self.owner.send()
+        self.owner.plan(LOCATE)
+        self.commands = []
+        self._core = Conversation("agent", "chat", self.owner.policy)
+        self.tell(e.Learned, self.owner.rows)
+
+    def tell(self, event, *arguments, **named):
+        commands = self._core.handle(event(self.owner.now + 600, *arguments, **named))
+        self.commands += commands
+        mail = [dumps(command.input) for command in commands if isinstance(command, c.Route)]
+        if mail:
+            self.owner.tell(e.Posted, mail)
+            self.tell(e.Learned, self.owner.rows)
+
+    def wait(self, seconds):
+        for _ in range(seconds):
+            self.owner.wait(1)
+            self.tell(e.Learned, self.owner.rows)
+            self.tell(e.Tick)
+
+
+def waiting_on_a_node_ahead(seconds):
+    node = NodeAhead()
+    node.tell(e.SocketOpened, ASKER, tab="asker")
+    node.wait(seconds)
+    return node
+
+
+def test_a_node_whose_clock_is_ahead_does_not_ask_every_second():
+    node = waiting_on_a_node_ahead(300)
+    assert given(node.commands) == [ASKER]
+    assert len([command for command in node.commands if isinstance(command, c.Route)]) < 20
+
+
+@pytest.mark.parametrize("age", [120, 150, 180])
+def test_a_tab_that_reconnects_to_a_node_whose_clock_is_ahead_keeps_its_loan(age):
+    node = waiting_on_a_node_ahead(age)
+    node.owner.tell(e.SocketOpened, OTHER, tab="other")
+    node.tell(e.ViewerLeft, ASKER)
+    node.wait(1)
+    node.tell(e.SocketOpened, ASKER, tab="asker")
+    node.wait(60)
+    assert given(node.commands + node.owner.commands) == [ASKER]
+
+
+@pytest.mark.parametrize("age", [120, 150, 180])
+def test_a_page_that_reloads_on_a_node_whose_clock_is_ahead_gets_its_call_back_at_once(age):
+    node = waiting_on_a_node_ahead(age)
+    node.tell(e.ViewerLeft, ASKER, for_good=True)
+    node.wait(1)
+    node.tell(e.SocketOpened, THIRD, tab="reloaded")
+    node.wait(2)
+    assert given(node.commands) == [ASKER, THIRD]
