@@ -126,6 +126,7 @@ def test_an_idle_owner_that_was_frozen_serves_what_happened_meanwhile(cluster):
         for conversation in ("read", "write"):
             assert say(heir, "echo", conversation, "b") == "B"
     assert texts(owner, "echo", "read") == [*"aAbB"]
+    until(lambda: "connected again" in owner.log)  # a node without a lease refuses a send
     assert say(owner, "echo", "write", "c") == "C"
     assert texts(heir, "echo", "write") == [*"aAbBcC"]
 
