@@ -124,39 +124,28 @@ async function decide(scene, tabs, approved) {
   assert.deepEqual(await scene.calls(), [approved ? ["output-available", { paid: 5 }] : ["output-denied"]]);
 }
 
-/** A `fetch` that holds back the `headers` or the `body` of a resume, once the server has sent all of it. */
-function slowToResume(heldPart) {
+/** A `fetch` that holds a resume back, on its way to the `server` or to the `page`, until `release()`. */
+function slowToResume(towards) {
   const held = Promise.withResolvers();
   const released = Promise.withResolvers();
-  async function slowFetch(url, init) {
-    const response = await fetch(url, init);
-    if (!String(url).endsWith("/stream")) return response;
-    const replay = await response.bytes();
+  function hold(signal) {
     held.resolve();
-    if (heldPart === "headers") await released.promise;
-    const start = (stream) => released.promise.then(() => (stream.enqueue(replay), stream.close()));
-    return new Response(new ReadableStream({ start }), response);
+    const aborted = new Promise((resolve) => signal.addEventListener("abort", resolve));
+    return Promise.race([released.promise, aborted]).then(() => signal.throwIfAborted());
   }
-  return { fetch: slowFetch, held: held.promise, release: released.resolve };
-}
-
-const LONGER_THAN_A_TURN = 1000;
-
-/** The history shows the question, and the user decides before the replay brings the same question again. */
-async function decideBeforeTheReplay(scene, heldPart) {
-  const first = await scene.begin("pay", "Paying.");
-  await asked(first);
-  first.close();
-  scene.release("first", "second");
-  const link = slowToResume(heldPart);
-  const tab = await scene.open({ fetch: link.fetch });
-  await link.held;
-  if (heldPart === "body") await eventually(() => assert(tab.busy()));
-  tab.decide(true);
-  await sleep(LONGER_THAN_A_TURN);
-  link.release();
-  await sleep(LONGER_THAN_A_TURN); // so that a replay which undoes the reply has done so
-  await scene.ends([tab], `Paying. ${STORY}`);
+  async function slowFetch(url, init) {
+    if (init?.method !== "GET") return fetch(url, init);
+    if (towards === "server") return hold(init.signal).then(() => fetch(url, init));
+    const response = await fetch(url, init);
+    const replay = await response.bytes();
+    await hold(init.signal);
+    return new Response(replay, response);
+  }
+  async function release() {
+    released.resolve();
+    await sleep(1000); // so that a replay which does harm has done it
+  }
+  return { fetch: slowFetch, held: held.promise, release };
 }
 
 const LONGER_THAN_FIRST_REFUSAL = 3500;
@@ -178,6 +167,17 @@ async function decideWithLateProbes(scene, approved) {
   await asked(other);
   other.close();
   await decide(scene, await Promise.all([scene.open({ late: true }), scene.open({ late: true })]), approved);
+}
+
+/** A socket's list shows the reply before its run is offered. Until then the tab is not busy, and has nothing to stop. */
+async function stopAfterAReload(scene, options) {
+  (await scene.begin("story", FIRST)).close();
+  const tab = await scene.open(options);
+  await shows(tab, FIRST);
+  await eventually(() => assert(tab.busy()));
+  await tab.stop();
+  await scene.ended();
+  await scene.ends([tab], FIRST);
 }
 
 async function replaced(scene, tabs, before = "") {
@@ -327,14 +327,9 @@ const scenarios = {
     await scene.ends(tabs, FIRST);
   },
 
-  async "a stop after a reload"(scene) {
-    (await scene.begin("story", FIRST)).close();
-    const tab = await scene.open();
-    await shows(tab, FIRST);
-    await tab.stop();
-    await scene.ended();
-    await scene.ends([tab], FIRST);
-  },
+  "a stop after a reload": (scene) => stopAfterAReload(scene),
+
+  "a stop while a probe is late": (scene) => stopAfterAReload(scene, { late: true }),
 
   async "a stop during a tool"(scene) {
     const tab = await scene.begin("linger", "Waiting.");
@@ -454,9 +449,31 @@ const scenarios = {
     await scene.finishStory([tab], "Paying. ");
   },
 
-  "an approval before a resume is answered": (scene) => decideBeforeTheReplay(scene, "headers"),
+  async "an approval before a resume is answered"(scene) {
+    const first = await scene.begin("pay", "Paying.");
+    await asked(first);
+    first.close();
+    const link = slowToResume("page");
+    const tab = await scene.open({ fetch: link.fetch });
+    await link.held;
+    await decide(scene, [tab], true);
+    await link.release();
+    await scene.ends([tab], `Paying. ${STORY}`);
+  },
 
-  "an approval during a replay": (scene) => decideBeforeTheReplay(scene, "body"),
+  async "a send before a resume is answered"(scene) {
+    const link = slowToResume("server");
+    let runs = 0;
+    const tab = await scene.open({ fetch: link.fetch, locates: async () => runs++ });
+    await link.held;
+    tab.send("pay-and-locate");
+    await asked(tab);
+    await link.release();
+    await asked(tab);
+    tab.decide(true);
+    await scene.finishStory([tab], "Both. ");
+    assert.equal(runs, 1);
+  },
 
   async "an approval that never arrived is asked for again"(scene) {
     const tab = await scene.begin("pay", "Paying.");

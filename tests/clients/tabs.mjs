@@ -111,12 +111,18 @@ async function aiSdkChat(version, { url, agent, conversation, locates = true, fe
   const page = new AbortController();
   const messages = await (await fetch(`${url}/agents/${agent}/${conversation}/get-messages`)).json();
   let requests = 0;
+  let unansweredResume;
   const transport = new DefaultChatTransport({
     api,
     body: { clientTools: [LOCATE] },
     fetch: async (to, init) => {
       requests++;
-      const response = await fetch(to, { ...init, signal: AbortSignal.any([page.signal, init.signal ?? page.signal]) });
+      unansweredResume?.abort();
+      const request = new AbortController();
+      if (init.method === "GET") unansweredResume = request;
+      const signal = AbortSignal.any([request.signal, page.signal, init.signal ?? page.signal]);
+      const response = await fetch(to, { ...init, signal });
+      if (unansweredResume === request) unansweredResume = undefined;
       if ([502, 503, 504].includes(response.status)) throw new TypeError("Failed to fetch");
       // This version adds a replay to the reply that it has.
       const replays = init.method === "GET" && response.status === 200 && chat.lastMessage?.role === "assistant";
@@ -147,14 +153,11 @@ async function aiSdkChat(version, { url, agent, conversation, locates = true, fe
       );
     },
   });
-  const { resumeStream } = chat;
-  let resumed = Promise.resolve();
-  chat.resumeStream = (options) => (resumed = resumeStream(options));
-  const decide = (id, approved) => resumed.then(() => chat.addToolApprovalResponse({ id, approved }));
   const tab = await mountHook(() => useChat({ chat, resume: true }));
   return {
     ...tab,
-    decide: (approved) => decide(tab.asked().approval.id, approved),
+    // A browser disables the buttons before the next click. The test renderer may be a render behind.
+    busy: () => tab.busy() || chat.status === "submitted" || chat.status === "streaming",
     requests: () => requests,
     comparable: (held) => withoutEmptyLastStep(version === "7.0" ? withoutPartIds(held) : held),
     stop: () => fetch(`${api}/${conversation}/stop`, { method: "POST" }),
