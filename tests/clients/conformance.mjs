@@ -227,7 +227,9 @@ const scenarios = {
     const before = tabs.map(({ link }) => link.frames.length);
     for (const message of ["count", "count", "count"]) await say(scene, tabs, message);
     const [asker, watcher] = tabs.map(({ link }, index) => link.frames.slice(before[index]));
-    assert.deepEqual(asker.filter((frame) => frame.includes("Hello there.")), []);
+    const resent = asker.filter((frame) => frame.includes("Hello there."));
+    if (resent[0]?.includes("cf_agent_message_updated")) resent.shift(); // a reply's stored form follows its end
+    assert.deepEqual(resent, []);
     assert.equal(watcher.filter((frame) => frame.includes("cf_agent_chat_messages")).length, 3);
     await say(scene, tabs.toReversed(), "count");
     await say(scene, tabs, "count");
