@@ -6,6 +6,7 @@ import subprocess
 import sys
 from contextlib import suppress
 
+import httpx2
 import pytest
 from playwright.sync_api import expect
 
@@ -18,9 +19,12 @@ FOLDER = ROOT / "examples" / "react"
 BEGINS_WITH = "text => document.querySelector('.assistant')?.textContent.startsWith(text)"
 
 
-def is_open(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+def serves_the_page(url):
+    """An open port is not enough: Vite opens and closes it once, to see that it is free."""
+    try:
+        return httpx2.get(url, trust_env=False, verify=False).is_success
+    except httpx2.TransportError:
+        return False
 
 
 def npm_start(tmp_path, port, settings, **options):
@@ -34,10 +38,11 @@ def npm_start(tmp_path, port, settings, **options):
 def url(tmp_path):
     """Where `npm start` serves the page."""
     port = free_port()
+    url = f"http://127.0.0.1:{port}"
     with npm_start(tmp_path, port, {}, stdout=subprocess.PIPE) as npm:
         try:
-            until(lambda: is_open(port), "Vite", timeout=60)
-            yield f"http://127.0.0.1:{port}"
+            until(lambda: serves_the_page(url), "Vite", timeout=60)
+            yield url
         finally:
             os.killpg(npm.pid, signal.SIGTERM)  # so that Vite gives up its lock on the folder
             with suppress(subprocess.TimeoutExpired):
