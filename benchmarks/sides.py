@@ -3,7 +3,6 @@
 import json
 import os
 import shlex
-import socket
 import statistics
 import subprocess
 import sys
@@ -14,16 +13,12 @@ from pathlib import Path
 
 from benchmarks import peer
 from benchmarks.provider import Provider
+from tests.support.ports import free_port
 from tests.support.postgres import Postgres
 
-
-def _free_ports() -> tuple[int, int]:
-    with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
-        return first.getsockname()[1], second.getsockname()[1]
-
-
 ROOT = Path(__file__).parents[1]
-PORT, LEDGER_PORT = _free_ports()
+PORT = free_port()
+LEDGER_PORT = free_port()
 SERVER_CORE = min(os.sched_getaffinity(0))
 PROBE_CORE = max(os.sched_getaffinity(0))
 TICKS = os.sysconf("SC_CLK_TCK")

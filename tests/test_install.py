@@ -7,7 +7,7 @@ import subprocess
 import httpx2
 import pytest
 
-from tests.support.postgres import free_port
+from tests.support.ports import free_port
 from tests.support.programs import missing
 from tests.support.server import until
 from tests.support.source import copy_of_the_source

@@ -23,7 +23,8 @@ from pathlib import Path
 
 from benchmarks import sides
 from benchmarks.sides import PORT, RAW, SQLITE, SQLITE_STORE, Side, postgres_cpu, probe, serve
-from tests.support.postgres import Postgres, free_port
+from tests.support.ports import free_port
+from tests.support.postgres import Postgres
 from tests.support.server import Server
 
 AGENT = "benchmarks.wide.agents:agent"

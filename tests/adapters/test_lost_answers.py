@@ -13,7 +13,7 @@ import requests
 from perdure.adapters import ToolError, tool
 from perdure.adapters.models import Call
 from tests.adapters.scenes import results, scripted, states
-from tests.support.postgres import free_port
+from tests.support.ports import free_port
 
 PATIENCE = {"silent": 0.3}
 

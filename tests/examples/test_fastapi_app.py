@@ -7,7 +7,7 @@ import httpx2
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.postgres import free_port
+from tests.support.ports import free_port
 from tests.support.server import ROOT, until
 from tests.support.tab import user
 

@@ -20,7 +20,7 @@ from perdure.adapters.models import Call
 from perdure.core.request import NOTE
 from tests.support.nginx import nginx_with
 from tests.support.node import find_node
-from tests.support.postgres import free_port
+from tests.support.ports import free_port
 from tests.support.programs import missing
 from tests.support.providers import KEY, FakeResponses
 from tests.support.server import ROOT, until

@@ -11,7 +11,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.node import npm_install
-from tests.support.postgres import free_port
+from tests.support.ports import free_port
 from tests.support.server import ROOT, until
 
 FOLDER = ROOT / "examples" / "react"

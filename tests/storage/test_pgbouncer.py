@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import socket
 import subprocess
 import time
 from contextlib import contextmanager
@@ -12,7 +11,8 @@ import pytest
 from perdure.storage import StoreError, open_store
 from tests.storage.owner import owner_process
 from tests.storage.writes import PATIENCE, A, chunks, hear, kept, write
-from tests.support.postgres import free_port, unprivileged
+from tests.support.ports import free_port, is_open
+from tests.support.postgres import unprivileged
 from tests.support.programs import missing
 
 
@@ -32,17 +32,12 @@ def pgbouncer(postgres, mode):
     with subprocess.Popen([program, "-q", config], **unprivileged()) as process:
         try:
             deadline = time.monotonic() + PATIENCE
-            while not listening(port):
+            while not is_open(port):
                 assert time.monotonic() < deadline
                 time.sleep(0.02)
             yield postgres.create_database().replace(f":{postgres.port}/", f":{port}/")
         finally:
             process.kill()
-
-
-def listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 async def test_session_mode_carries_takeovers_and_hints(postgres):

@@ -11,7 +11,8 @@ import trio
 from perdure.storage import StoreError, StoreUnavailable, open_store
 from perdure.storage.postgres.address import parse
 from tests.storage.writes import PATIENCE, begin, kept, log, refusal
-from tests.support.postgres import Postgres, free_port, unprivileged
+from tests.support.ports import free_port
+from tests.support.postgres import Postgres, unprivileged
 from tests.support.programs import missing
 
 

@@ -7,7 +7,6 @@ PERDURE_REAL_MODEL=1.
 import http.client
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
@@ -15,6 +14,8 @@ import time
 from pathlib import Path
 
 import pytest
+
+from tests.support.ports import free_port
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CACHE = Path(__file__).parents[2] / ".cache" / "llama"
@@ -48,8 +49,7 @@ class Llama:
     def __enter__(self):
         if not WEIGHTS.exists():
             raise FileNotFoundError(f"{WEIGHTS} is missing: {HOW_TO_BUILD}")
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self._port = probe.getsockname()[1]
+        self._port = free_port()
         self.origin = f"http://127.0.0.1:{self._port}"
         self.url = f"{self.origin}/v1"
         log = CACHE / "server.log"

@@ -1,13 +1,12 @@
 """Real nginx on loopback."""
 
 import shutil
-import socket
 import subprocess
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from tests.support.postgres import free_port
+from tests.support.ports import free_port, is_open
 from tests.support.programs import missing
 from tests.support.server import until
 
@@ -47,10 +46,6 @@ class Nginx:
         """The lines of its access log."""
         return (self._folder / "access.log").read_text().splitlines()
 
-    def is_listening(self):
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self.port)) == 0
-
 
 def nginx_before(server, root="."):
     """In front of a server, with nothing but `proxy_pass`. It also serves the folder `pages` in `root`."""
@@ -70,7 +65,7 @@ def nginx_with(site, port):
         (folder / "nginx.conf").write_text(CONFIG % {"site": site})
         with subprocess.Popen([program, "-p", name, "-c", "nginx.conf", "-e", "stderr"]) as process:
             try:
-                until(nginx.is_listening, "nginx")
+                until(lambda: is_open(port), "nginx")
                 yield nginx
             finally:
                 process.kill()

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -12,7 +11,7 @@ from pathlib import Path
 
 import httpx2
 
-from tests.support.postgres import free_port
+from tests.support.ports import free_port, is_open
 
 ROOT = Path(__file__).parents[2]
 
@@ -83,5 +82,4 @@ class Server:
 
     def _listening(self):
         assert self.process.poll() is None, f"the server exited:\n{self.log}"
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+        return is_open(self.port)

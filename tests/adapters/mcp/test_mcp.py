@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +14,7 @@ from perdure.adapters.mcp import connections
 from tests.adapters.frameworks.scripted import on_asyncio
 from tests.adapters.mcp.agents import SHOP, agent_with
 from tests.adapters.scenes import chatting, eventually, results, states
-from tests.support.postgres import free_port
+from tests.support.ports import free_port, is_open
 from tests.support.server import Server, until
 from tests.support.tab import Tab
 
@@ -37,7 +36,7 @@ class Shop:
     def start(self):
         if self.transport != "stdio" and (self.process is None or self.process.poll() is not None):
             self.process = subprocess.Popen([sys.executable, SHOP, self.folder, str(self.port), self.transport])
-            until(self._listening, timeout=60)
+            until(lambda: is_open(self.port), timeout=60)
 
     def kill(self):
         if self.process:
@@ -51,10 +50,6 @@ class Shop:
     @property
     def pid(self):
         return int((self.folder / "pid").read_text())
-
-    def _listening(self):
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 from tests.adapters.scenes import results
-from tests.support.postgres import free_port
+from tests.support.ports import free_port
 from tests.support.server import ROOT, Server, until
 from tests.support.tab import Tab
 
