@@ -9,6 +9,7 @@ from perdure.core.clock import Clock
 from perdure.core.codecs.codec import Chunk
 from perdure.core.commands import Send
 from perdure.core.gate import Gate
+from perdure.core.inputs import Submit
 from perdure.core.state.fold import State
 from perdure.core.state.turn import Run, Turn
 from perdure.core.text import dumps, loads
@@ -112,6 +113,7 @@ class Audience:
         """Send a run's last frame, later to those that have only just had its replay."""
         ready = []
         for socket in sockets:
+            socket.copy.note_end(self._clock.now)
             due = socket.acked_at + CATCH_UP
             if due <= self._clock.now:
                 ready.append(socket.viewer)
@@ -168,6 +170,13 @@ class Audience:
         message = self._state.reply_of(turn)
         if message:
             self.send([socket.viewer], [f.message_updated(socket.tab.message(turn, message))])
+
+    def note_send(self, turn: str, seq: int) -> None:
+        """A turn has been submitted in the row `seq`, perhaps by one of these sockets."""
+        for socket in self.sockets.values():
+            submit = socket.requests.unanswered.get(turn)
+            if isinstance(submit, Submit):
+                socket.copy.note_send(submit, seq, self._clock.now)
 
     def list_now(self, new_turn: str | None = None) -> None:
         """If a `new_turn` is all that has changed, the tab that asked for it may need no list."""

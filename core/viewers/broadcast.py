@@ -67,7 +67,7 @@ class Broadcast:
         sockets = self._audience.sockets.values()
         match record:
             case r.Submitted():
-                self._note_sender(seq, record)
+                self._audience.note_send(record.turn, seq)
                 self._audience.list_now(record.turn)
             case r.Began():
                 self._audience.list_now(record.turn)
@@ -91,12 +91,6 @@ class Broadcast:
                     self._answer_input(socket, seq, record)
             case r.Cleared():
                 self._clear()
-
-    def _note_sender(self, seq: int, submitted: r.Submitted) -> None:
-        for socket in self._audience.sockets.values():
-            submit = socket.requests.unanswered.get(submitted.turn)
-            if isinstance(submit, i.Submit):
-                socket.copy.note_send(submit, seq)
 
     # Chunks
 

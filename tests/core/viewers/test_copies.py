@@ -12,6 +12,7 @@ from perdure.core import events as e
 from perdure.core import inputs as i
 from perdure.core.prompt import text_of
 from perdure.core.state.records import Call
+from perdure.core.viewers.copies import RENDER_LAG
 from perdure.core.wire.checks import text_message
 from tests.core.rig import Rig
 
@@ -129,6 +130,18 @@ def test_a_question_that_a_list_on_its_way_takes_out_of_the_tab_comes_back():
     rig.wait(1)
     tab.read()
     assert tab.texts == ["One", "Yes.", "Two", "Yes."]
+
+
+def test_a_hasty_send_that_is_answered_with_a_list_gets_another_after_its_reply():
+    rig = Rig()
+    tab = StockTab(rig)
+    tab.turn("One")
+    StockTab(rig).send("chat_messages", messages=tab.messages)
+    hasty = tab.turn("Two")
+    assert lists_in(hasty)[1:] == hasty[-1:]
+    rig.wait(RENDER_LAG)
+    assert len(lists_in(tab.turn("Three"))) == 1
+    assert lists_in(tab.turn("Four")) == []
 
 
 def test_a_tab_that_stops_a_reply_which_has_just_ended_gets_that_reply():
