@@ -33,12 +33,14 @@ from tests.support.tab import Tab
 WORD = 4096
 
 
-def until_paused(cluster, tab):
+def until_paused(cluster, node, tab):
     """Read until the producer has stopped, and return how many words it is ahead of the tab."""
     made, deadline = None, time.monotonic() + 60
     while made != (made := len(cluster.notes("made"))):
         assert time.monotonic() < deadline
-        time.sleep(0.5)
+        for _ in range(10):  # a node that is merely held up makes nothing either, but nor does it answer
+            node.http.get("/healthz")
+            time.sleep(0.05)
     with suppress(TimeoutError):
         while True:
             tab.receive(0.2)
@@ -85,7 +87,7 @@ def test_while_postgres_is_down_a_stream_pauses_within_a_bound_and_then_goes_on(
     tab = flooded(cluster, node := cluster.node(lease=60, env={"NODES_STALL": "1"}))
     postgres.stop()
     try:
-        assert FULL_BYTES / 2 < until_paused(cluster, tab) * WORD < 3 * FULL_BYTES
+        assert FULL_BYTES / 2 < until_paused(cluster, node, tab) * WORD < 3 * FULL_BYTES
         made = cluster.notes("made")
         time.sleep(1.2)
         assert cluster.notes("made") == made, "the watchdog's tick let more in"
@@ -168,7 +170,7 @@ def test_on_a_full_disk_a_stream_pauses_with_nothing_unstored_shown(store, small
             with suppress(OSError):
                 while ballast.write(bytes(2**20)):
                     pass
-            assert FULL_BYTES / 2 < until_paused(cluster, tab) * WORD < 3 * FULL_BYTES
+            assert FULL_BYTES / 2 < until_paused(cluster, node, tab) * WORD < 3 * FULL_BYTES
             shown = tab.text
             conversation = Conversation("flood", "c")
             conversation.handle(Learned(0, cluster.rows("flood")))
