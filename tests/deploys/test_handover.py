@@ -50,7 +50,7 @@ def assert_it_goes_on_once_at(successor, nodes, conversation):
 
 
 def test_a_response_that_outlasts_the_grace_is_cut_and_continued(nodes, survivor):
-    leaver = nodes.start(grace=1)
+    leaver = nodes.start(grace=3)
     with Tab(leaver, "count", "slow") as tab:
         tab.ask("Go")
         hear_more(tab, 1)

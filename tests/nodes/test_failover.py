@@ -52,7 +52,7 @@ def test_a_killed_owners_reply_goes_on_for_viewers_on_another_node_and_with_no_v
 
 
 def test_a_frozen_owner_shows_and_stores_nothing_more_on_waking(cluster):
-    owner, heir = cluster.nodes(2, lease=SHORT_LEASE)
+    owner, heir = cluster.together({"lease": SHORT_LEASE}, {})
     with Tab(owner, "count", "c") as stranded, Tab(heir, "count", "c") as tab:
         stranded.ask("go")
         hear(tab, owner)
@@ -67,9 +67,10 @@ def test_a_frozen_owner_shows_and_stores_nothing_more_on_waking(cluster):
 
 
 def test_a_tool_that_outlasts_many_leases_on_a_live_owner_is_left_alone(cluster):
-    owner, _ = cluster.nodes(2, lease=SHORT_LEASE)
+    lease = 2 * SHORT_LEASE  # an owner that a busy machine holds up for this long rightly loses the turn
+    owner, _ = cluster.nodes(2, lease=lease)
     start(owner, "work")
-    time.sleep(2.5 * SHORT_LEASE)
+    time.sleep(2.5 * lease)
     cluster.go()
     assert cluster.ended("work") == ["completed"]
     assert cluster.notes("effects") == "first\nsecond\n"
@@ -119,7 +120,7 @@ def test_a_displaced_owner_that_is_told_to_leave_waits_for_its_tool_and_posts_th
 
 
 def test_an_idle_owner_that_was_frozen_serves_what_happened_meanwhile(cluster):
-    owner, heir = cluster.nodes(2, lease=SHORT_LEASE)
+    owner, heir = cluster.together({"lease": SHORT_LEASE}, {})
     for conversation in ("read", "write"):
         say(owner, "echo", conversation, "a")
     with frozen(owner):
@@ -132,7 +133,7 @@ def test_an_idle_owner_that_was_frozen_serves_what_happened_meanwhile(cluster):
 
 
 def test_a_woken_owner_takes_back_what_its_dead_heirs_left(cluster):
-    owner, heir = cluster.nodes(2, lease=SHORT_LEASE)
+    owner, heir = cluster.together({"lease": SHORT_LEASE}, {})
     say(owner, "echo", "c", "a")
     cluster.go()
     say(owner, "count", "c", "go")
