@@ -37,7 +37,7 @@ async def test_a_save_before_anything_new_is_shown_does_not_keep_the_cut_text():
     assert (await Agent("a", producer=produce, budget=Budget(backoff=0.01)).generate("Hi")).text == "Whole."
 
 
-async def test_a_producer_that_keeps_alive_outlasts_the_stall_timeout():
+async def test_a_producer_that_keeps_alive_outlasts_the_stall_timeout(autojump_clock):
     async def produce(turn):
         for _ in range(30):
             turn.keep_alive()

@@ -128,7 +128,7 @@ class Thinker:
         yield Finish()
 
 
-async def test_signs_of_life_hold_off_the_stall_timeout():
+async def test_signs_of_life_hold_off_the_stall_timeout(autojump_clock):
     model = Thinker()
     assert (await Agent("test", model=model, stall_timeout=0.5).generate("Hi")).text == "Done."
     assert model.calls == 1
