@@ -14,6 +14,7 @@ from perdure.adapters import ToolError, tool
 from perdure.adapters.models import Call
 from tests.adapters.scenes import results, scripted, states
 from tests.support.ports import free_port
+from tests.support.server import until
 
 PATIENCE = {"silent": 0.3}
 
@@ -76,6 +77,7 @@ def asked_thrice(function, **terms):
 def test_a_charge_whose_answer_is_lost_is_made_once_though_the_model_asks_again(payments, client, way):
     result = asked_thrice(lambda: client(f"{payments.url}/{way}", PATIENCE.get(way, 30)))
     assert states(result) == ["unknown", "not-run", "not-run"]
+    until(lambda: payments.charges, "the charge to be taken")  # the client may give up before it is read
     assert payments.charges == 1
 
 

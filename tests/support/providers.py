@@ -71,7 +71,7 @@ class Request:
     turns: list = Factory(list)
     """The prompt as (role, text) pairs."""
     hung_up: threading.Event = Factory(threading.Event)
-    """Set when the client closes the connection during a pause or a wait."""
+    """Set when the client closes the connection before a stream has ended."""
 
     @property
     def prefill(self):
@@ -237,8 +237,12 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(body)
         else:
             answer = answer if isinstance(answer, Raw) else Raw(answer)
-            self._head(200, {"content-type": "text/event-stream", "transfer-encoding": "chunked", **answer.headers})
-            self._stream(request, answer.events)
+            try:
+                self._head(200, {"content-type": "text/event-stream", "transfer-encoding": "chunked", **answer.headers})
+                self._stream(request, answer.events)
+            except (BrokenPipeError, ConnectionResetError):  # the client left before this thread came to a pause
+                request.hung_up.set()
+                raise
 
     do_GET = do_POST
 
