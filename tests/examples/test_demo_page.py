@@ -46,10 +46,17 @@ def demo(page, tmp_path):
 
 
 @pytest.fixture
-def provider(page, tmp_path):
-    """The demo with a real adapter. A test says what the provider answers."""
-    with FakeChat(strict=False) as fake, serving(page, tmp_path, "--base-url", fake.url, "--model", "m"):
+def provider():
+    """A test says what it answers."""
+    with FakeChat(strict=False) as fake:
         yield fake
+
+
+@pytest.fixture
+def real_demo(page, tmp_path, provider):
+    """The demo with a real adapter."""
+    with serving(page, tmp_path, "--base-url", provider.url, "--model", "m") as server:
+        yield server
 
 
 def chat_of(page):
@@ -70,14 +77,19 @@ def finished(page):
 
 
 @contextmanager
-def restart(page):
+def restart(page, server):
     """Press the button, run the block while the server is away, and wait for another process."""
     status = page.get_by_role("status")
     expect(status).to_have_text(re.compile(r"Process \d+$"))
     pid = status.text_content().split()[1]
-    press(page, "Kill the server")
-    expect(status).to_contain_text("Restarting")
-    yield
+    server.process.send_signal(signal.SIGSTOP)  # the supervisor, whose spare process would take over at once
+    try:
+        with page.expect_websocket():  # the page has lost its socket, and tries another
+            press(page, "Kill the server")
+        expect(status).to_contain_text("Restarting")
+        yield
+    finally:
+        server.process.send_signal(signal.SIGCONT)
     expect(status).to_have_text(re.compile(rf"Process (?!{pid}$)\d+$"))
 
 
@@ -86,7 +98,7 @@ def test_a_kill_in_mid_sentence_gives_the_whole_story_once_and_keeps_the_selecti
     press(page, "How do you survive a crash?")
     expect(reply).to_contain_text("press it now")
     reply.locator("p").evaluate("p => getSelection().setBaseAndExtent(p.firstChild, 0, p.firstChild, 10)")
-    with restart(page):
+    with restart(page, demo):
         pass
     finished(page)
     assert reply.locator("p").all_text_contents() == STORY.split("\n\n")
@@ -105,10 +117,10 @@ def test_a_refund_on_a_phone_is_approved_during_a_restart_and_not_run_again_afte
     expect(calls.last.locator("b")).to_have_text("needs approval")
     assert calls.last.locator("code").bounding_box()["height"] < 30, "the tool's name is on one line"
     assert page.evaluate("document.documentElement.scrollWidth") == 360
-    with restart(page):
+    with restart(page, demo):
         press(page, "Approve")
     expect(calls.last.locator("b")).to_have_text("running")
-    with restart(page):
+    with restart(page, demo):
         pass
     expect(page.locator(".assistant")).to_contain_text("Please check your statement first.")
     expect(calls.locator("b")).to_have_text(["done", "outcome unknown"])
@@ -119,7 +131,7 @@ def test_sub_agents_show_their_work_and_survive_a_kill(page, demo):
     calls = page.locator(".tool")
     press(page, "Compare two lanterns")
     expect(calls.first).to_contain_text("read_reviews")
-    with restart(page):
+    with restart(page, demo):
         pass
     finished(page)
     expect(calls.locator(".output")).to_have_text(list(REVIEWS.values()))
@@ -127,7 +139,7 @@ def test_sub_agents_show_their_work_and_survive_a_kill(page, demo):
     expect(page.locator("#timeline li", has_text="researcher 2").last).to_contain_text("Turn completed")
 
 
-def test_a_silent_or_failing_provider_is_shown_and_can_be_stopped_even_during_a_restart(page, provider):
+def test_a_silent_or_failing_provider_is_shown_and_can_be_stopped_even_during_a_restart(page, provider, real_demo):
     progress = page.locator("#progress")
     provider.answers = [Pause(math.inf)]
     send(page, "one")
@@ -140,7 +152,7 @@ def test_a_silent_or_failing_provider_is_shown_and_can_be_stopped_even_during_a_
     provider.answers = [Status(503, headers={"retry-after": "60"})]
     send(page, "two")
     expect(progress).to_contain_text(re.compile("HTTP 503.*Retrying"))
-    with restart(page):
+    with restart(page, real_demo):
         press(page, "Stop")
     expect(page.locator(".mark")).to_have_text(["Stopped.", "Stopped."])
     turns = page.evaluate("name => fetch(`/turns?chat=${name}`).then(answer => answer.text())", chat_of(page))
@@ -148,7 +160,7 @@ def test_a_silent_or_failing_provider_is_shown_and_can_be_stopped_even_during_a_
     assert FREE_TEXT[:20] not in turns
 
 
-def test_each_odd_ending_is_marked_in_its_own_place_in_every_tab_and_markdown_stays_text(page, provider):
+def test_each_odd_ending_is_marked_in_its_own_place_in_every_tab_and_markdown_stays_text(page, provider, real_demo):
     other = page.context.browser.new_page()
     other.goto(page.url)
     endings = {
@@ -176,7 +188,7 @@ def test_each_odd_ending_is_marked_in_its_own_place_in_every_tab_and_markdown_st
     assert links == ["https://example.com/a_(b)", "http://example.com/p.png"]
 
 
-def test_versions_forks_and_the_sidebar(page, provider):
+def test_versions_forks_and_the_sidebar(page, provider, real_demo):
     bodies = page.locator("article .body")
     titles = page.locator("#chats .title span")
     provider.answers = ["First.", "Second.", "Third."]

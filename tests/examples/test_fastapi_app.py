@@ -19,11 +19,13 @@ REFUNDED = "Your lantern arrived broken, so I have refunded $49.00 to your card.
 class Shop:
     def __init__(self, folder):
         self.folder = folder
+        self.hold = folder / "hold"
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
 
     def start(self):
         env = os.environ | {"PORT": str(self.port), "MODEL": "", "PERDURE_STORE": "sqlite:///support.db"}
+        env |= {"HOLD": str(self.hold), "PYTHONPATH": str(ROOT / "tests" / "examples" / "held")}
         command = [sys.executable, ROOT / "examples" / "fastapi_app" / "app.py"]
         with (self.folder / "log").open("a") as log:
             self.process = subprocess.Popen(command, cwd=self.folder, env=env, stdout=log)
@@ -106,15 +108,19 @@ def test_the_page_survives_a_sigkill_with_one_refund_and_keeps_each_version(shop
         page.get_by_label("Name").fill(name)
         page.get_by_label("Password").fill(PASSWORD)
         click("Create an account")
+        expect(page.locator("#name")).to_have_text(name)
+        expect(page.locator("#title")).to_have_text("New chat")  # the composer shows before a chat is open
 
     messages = page.locator("#messages")
     page.on("dialog", lambda dialog: dialog.accept("<b>Hello</b>"))
     page.goto(shop.url)
     enter("cleo")
     page.get_by_label("Message").fill("Order 1042 arrived broken")
+    shop.hold.write_text("lantern")  # the model waits after this word, so the kill cannot come too late
     click("Send")
     expect(page.locator("#live")).to_contain_text("Your lantern")
     shop.kill()
+    shop.hold.unlink()
     shop.start()
     expect(messages.get_by_text(REFUNDED, exact=True)).to_be_visible()
     assert (shop.folder / "log").read_text().count("of order 1042") == 1
@@ -131,8 +137,6 @@ def test_the_page_survives_a_sigkill_with_one_refund_and_keeps_each_version(shop
 
     click("Log out")
     enter("dan")
-    expect(page.locator("#name")).to_have_text("dan")
-    expect(page.locator("#title")).to_have_text("New chat")
     page.goto(cleos)
     expect(page.get_by_role("alert")).to_contain_text("not allowed")
     assert "1042" not in page.locator("body").inner_text()

@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 from contextlib import suppress
+from functools import partial
 
 import httpx2
 import pytest
@@ -56,6 +57,12 @@ def send(page, text):
     page.get_by_role("button", name="Send").click()
 
 
+def is_stored(page, client, text):
+    agent = "chat-ag-ui" if client == "tanstack" else "chat"
+    history = f"http://{page.evaluate('PERDURE_HOST')}/agents/{agent}/{client}/get-messages"
+    return text in page.request.get(history).text()
+
+
 def test_each_client_ends_with_both_replies_after_a_send_during_one_a_reload_and_a_sigkill(page, url):
     story = runpy.run_path(str(FOLDER / "agents.py"))["STORY"]
     killed = set()
@@ -66,6 +73,7 @@ def test_each_client_ends_with_both_replies_after_a_send_during_one_a_reload_and
         send(page, "Hello")
         page.wait_for_function(BEGINS_WITH, arg="Every word")
         send(page, "Again")
+        until(partial(is_stored, page, client, "Again"), "the message")  # a reload drops one that is still on its way
         page.wait_for_function(BEGINS_WITH, arg="Every word of this reply is stored")
         page.reload()
         page.wait_for_function(BEGINS_WITH, arg="Every word of this reply is stored")
