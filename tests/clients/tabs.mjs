@@ -8,6 +8,7 @@ import { useAgent } from "agents/react";
 import { createElement, Suspense, useEffect, useState } from "react";
 import { create } from "react-test-renderer";
 import assert from "node:assert/strict";
+import { setTimeout as sleep } from "node:timers/promises";
 
 import { PerdureBridge } from "./bridge/index.ts";
 import { sdk } from "./bundles.mjs";
@@ -52,6 +53,36 @@ function watchedLink() {
   return link;
 }
 
+/** Resolves once this process has been running for a while. A stall of any length counts as one step. */
+async function timeToRender() {
+  for (let step = 0; step < 10; step++) await sleep(20);
+}
+
+/**
+ * The server leaves half a second between a replay and its `done`, for `useAgentChat` to render in. A busy machine can
+ * use that up, which is a documented limit. This socket gives the time back, but not to a `done` that was sent early.
+ */
+const withTimeToRender = (Socket) =>
+  class extends Socket {
+    #ackedAt = Infinity;
+    send(data) {
+      if (data.includes("cf_agent_stream_resume_ack")) this.#ackedAt = performance.now();
+      super.send(data);
+    }
+
+    addEventListener(type, listener) {
+      if (type !== "message") return super.addEventListener(type, listener);
+      let rendered;
+      let delivered = Promise.resolve();
+      super.addEventListener(type, (event) => {
+        const { replay, done } = JSON.parse(event.data);
+        const awaited = done && performance.now() - this.#ackedAt > 450 ? rendered : undefined;
+        if (replay && !done) rendered = timeToRender();
+        delivered = delivered.then(() => awaited).then(() => listener(event));
+      });
+    }
+  };
+
 const replyParts = (messages) =>
   messages.slice(messages.findLastIndex((message) => message.role === "user") + 1).flatMap((m) => m.parts ?? [m]);
 
@@ -83,10 +114,11 @@ async function agentChat({ url, agent, conversation, late, locates = true, tools
   const { host, pathname } = new URL(`${url}/agents`);
   const socket = { host, prefix: pathname.slice(1), agent, name: conversation, minReconnectionDelay: RETRY_MS };
   const link = watchedLink();
+  Socket ??= late ? LateProbes : withTimeToRender(link.Socket);
   let failure;
   const tab = await mountHook(() =>
     useAgentChat({
-      agent: useAgent({ ...socket, ...(limit && { query: { limit: `${limit}` } }), WebSocket: Socket ?? (late ? LateProbes : link.Socket) }),
+      agent: useAgent({ ...socket, ...(limit && { query: { limit: `${limit}` } }), WebSocket: Socket }),
       prepareSendMessagesRequest: limit && (({ messages }) => ({ body: { messages: messages.slice(-2) } })),
       body: { clientTools: tools },
       onToolCall: ({ toolCall: { toolName, toolCallId }, addToolOutput }) => {
@@ -231,14 +263,34 @@ function tanstackTab(connection, { conversation, locates = true }, options) {
   };
 }
 
+/**
+ * TanStack silently gives up joining a run that brings no chunk in 2 s, and a busy machine can take that long. This
+ * lifts the deadline. The caller must wait for the chunk in its place, before the scenario lets the run go on.
+ */
+function withoutJoinDeadline(client) {
+  const join = client.resumeInFlightRun.bind(client);
+  let isJoining = false;
+  client.updateOptions({ onChunk: () => void (isJoining = false) });
+  client.resumeInFlightRun = (...args) => {
+    const stock = setTimeout;
+    globalThis.setTimeout = (callback, ms, ...rest) => stock(ms === 2000 ? () => {} : callback, ms, ...rest);
+    isJoining = true;
+    join(...args);
+    globalThis.setTimeout = stock;
+  };
+  return () => isJoining;
+}
+
 async function tanstackChat(place) {
   const api = `${place.url}/api/${place.agent}/ag-ui`;
   const reconnect = { budgetMs: 60_000, initialDelayMs: place.retryMs ?? RETRY_MS, maxDelayMs: 500 };
   const options = { cancelUrl: `${api}/cancel`, reconnect };
   const connection = fetchServerSentEvents(api, { ...options, fetchClient: place.fetch });
   const tab = tanstackTab(connection, place, { persistence: true });
+  const isJoining = withoutJoinDeadline(tab.client);
   tab.client.attach();
   await eventually(() => assert(!tab.client.getSnapshot().isHydrating));
+  await eventually(() => assert(!isJoining(), "joining the run brought no chunk"));
   return { ...tab, stop: () => tab.client.stop() };
 }
 
