@@ -247,6 +247,18 @@ const scenarios = {
     await say(scene, tabs, "count");
   },
 
+  async "a send from onFinish after a reload"(scene) {
+    (await scene.begin("story", FIRST)).close();
+    const unsent = [];
+    const tab = await scene.open({ onFinish: () => unsent.splice(0).forEach(tab.send) });
+    await shows(tab, FIRST);
+    await eventually(() => assert.equal(tab.chat().status, "streaming"));
+    unsent.push("count");
+    scene.release("first", "second");
+    await eventually(async () => assert.equal((await scene.stored()).length, 4));
+    await agree([tab], () => scene.stored());
+  },
+
   async "only the last messages"(scene) {
     const whole = await scene.open();
     for (let turn = 0; turn < 4; turn++) await say(scene, [whole], "count");

@@ -110,7 +110,7 @@ async function mountHook(useHook) {
   };
 }
 
-async function agentChat({ url, agent, conversation, late, locates = true, tools = [LOCATE], limit, Socket }) {
+async function agentChat({ url, agent, conversation, late, locates = true, tools = [LOCATE], limit, Socket, onFinish }) {
   const { host, pathname } = new URL(`${url}/agents`);
   const socket = { host, prefix: pathname.slice(1), agent, name: conversation, minReconnectionDelay: RETRY_MS };
   const link = watchedLink();
@@ -125,6 +125,7 @@ async function agentChat({ url, agent, conversation, late, locates = true, tools
         if (locates && toolName === "locate") whenLocated(locates, () => addToolOutput({ toolCallId, output: PLACE }));
       },
       onTurnEnd: ({ error }) => (failure = error),
+      onFinish,
     }),
   );
   return { ...tab, link, error: () => tab.error() ?? failure };

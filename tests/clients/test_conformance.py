@@ -21,6 +21,7 @@ SCENARIOS = {
     "two plain turns": ALL,
     "turns that bring no list": SOCKETS,
     "a send that crosses a list": ("useAgentChat",),
+    "a send from onFinish after a reload": ("useAgentChat",),
     "only the last messages": ("useAgentChat", *OURS),
     "a reload mid-stream": ALL,
     "a reload after the end": ALL,
