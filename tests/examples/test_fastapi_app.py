@@ -109,7 +109,7 @@ def test_the_page_survives_a_sigkill_with_one_refund_and_keeps_each_version(shop
         page.get_by_label("Password").fill(PASSWORD)
         click("Create an account")
         expect(page.locator("#name")).to_have_text(name)
-        expect(page.locator("#title")).to_have_text("New chat")  # the composer shows before a chat is open
+        expect(page.locator("#title")).to_have_text("New chat")
 
     messages = page.locator("#messages")
     page.on("dialog", lambda dialog: dialog.accept("<b>Hello</b>"))

@@ -206,6 +206,6 @@ $("erase").onclick = handler(async () => {
 handler(async () => {
   $("name").textContent = (await get("/account")).name;
   $("app").hidden = false;
-  await Promise.all([showChats(), showUsage()]); // also if the address names a conversation that is not theirs
-  await open();
+  // The sidebar is filled also if the address names a conversation that is not theirs.
+  await Promise.all([open(), showChats(), showUsage()]);
 })();
